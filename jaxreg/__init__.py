@@ -1,0 +1,52 @@
+"""Fast, accurate and differentiable linear models on JAX."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxreg.core.losses import Squared as Squared
+    from jaxreg.core.model import Params as Params
+    from jaxreg.core.model import predict as predict
+    from jaxreg.core.objective import cost as cost
+    from jaxreg.core.objective import gradient as gradient
+    from jaxreg.core.penalties import L2 as L2
+    from jaxreg.errors import ConvergenceError as ConvergenceError
+    from jaxreg.errors import InputError as InputError
+    from jaxreg.fitting.fit import fit as fit
+    from jaxreg.fitting.gradient_check import check_gradient as check_gradient
+    from jaxreg.fitting.result import Fit as Fit
+    from jaxreg.solvers.descent import GradientDescent as GradientDescent
+    from jaxreg.solvers.pure import Solution as Solution
+    from jaxreg.solvers.pure import Status as Status
+    from jaxreg.solvers.pure import solve as solve
+    from jaxreg.solvers.training import train as train
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `jaxreg --help` does not wait for JAX.
+_MODULES = {
+    "core.losses": ["Squared"],
+    "core.model": ["Params", "predict"],
+    "core.objective": ["cost", "gradient"],
+    "core.penalties": ["L2"],
+    "errors": ["ConvergenceError", "InputError"],
+    "fitting.fit": ["fit"],
+    "fitting.gradient_check": ["check_gradient"],
+    "fitting.result": ["Fit"],
+    "solvers.descent": ["GradientDescent"],
+    "solvers.pure": ["Solution", "Status", "solve"],
+    "solvers.training": ["train"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"jaxreg.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The model and its arithmetic, as pure functions of arrays."""

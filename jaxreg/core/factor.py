@@ -1,0 +1,115 @@
+"""The stable route to least squares: a triangular factor, the rank rule and the smallest norm.
+
+These functions run on NumPy arrays for `fit` and on traced JAX arrays for `solve`. Shapes
+therefore never depend on values: what lies beyond the rank is masked.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+import scipy.linalg
+
+Matrix = Any  # a NumPy or a JAX array
+
+_ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed one by a few times it
+
+
+def triangle(Z: Matrix) -> Matrix:
+    """R with RᵀR = ZᵀZ, by Householder QR."""
+    xp, _ = _libraries(Z)
+    width = Z.shape[1]
+    leaf = _leaf_rows(width)
+    # Short leaves keep the rounding error from growing with the row count.
+    while len(Z) > leaf:
+        whole = len(Z) // leaf * leaf
+        leaves = xp.linalg.qr(Z[:whole].reshape(-1, leaf, width), mode="r")
+        Z = xp.concatenate([leaves.reshape(-1, width), Z[whole:]])
+    return xp.linalg.qr(Z, mode="r")
+
+
+def column_noise(raw_norms: Matrix, shifted_norms: Matrix, input_eps: Any, size: int) -> Matrix:
+    """The rank rule: how far rounding alone may have moved each column.
+
+    That is the input's own rounding, which follows the uncentred norms, plus the rounding of
+    a factorisation of `size` columns. A direction v is null when ‖Xv‖ ≤ ‖noise∘v‖.
+    """
+    xp, _ = _libraries(raw_norms)
+    arithmetic_eps = float(xp.finfo(raw_norms.dtype).eps) * _leaf_rows(size) / 8
+    noise = _ROUNDING_MARGIN * input_eps * raw_norms + arithmetic_eps * shifted_norms
+    return xp.where(noise > 0, noise, 1)
+
+
+class Basis(NamedTuple):
+    """Independent columns of an (m, d) matrix A, m ≤ d, and how they make up the rest."""
+
+    columns: Matrix  # (m,) indices, the independent ones first
+    kept: Matrix  # (m,) true for those
+    inverse: Matrix  # (m, m): A[:, columns] @ inverse has orthonormal columns
+    mix: Matrix  # (m, d): A = A[:, columns] @ mix, up to the noise
+
+
+def find_basis(A: Matrix, noise: Matrix) -> Basis:
+    """Apply the rank rule, by pivoted QR in units of each column's noise."""
+    xp, linalg = _libraries(A)
+    m = len(A)
+    R, order = linalg.qr(A / noise[None], mode="r", pivoting=True)
+    columns, identity = order[:m], xp.eye(m, dtype=A.dtype)
+
+    # Column k of R⁻¹ is the direction that pivot k adds, scaled so that A maps it to length 1.
+    pivots = xp.where(xp.abs(xp.diagonal(R))[None] > 1, R[:, :m], identity)
+    inverse = linalg.solve_triangular(pivots, identity)
+    kept = xp.cumsum(~(norms(inverse) < 1)) == 0
+
+    R = xp.where(kept[:, None], R, 0)[:, xp.argsort(order)]
+    mix = linalg.solve_triangular(xp.where(kept[None], pivots, identity), R)
+    own_noise = noise[columns][:, None]
+    inverse = xp.where(kept[None], inverse, 0) / own_noise
+    return Basis(columns, kept, inverse, mix * noise[None] / own_noise)
+
+
+def clean_mix(basis: Basis, noise: Matrix, misfit: Matrix | None = None) -> Matrix:
+    """The mix without the entries that rounding alone explains.
+
+    A stray 1e-16 that ties a duplicate to an unrelated column would otherwise move the
+    smallest-norm solution by 1e-16 times the square of the ratio of their units.
+    `misfit` (d,) is how far each column is from its mix, where that has been measured.
+    """
+    xp, _ = _libraries(noise)
+    columns, kept, inverse, mix = basis
+    doubt = noise + norms(noise[columns][:, None] * mix)
+    if misfit is not None:
+        doubt = xp.clip(1e3 * misfit, 1e-6 * doubt, doubt)
+    is_own = kept[:, None] & (columns[:, None] == xp.arange(len(noise), dtype=columns.dtype)[None])
+    is_real = xp.abs(mix) > norms(inverse.T)[:, None] * doubt[None]
+    return xp.where(is_own.any(axis=0)[None], is_own.astype(mix.dtype), xp.where(is_real, mix, 0))
+
+
+def row_space(mix: Matrix, kept: Matrix) -> Matrix:
+    """E (d, m) whose columns span the rows of `mix`, where the smallest-norm solution lies.
+
+    A @ E is a set of A's own columns, so it is no harder to solve for than they are.
+    """
+    xp, linalg = _libraries(mix)
+    m = len(mix)
+    identity, both_kept = xp.eye(m, dtype=mix.dtype), kept[:, None] & kept[None]
+    mix = mix / xp.where(kept, xp.abs(mix).max(axis=1), 1)[:, None]
+    # On its largest columns the mix has entries of about 1 at most, so its normal equations
+    # are safe. Unlike QR, they keep unrelated groups of columns exactly apart.
+    largest = linalg.qr(mix, mode="r", pivoting=True)[1][:m]
+    mix = xp.linalg.solve(xp.where(both_kept, mix[:, largest], identity), mix)
+    return xp.linalg.solve(xp.where(both_kept, mix @ mix.T, identity), mix).T
+
+
+def norms(A: Matrix) -> Matrix:
+    """The length of each column."""
+    return (A * A).sum(axis=0) ** 0.5
+
+
+def _leaf_rows(width: int) -> int:
+    return max(256, 4 * width)
+
+
+def _libraries(array: Matrix) -> tuple[Any, Any]:
+    return (np, scipy.linalg) if isinstance(array, np.ndarray) else (jnp, jax.scipy.linalg)

@@ -1,0 +1,131 @@
+"""The cost J(w, b) = weighted mean of loss(x·w + b, y) + penalty(w), and its gradient."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreg.core.blocked import sum_over_rows
+from jaxreg.core.losses import SQUARED, Loss
+from jaxreg.core.model import Params, as_floats, matmul, predict, row_shape
+from jaxreg.core.penalties import Penalty
+from jaxreg.errors import InputError
+
+
+@jax.jit
+def cost(
+    params: Params,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    loss: Loss = SQUARED,
+    penalty: Penalty | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+) -> Array:
+    """J = Σᵢ weightᵢ·loss(xᵢ·w + b + offsetᵢ, yᵢ) / Σᵢ weightᵢ + penalty(w), summed over targets.
+
+    y has the shape of the predictions, and `weights` has one entry for each row.
+    """
+    params, batch = prepare(params, X, y, weights, offset)
+    return Objective(batch, loss, penalty).value(params)
+
+
+@jax.jit
+def gradient(
+    params: Params,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    loss: Loss = SQUARED,
+    penalty: Penalty | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+) -> Params:
+    """The gradient of `cost` from its formula, with no autodiff.
+
+    For squared loss, ∂J/∂w = Xᵀ(ŷ − y)/n + λw and ∂J/∂b = mean(ŷ − y).
+    """
+    params, batch = prepare(params, X, y, weights, offset)
+    return Objective(batch, loss, penalty).value_and_gradient(params)[1]
+
+
+class Batch(NamedTuple):
+    """Rows whose shapes have been checked. Every field has the rows on its first axis."""
+
+    X: Array
+    y: Array
+    weights: Array | None  # scaled to mean 1, so that a minibatch's mean is unbiased
+    offset: Array | None
+
+    def predict(self, params: Params) -> Array:
+        prediction = predict(params, self.X)
+        return prediction if self.offset is None else prediction + self.offset
+
+    def weigh(self, values: Array) -> Array:
+        return values if self.weights is None else self.weights * values
+
+
+class Objective(NamedTuple):
+    """The cost as a function of the parameters alone."""
+
+    batch: Batch
+    loss: Loss
+    penalty: Penalty | None
+
+    def value(self, params: Params) -> Array:
+        batch, loss, penalty = self
+        mean_loss = batch.weigh(loss.value(batch.predict(params), batch.y)).sum() / len(batch.y)
+        return mean_loss if penalty is None else mean_loss + penalty.value(params.w)
+
+    def value_and_gradient(self, params: Params) -> tuple[Array, Params]:
+        batch, loss, penalty = self
+        sums = sum_over_rows(_loss_and_gradient, (params, loss), batch)
+        value, (dw, db) = jax.tree.map(lambda total: total / len(batch.y), sums)
+        if penalty is not None:
+            value, dw = value + penalty.value(params.w), dw + penalty.gradient(params.w)
+        return value, Params(dw, db)
+
+
+def _loss_and_gradient(model: tuple[Params, Loss], batch: Batch) -> tuple[Array, Params]:
+    """The loss and its gradient, summed over the rows."""
+    params, loss = model
+    prediction = batch.predict(params)
+    error = batch.weigh(loss.derivative(prediction, batch.y))
+    dw = _transposed_times(batch.X, error)
+    db = None if params.b is None else error.sum(axis=0 if params.b.ndim else None)
+    return batch.weigh(loss.value(prediction, batch.y)).sum(), Params(dw, db)
+
+
+def _transposed_times(X: Array, error: Array) -> Array:
+    """Xᵀ·error."""
+    if X.size <= 256 and X.ndim == error.ndim + 1:  # lets XLA make a tiny loop one kernel
+        return (error[:, None] * X).sum(axis=0)
+    return matmul(error.T, X).T
+
+
+def prepare(
+    params: Params, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, offset: ArrayLike | None
+) -> tuple[Params, Batch]:
+    """Bring everything to one dtype, and refuse shapes that would broadcast."""
+    w, b, inputs, targets, row_weights, offsets = as_floats(*params, X, y, weights, offset)
+    rows = row_shape(w, inputs)
+    shape = rows + w.shape[1:]
+    expected = (("y", targets, shape), ("offset", offsets, shape), ("weights", row_weights, rows))
+    for name, array, wanted in expected:
+        if array is not None and array.shape != wanted:
+            raise InputError(f"{name} has shape {array.shape}, but X and w call for {wanted}")
+    if rows == (0,):
+        raise InputError("X has no rows")
+
+    n = rows[0] if rows else 1
+    targets = targets.reshape(n, *w.shape[1:])
+    if offsets is not None:
+        offsets = offsets.reshape(targets.shape)
+    if row_weights is not None:
+        row_weights = row_weights.reshape((n, 1)[: targets.ndim]) / row_weights.mean()
+        # 0·∞ is NaN. Only such targets are replaced, so ∂J/∂weight stays right for the rest.
+        targets = jnp.where((row_weights == 0) & ~jnp.isfinite(targets**2), 0, targets)
+    return Params(w, b), Batch(inputs.reshape(n, *w.shape[:1]), targets, row_weights, offsets)

@@ -1,0 +1,119 @@
+"""Arithmetic to about 32 digits, on pairs of float64 NumPy arrays."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+
+@dataclass(frozen=True, slots=True)
+class TwoFloat:
+    """The unevaluated sum hi + lo, where hi is the nearest float64."""
+
+    hi: ndarray
+    lo: ndarray
+
+    __array_ufunc__ = None  # NumPy would otherwise treat this as an object to broadcast
+
+    @staticmethod
+    def of(value: ndarray) -> "TwoFloat":
+        return TwoFloat(value, np.zeros_like(value))
+
+    def __getitem__(self, index: Any) -> "TwoFloat":
+        return TwoFloat(self.hi[index], self.lo[index])
+
+    def __neg__(self) -> "TwoFloat":
+        return TwoFloat(-self.hi, -self.lo)
+
+    def __add__(self, other: "TwoFloat | ndarray") -> "TwoFloat":
+        hi, lo = _parts(other)
+        total = exact_sum(self.hi, hi)
+        return exact_sum(total.hi, total.lo + self.lo + lo)
+
+    def __sub__(self, other: "TwoFloat | ndarray") -> "TwoFloat":
+        return self + -other
+
+    def __mul__(self, other: "TwoFloat | ndarray") -> "TwoFloat":
+        hi, lo = _parts(other)
+        (a, a_rest), (b, b_rest) = _halves(self.hi), _halves(hi)
+        product = self.hi * hi
+        error = ((a * b - product) + a * b_rest + a_rest * b) + a_rest * b_rest
+        return exact_sum(product, error + (self.hi * lo + self.lo * hi))
+
+
+def exact_sum(a: ndarray, b: ndarray) -> TwoFloat:
+    """a + b with its rounding error (Knuth's two-sum)."""
+    total = a + b
+    from_b = total - a
+    error = total - from_b
+    np.subtract(a, error, out=error)
+    error += np.subtract(b, from_b, out=from_b)
+    return TwoFloat(total, error)
+
+
+class Sliced:
+    """A matrix prepared for products with `extra_bits` more than float64's precision.
+
+    Ozaki's scheme: cut both factors into slices of so few bits, on a common grid, that BLAS
+    multiplies and adds them without rounding. Errors are relative to the largest terms.
+    """
+
+    def __init__(self, matrix: TwoFloat, extra_bits: float) -> None:
+        self._bits = (52 - max(matrix.hi.shape).bit_length()) // 2
+        count = math.ceil(min(extra_bits, 53) / self._bits)
+        self._scale = _power_of_two_above(matrix.hi) if count else np.ones(matrix.hi.shape[1])
+        self._slices, self._rest = [], matrix.hi
+        for depth in range(1, count + 1):
+            self._slices.append(_round(self._rest, self._scale, depth * self._bits))
+            self._rest = self._rest - self._slices[-1]
+        if count:
+            self._rest += matrix.lo
+
+    def times(self, other: TwoFloat) -> TwoFloat:
+        """matrix @ other."""
+        return self._product(self._slices, self._rest, other, self._scale[:, None])
+
+    def transposed_times(self, other: TwoFloat) -> TwoFloat:
+        """matrixᵀ @ other."""
+        return self._product([part.T for part in self._slices], self._rest.T, other, 1.0)
+
+    def _product(
+        self, slices: list[ndarray], rest: ndarray, other: TwoFloat, scale: ndarray | float
+    ) -> TwoFloat:
+        grid = _power_of_two_above(other.hi * scale) / scale
+        exact, inexact = [], rest @ other.hi
+        pieces, remainder = [], other.hi
+        # The finer a slice, the fewer of the other factor's pieces it needs exactly.
+        for depth, part in enumerate(reversed(slices), start=1):
+            pieces.append(_round(remainder, grid, depth * self._bits))
+            remainder = remainder - pieces[-1]
+            exact += [part @ piece for piece in pieces]
+            inexact += part @ (remainder + other.lo)
+        return sum(exact, start=TwoFloat.of(inexact))
+
+
+def _parts(value: TwoFloat | ndarray) -> tuple[ndarray, ndarray | float]:
+    return (value.hi, value.lo) if isinstance(value, TwoFloat) else (value, 0.0)
+
+
+def _halves(value: ndarray) -> tuple[ndarray, ndarray]:
+    """Two floats of 26 bits each that add up to the value (Veltkamp's split)."""
+    stretched = value * (2.0**27 + 1)
+    upper = stretched - (stretched - value)
+    return upper, value - upper
+
+
+def _round(values: ndarray, bound: ndarray, bits: int) -> ndarray:
+    """The values rounded to multiples of bound·2⁻ᵇⁱᵗˢ."""
+    anchor = bound * (1.5 * 2.0 ** (52 - bits))
+    rounded = values + anchor
+    rounded -= anchor
+    return rounded
+
+
+def _power_of_two_above(values: ndarray) -> ndarray:
+    # The floor keeps a column of zeros from coarsening the grid of the others.
+    largest = np.maximum(values.max(axis=0, initial=1e-150), -values.min(axis=0, initial=0))
+    return np.ldexp(1.0, np.frexp(largest)[1])

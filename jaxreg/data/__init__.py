@@ -1,0 +1,1 @@
+"""Arrays and files in; checked blocks of rows out."""

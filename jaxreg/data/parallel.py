@@ -1,0 +1,61 @@
+"""Map and reduce over blocks, on the machine's cores."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_BLOCKS_PER_TASK = 4
+_BLOCKS_PER_WORKER = 16  # at least; this keeps the workers' scratch a small part of X
+
+# BLAS's thread limit is process-wide, so only one pass at a time may change it.
+_blas_limit = threading.Lock()
+
+
+def map_reduce(
+    function: Callable[[Item], Result],
+    merge: Callable[[Result, Result], Result],
+    items: Sequence[Item],
+) -> Result:
+    """Merge function(item) over the items, in a tree that does not depend on the core count."""
+    if len(items) == 1:
+        return function(items[0])
+
+    def run(start: int) -> Result:
+        return _merge_pairwise(merge, map(function, items[start : start + _BLOCKS_PER_TASK]))
+
+    tasks = range(0, len(items), _BLOCKS_PER_TASK)
+    if len(items) < 2 * _BLOCKS_PER_WORKER:
+        return _merge_pairwise(merge, map(run, tasks))
+
+    # BLAS shares one narrow product between cores badly, so each core gets its own blocks.
+    with _blas_limit:
+        cores = max((lib["num_threads"] for lib in _blas().info()), default=os.cpu_count() or 1)
+        workers = min(cores, len(items) // _BLOCKS_PER_WORKER)
+        with _blas().limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
+            return _merge_pairwise(merge, pool.map(run, tasks))
+
+
+def _merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[Result]) -> Result:
+    """Merge equals with equals, so that rounding grows with the logarithm of the count."""
+    stack: list[Result] = []
+    for count, result in enumerate(results, start=1):
+        stack.append(result)
+        while count % 2 == 0:
+            stack[-2:] = [merge(*stack[-2:])]
+            count //= 2
+    while len(stack) > 1:
+        stack[-2:] = [merge(*stack[-2:])]
+    return stack[0]
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")

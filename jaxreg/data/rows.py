@@ -1,0 +1,136 @@
+"""The user's rows: checked once, then read in blocks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.data.arrays import as_columns, refuse_cells
+from jaxreg.data.parallel import map_reduce
+from jaxreg.errors import InputError
+
+Result = TypeVar("Result")
+
+# Within these limits no weighted sum of squares can overflow or underflow.
+LARGEST_VALUE = 1e100
+LARGEST_WEIGHT = 1e60
+
+
+class Block(NamedTuple):
+    """Some rows of positive weight, in the user's dtype."""
+
+    numbers: Sequence[int]  # where each row stands in the input
+    X: ndarray
+    y: ndarray
+    weights: ndarray | None
+    offset: ndarray | None
+
+    def refuse_bad_values(self) -> None:
+        for name, values in (("X", self.X), ("y", self.y), ("offset", self.offset)):
+            if values is not None:
+                refuse_bad_values(name, values, self.numbers)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Views of the caller's arrays. Their values are checked by the pass that reads them."""
+
+    X: ndarray  # (n, d)
+    y: ndarray  # (n, k)
+    weights: ndarray | None  # (n,)
+    offset: ndarray | None  # (n, k)
+    n_obs: int
+    total_weight: float
+
+    def take(self, numbers: range | ndarray) -> Block:
+        """These rows, less those of weight zero."""
+        index: Any = numbers
+        if isinstance(numbers, range):
+            index = slice(numbers.start, numbers.stop, numbers.step)
+        weights = None if self.weights is None else self.weights[index].astype(np.float64)
+        if weights is not None and not weights.all():
+            return self.take(np.asarray(numbers)[weights > 0])
+        offset = None if self.offset is None else self.offset[index]
+        return Block(numbers, self.X[index], self.y[index], weights, offset)  # type: ignore[arg-type]
+
+    def whole(self) -> Block:
+        return self.take(range(len(self.X)))
+
+    def sample(self, size: int) -> Block:
+        """About `size` rows from all over the input, the heaviest one among them."""
+        numbers = range(0, len(self.X), -(-len(self.X) // size))
+        if self.weights is None:
+            return self.take(numbers)
+        return self.take(np.union1d(numbers, [self.weights.argmax()]))
+
+    def reduce(self, function: Callable[[Block], Result], merge: Callable[..., Any]) -> Result:
+        """The one pass: `function` of every block, merged."""
+        n, d = self.X.shape
+
+        def visit(numbers: range) -> Result:
+            with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
+                return function(self.take(numbers))
+
+        # With fewer than 2d rows, merging d×d results would cost as much as making them.
+        return map_reduce(visit, merge, split(n, d + self.y.shape[1], least=2 * d))
+
+
+def split(n: int, width: int, least: int = 1) -> list[range]:
+    """Row ranges of 0.5 to 2 MB: small enough for a cache, and a small part of the whole."""
+    cells = min(max(n * width // 64, 2**16), 2**18)
+    size = max(cells // (width + 1), least, 1)
+    return [range(start, min(start + size, n)) for start in range(0, n, size)]
+
+
+def check_rows(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Rows:
+    """Check types, shapes and weights. A 1-D X is one feature, and a 1-D y one target."""
+    X, y = as_columns("X", X), as_columns("y", y)
+    n = len(X)
+    if n == 0:
+        raise InputError("X has no rows")
+    if len(y) != n:
+        raise InputError(f"X has {n} rows but y has {len(y)}; their lengths must be equal")
+    if y.shape[1] == 0:
+        raise InputError("y has no columns")
+    if offset is not None:
+        offset = per_row("offset", offset, n, y.shape[1])
+    if weights is None:
+        return Rows(X, y, None, offset, n, float(n))
+    weights = check_weights(weights, n)
+    total = float(weights.sum(dtype=np.float64))
+    return Rows(X, y, weights, offset, int(np.count_nonzero(weights)), total)
+
+
+def per_row(name: str, values: Any, n: int, width: int = 1) -> ndarray:
+    """An (n, width) array; one column stands for all of them."""
+    array = as_columns(name, values)
+    if len(array) != n:
+        raise InputError(f"X has {n} rows but {name} has {len(array)}; their lengths must be equal")
+    if array.shape[1] not in (1, width):
+        raise InputError(f"{name} has {array.shape[1]} columns, but must have {width}")
+    return np.broadcast_to(array, (n, width))
+
+
+def check_weights(weights: Any, n: int) -> ndarray:
+    column = per_row("weights", weights, n)
+    least, most = float(column.min()), float(column.max())
+    if not 0 <= least <= most < np.inf:
+        why = "weights must be finite and not negative"
+        refuse_cells("weights", column, ~np.isfinite(column) | (column < 0), range(n), why)
+    if most == 0:
+        raise InputError("weights are all zero, which leaves no rows")
+    if not 1 / LARGEST_WEIGHT <= most <= LARGEST_WEIGHT:
+        raise InputError(
+            f"the largest of the weights is {most:g}; rescale them to bring it "
+            f"between {1 / LARGEST_WEIGHT:g} and {LARGEST_WEIGHT:g}"
+        )
+    return column[:, 0]
+
+
+def refuse_bad_values(name: str, values: ndarray, numbers: Sequence[int]) -> None:
+    """Raise for the first NaN, infinity or value past the limit."""
+    refuse_cells(name, values, ~np.isfinite(values), numbers, "drop or fill that row")
+    too_large = np.abs(values, dtype=np.float64) > LARGEST_VALUE
+    refuse_cells(name, values, too_large, numbers, f"the limit is {LARGEST_VALUE:g}, so rescale it")

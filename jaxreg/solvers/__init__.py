@@ -1,0 +1,1 @@
+"""Ways to reach the minimum of the cost."""

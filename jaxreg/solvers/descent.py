@@ -1,0 +1,150 @@
+"""Gradient descent for `fit`: the scan of `train`, run on a few rows that stand in for all."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.losses import SQUARED
+from jaxreg.core.model import Params
+from jaxreg.core.penalties import L2
+from jaxreg.errors import ConvergenceError, InputError, require_count
+from jaxreg.solvers.design import Design, Estimate
+from jaxreg.solvers.standin import StandIn, stand_in
+from jaxreg.solvers.training import Optax, Plain, descend, is_optimizer
+
+MAX_STEPS = 200_000
+
+_CHUNK = 500  # steps between two tests of convergence
+_RESOLVED = 1e-6  # cross-products give ten digits of a cost this small, relative to its terms
+
+
+@dataclass(frozen=True)
+class GradientDescent:
+    """Fit by gradient steps, in place of the exact solver.
+
+    learning_rate: α in the textbook step θ ← θ − α∇J. With neither this nor `optimizer`, the
+        columns are centred and scaled inside the solver, and α is 1/β.
+    steps: take exactly this many. By default, run until converged or raise `ConvergenceError`.
+    optimizer: an optax optimiser such as `optax.adam(0.1)`, or `optax.adam` itself together with
+        `learning_rate`, which spares a compilation for each new rate.
+    batch_size: rows in each minibatch, shuffled with seed 0. By default every step uses all rows.
+    init: the `Params` to start from, zero by default.
+    """
+
+    learning_rate: float | None = None
+    steps: int | None = None
+    optimizer: Any = None
+    batch_size: int | None = None
+    init: Params | None = None
+
+    def __post_init__(self) -> None:
+        rate, optimizer = self.learning_rate, self.optimizer
+        if rate is not None:
+            number = rate.item() if getattr(rate, "shape", None) == () else rate  # type: ignore[attr-defined]
+            if not isinstance(number, Real) or not 0 < rate < math.inf:
+                raise InputError(f"learning_rate must be a positive number, not {rate!r}")
+        if self.steps is not None:
+            require_count("steps", self.steps, least=0)
+        if self.batch_size is not None:
+            require_count("batch_size", self.batch_size, least=1)
+            if self.steps is None or self.is_automatic:
+                raise InputError("batch_size needs steps, and a learning_rate or an optimizer")
+        suits = callable(optimizer) if rate is not None else is_optimizer(optimizer)
+        if optimizer is not None and not suits:
+            raise InputError(
+                "give either optimizer=optax.adam(0.1), "
+                "or optimizer=optax.adam with learning_rate=0.1"
+            )
+        if self.init is not None and not isinstance(self.init, Params):
+            raise InputError(f"init must be jaxreg.Params(w, b), not {type(self.init).__name__}")
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.learning_rate is None and self.optimizer is None
+
+
+def solve_by_descent(design: Design, lam: float, solver: GradientDescent) -> Estimate:
+    """Take the steps that gradient descent on all the rows would take, at O(d²) each."""
+    rows = stand_in(design, lam, exact=False)
+    estimate = _descend(rows, solver)
+    assert estimate.history is not None
+    if rows.is_exact or estimate.history.min() >= _RESOLVED * rows.cost_scale(estimate.w):
+        return estimate
+    return _descend(stand_in(design, lam, exact=True), solver)
+
+
+def _descend(rows: StandIn, solver: GradientDescent) -> Estimate:
+    design = rows.design
+    frame = rows.standard_frame() if solver.is_automatic else rows.user_frame()
+    rate = 1 / frame.smoothness() if solver.is_automatic else solver.learning_rate
+    rate = None if rate is None else float(rate)
+    rule = Plain(rate) if solver.optimizer is None else Optax(solver.optimizer, rate)
+    batch_size = solver.batch_size if (solver.batch_size or math.inf) < design.rows.n_obs else None
+    is_monotone = solver.optimizer is None and batch_size is None
+
+    A, y, weights = _all_rows(design) if batch_size else (frame.A, frame.y, None)
+    theta = np.zeros((design.inputs, y.shape[1]))
+    if solver.init is not None:
+        theta = frame.enter(*_start(design, solver.init))
+    shape, lam = theta.shape, frame.lam
+    if y.shape[1] == 1:  # XLA runs vectors faster than one-column matrices
+        theta, y, lam = theta[:, 0], y[:, 0], lam[:, 0]
+    problem = rule, (A, y, weights, None), SQUARED, L2(lam)
+
+    params, state, costs = Params(theta, None), None, list[ndarray]()
+    steps = _CHUNK if solver.steps is None else solver.steps
+    while len(costs) * _CHUNK < MAX_STEPS:
+        with jax.enable_x64(True):
+            params, state, chunk = descend(params, state, *problem, None, steps, batch_size)
+            curve, theta = np.asarray(chunk), np.asarray(params.w).reshape(shape)
+        costs.append(curve[1:] if costs else curve)
+        if _has_diverged(rows, costs[0][0], curve, is_monotone):
+            raise ConvergenceError(
+                "gradient descent diverged. Plain full-batch steps are stable for a learning_rate "
+                f"below {2 / frame.smoothness():.2e}; lower the rate or scale the columns"
+            )
+        w, b = frame.leave(theta)
+        is_falling = is_monotone and steps > 1 and curve[-2] - curve[-1] > 1e-9 * curve[0]
+        converged = not is_falling and rows.standard_frame().is_minimum(w, b)
+        if converged or solver.steps is not None:
+            return Estimate(w, b, None, converged, np.concatenate(costs))
+    raise ConvergenceError(
+        f"gradient descent has not converged after {MAX_STEPS:,} steps; use the exact solver "
+        "(solver=None), scale the columns, or pass steps= to stop early"
+    )
+
+
+def _all_rows(design: Design) -> tuple[ndarray, ndarray, ndarray | None]:
+    block = design.rows.whole()
+    Z = design.unweighted(block)
+    Z += design.shift
+    return Z[:, : design.inputs], Z[:, design.inputs :], block.weights
+
+
+def _start(design: Design, init: Params | None) -> tuple[ndarray, ndarray]:
+    d, k = design.inputs - design.lead, design.width - design.inputs
+    if init is None:
+        return np.zeros((d, k)), np.zeros(k)
+    w, b = np.asarray(init.w, float), np.asarray(0.0 if init.b is None else init.b, float)
+    if (w.shape != (d, k) and (k > 1 or w.size != d)) or b.size not in (1, k):
+        raise InputError(
+            f"init has w of shape {w.shape} and b of shape {b.shape}, "
+            f"but the data have {d} columns and {k} target(s)"
+        )
+    if not (np.isfinite(w).all() and np.isfinite(b).all()):
+        raise InputError("init holds NaN or infinity")
+    return w.reshape(d, k), np.broadcast_to(b.ravel() * design.lead, k)
+
+
+def _has_diverged(rows: StandIn, first: float, curve: ndarray, is_monotone: bool) -> bool:
+    """A stable plain step never raises the cost; momentum and minibatches may, for a while."""
+    last, least = curve[-1], curve.min()
+    if last <= least < math.inf:
+        return False
+    scale = first + float(np.mean(rows.user_frame().y ** 2))
+    return not last <= (least + 1e-9 * scale if is_monotone else 1e6 * scale) < math.inf

@@ -1,0 +1,90 @@
+"""Iterative refinement, with residuals in extended precision."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.factor import norms
+from jaxreg.core.twofloat import Sliced, TwoFloat
+from jaxreg.data.arrays import EPS
+from jaxreg.data.rows import Block
+from jaxreg.errors import ConvergenceError
+from jaxreg.solvers.design import Design
+from jaxreg.solvers.summary import sum_squares
+
+_MAX_PASSES = 40
+
+
+class Whitener(NamedTuple):
+    """B with BᵀHB ≈ I for the Hessian H, so that BBᵀ inverts it on the directions that count."""
+
+    matrix: ndarray  # (inputs, rank)
+    norms: ndarray  # of the input columns
+    error: float  # an estimate of ‖BᵀHB − I‖
+
+    @property
+    def condition(self) -> float:
+        """Roughly the condition number of the columns, once each has length 1."""
+        return float(np.linalg.norm(self.norms[:, None] * self.matrix))
+
+
+def refine(
+    design: Design,
+    whitener: Whitener,
+    start: ndarray,
+    target_norms: ndarray,
+    ridge: ndarray,
+    inputs: Any,
+    targets: Any,
+) -> tuple[TwoFloat, ndarray]:
+    """Minimise ‖Z[:, targets] − Z[:, inputs]·θ‖² + Σ ridge·θ². Return θ and the first term.
+
+    Each pass takes a Newton step from an almost exact gradient, which multiplies the error by
+    the whitener's. So the answer is as good as that gradient, whatever made the whitener.
+    """
+    B, scale = whitener.matrix, whitener.norms[:, None]
+    shift = design.shift[inputs] * math.sqrt(design.rows.total_weight)
+    offset = np.abs(shift / np.where(whitener.norms > 0, whitener.norms, np.inf)).max(initial=1)
+    # The gradient's error reaches θ times the condition squared, and b times the offset too.
+    magnification = max(whitener.condition, 1) ** 2 * offset
+
+    def measure(block: Block) -> tuple[TwoFloat, ndarray]:
+        Z = design.exact(block)
+        A = Sliced(Z[:, inputs], bits)
+        residual = Z[:, targets] - A.times(theta)
+        pull = residual if block.weights is None else residual * block.weights[:, None]
+        return A.transposed_times(pull), np.einsum("ij,ij->j", pull.hi, residual.hi)
+
+    theta, previous = TwoFloat.of(start), np.inf
+    bits = max(1.0, math.log2(magnification * _range(scale * start, target_norms) / 16))
+    for _ in range(_MAX_PASSES):
+        slope, rss = design.rows.reduce(measure, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        white_step = B.T @ (slope - theta * ridge[:, None]).hi
+        step = B @ white_step
+        theta = theta + step
+        length = norms(white_step)
+        size = np.sqrt(sum_squares(scale * theta.hi) + rss)
+        rss = np.maximum(
+            rss - (step * (2 * slope.hi + ridge[:, None] * step)).sum(0) + length**2, 0
+        )
+
+        left = whitener.error * length
+        coefficient_error = scale * norms(B.T)[:, None] * left
+        settled = coefficient_error <= EPS * np.abs(scale * theta.hi) / offset + 1e-22 * size
+        if settled.all() and (left * length <= 1e-11 * rss + (1e-3 * EPS * size) ** 2).all():
+            return theta, rss
+        progress = (length / np.where(size > 0, size, 1)).max()
+        if previous / 2 < progress < 1e-14:  # the gradient's own precision is reached
+            return theta, rss
+        previous = progress
+    raise ConvergenceError(
+        "the columns of X are too close to dependent to solve for; drop one, or add penalty=L2(lam)"
+    )
+
+
+def _range(scaled: ndarray, target_norms: ndarray) -> float:
+    """How many times smaller than its target a coefficient is, up to 1e8."""
+    smallest = np.abs(scaled).min(axis=0, where=scaled != 0, initial=np.inf)
+    return float(np.clip((target_norms / smallest).max(), 1, 1e8))

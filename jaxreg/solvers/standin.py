@@ -1,0 +1,139 @@
+"""At most d + 2 rows whose squared loss, for every w and b, equals that of all n rows."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+from scipy.linalg import lapack, solve_triangular
+
+from jaxreg.core.factor import norms
+from jaxreg.solvers.design import Design
+from jaxreg.solvers.summary import Summary, read_whole, sum_squares, summarise, triangulate
+
+
+class Frame(NamedTuple):
+    """The cost mean(½(Aθ − y)²) + ½Σλθ², in the coordinates that steps are taken in.
+
+    Its columns are (column − centre)/unit, and θ starts with the intercept if there is one.
+    """
+
+    A: ndarray
+    y: ndarray
+    lam: ndarray  # (inputs, 1)
+    centre: ndarray  # of the inputs, then of the targets
+    unit: ndarray  # (inputs, 1)
+    lead: int
+
+    def enter(self, w: ndarray, b: ndarray) -> ndarray:
+        p = len(self.unit)
+        level = b + self.centre[self.lead : p] @ w - self.centre[p:]
+        return np.vstack([level[None][: self.lead], w]) * self.unit
+
+    def leave(self, theta: ndarray) -> tuple[ndarray, ndarray]:
+        p, theta = len(self.unit), theta / self.unit
+        b = self.centre[p:] - self.centre[:p] @ theta
+        return theta[self.lead :], b + theta[0] if self.lead else b
+
+    def smoothness(self) -> float:
+        """β, the Hessian's largest eigenvalue; a bound on it for a wide X with a penalty."""
+        A = self.A / math.sqrt(len(self.A))
+        if len(A) < A.shape[1]:
+            return float(np.linalg.eigvalsh(A @ A.T)[-1] + self.lam.max()) or 1.0
+        return float(np.linalg.eigvalsh(A.T @ A + np.diag(self.lam[:, 0]))[-1]) or 1.0
+
+    def is_minimum(self, w: ndarray, b: ndarray) -> bool:
+        """Whether the gradient and Newton's step are negligible. Ask a standard frame."""
+        root = math.sqrt(len(self.A))
+        A, y, p = self.A / root, self.y / root, len(self.unit)
+        theta = self.enter(w, b)
+        slope = A.T @ (A @ theta - y) + self.lam * theta
+        spread = norms(y)
+        level = np.abs(self.centre[p:]) + np.abs(self.centre[self.lead : p]) @ np.abs(w)
+        # b cannot be placed more finely than the rounding of the terms that it balances.
+        slope[: self.lead] *= np.abs(slope[: self.lead]) > 1e-14 * level
+        tolerance = 1e-9 * np.where(spread > 0, spread, level + 1e-100)
+        if (norms(slope) > tolerance).any():
+            return False
+        _, singular, V = np.linalg.svd(A, full_matrices=False)
+        curvature = singular**2 + V**2 @ self.lam[:, 0]
+        visible = curvature > 1e-14
+        return bool((norms(V[visible] @ slope / curvature[visible, None]) <= 10 * tolerance).all())
+
+
+class StandIn(NamedTuple):
+    """Equally weighted rows with the same mean cross-products as the design's."""
+
+    Z: ndarray
+    design: Design
+    lam: float
+    is_exact: bool  # made without squaring, so that even a tiny cost is right
+
+    def user_frame(self) -> Frame:
+        """The columns as they were given."""
+        design = self.design
+        Z = self.Z + self.Z[:, :1] * design.shift
+        return self._frame(Z, np.zeros(design.width), np.ones(design.inputs))
+
+    def standard_frame(self) -> Frame:
+        """The columns centred, and scaled so that the Hessian's diagonal is 1."""
+        design, m = self.design, len(self.Z)
+        mean = self.Z[:, 0] @ self.Z / m * design.lead
+        mean[0] = 0
+        Z = self.Z - self.Z[:, :1] * mean
+        spread = norms(Z[:, : design.inputs]) / math.sqrt(m)
+        lengths = spread * math.sqrt(design.rows.total_weight)
+        varies = (lengths > design.noise(lengths)) & (lengths > 0)
+        Z[:, : design.inputs] *= varies
+        unit = np.where(varies, np.sqrt(spread**2 + self.lam), math.sqrt(self.lam) or 1.0)
+        unit[: design.lead] = 1
+        Z[:, : design.inputs] /= unit
+        return self._frame(Z, design.shift + mean, unit)
+
+    def cost_scale(self, w: ndarray) -> float:
+        """The size of the terms that cancel in the cost at w."""
+        lead, p = self.design.lead, self.design.inputs
+        squares = sum_squares(self.Z) / len(self.Z)
+        return float(squares[p:].sum() + (squares[lead:p] @ w**2).sum())
+
+    def _frame(self, Z: ndarray, centre: ndarray, unit: ndarray) -> Frame:
+        lead, p, unit = self.design.lead, self.design.inputs, unit[:, None]
+        lam = self.lam / unit**2
+        lam[:lead] = 0
+        return Frame(Z[:, :p], Z[:, p:], lam, centre, unit, lead)
+
+
+def stand_in(design: Design, lam: float, exact: bool) -> StandIn:
+    """Compress the rows, through the cross-products unless the result must be `exact`."""
+    p = design.inputs
+    if design.rows.n_obs <= p + 1:
+        R, exact = read_whole(design), True
+    elif exact:
+        R = triangulate(design, design.width)
+        R = np.vstack([R[:p], norms(R[p:])])  # the cost adds up the targets one by one
+    else:
+        R = _root(summarise(design))
+
+    # A few sizes, padded with rows of zeros, so that a new row count compiles nothing.
+    m = min(p + 1, max(4, 1 << (len(R) - 1).bit_length()))
+    Z = np.zeros((m, design.width))
+    np.multiply(R, math.sqrt(m / design.rows.total_weight), out=Z[: len(R)])
+    return StandIn(Z, design, lam, exact)
+
+
+def _root(summary: Summary) -> ndarray:
+    """Rows with these cross-products, by a Cholesky factor that pivots past dependent columns."""
+    gram, cross, squares = summary
+    p = len(gram)
+    scale = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+    upper, pivots, rank, _ = lapack.dpstrf(gram / scale / scale[:, None])
+    upper, order = np.triu(upper[:rank]), pivots - 1
+    R = np.zeros((rank + 1, p + len(squares)))
+    R[:rank, order] = upper * scale[order]
+    if rank:
+        scaled_cross = (cross / scale[:, None])[order[:rank]]
+        R[:rank, p:] = solve_triangular(
+            upper[:, :rank], scaled_cross, trans="T", check_finite=False
+        )
+    R[rank, p:] = np.sqrt(np.maximum(squares - sum_squares(R[:, p:]), 0))
+    return R

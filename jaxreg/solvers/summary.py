@@ -1,0 +1,63 @@
+"""The passes that reduce the rows to a small summary: cross-products, or a triangular factor."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core import factor
+from jaxreg.data.rows import Block
+from jaxreg.solvers.design import Design
+
+_FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
+
+
+class Summary(NamedTuple):
+    """Weighted cross-products of the design's inputs A and targets T. Summaries merge by adding."""
+
+    gram: ndarray  # AᵀA
+    cross: ndarray  # AᵀT
+    squares: ndarray  # the diagonal of TᵀT
+
+    def merge(self, other: "Summary") -> "Summary":
+        return Summary(*map(np.add, self, other))
+
+
+def summarise(design: Design) -> Summary:
+    """One pass over the rows, which also checks their values."""
+    p = design.inputs
+
+    # NumPy sends ZᵀZ to BLAS's symmetric product, which XLA lacks: half the work, no compilation.
+    def products(block: Block) -> Summary:
+        Z = design.weighted(block)
+        if design.width - p <= _FEW_TARGETS:
+            full = Z.T @ Z
+            return Summary(full[:p, :p], full[:p, p:], full.diagonal()[p:])
+        A, T = Z[:, :p], Z[:, p:]
+        return Summary(A.T @ A, A.T @ T, sum_squares(T))
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        summary = design.rows.reduce(products, Summary.merge)
+    design.check_values(np.concatenate([summary.gram.diagonal(), summary.squares]))
+    return summary
+
+
+def triangulate(design: Design, width: int) -> ndarray:
+    """R of the first `width` columns of Z. Slower than `summarise`, but it squares nothing."""
+    return design.rows.reduce(
+        lambda block: factor.triangle(design.weighted(block)[:, :width]),
+        lambda upper, lower: factor.triangle(np.vstack([upper, lower])),
+    )
+
+
+def read_whole(design: Design) -> ndarray:
+    """All of weighted Z, checked. With few rows, they are their own summary."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        Z = design.weighted(design.rows.whole())
+        squares = sum_squares(Z)
+    design.check_values(squares)
+    return Z
+
+
+def sum_squares(matrix: ndarray) -> ndarray:
+    return np.einsum("ij,ij->j", matrix, matrix)

@@ -1,0 +1,142 @@
+"""The training loop: one `lax.scan` over a plain rate or any optax optimiser."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreg.core.losses import SQUARED, Loss
+from jaxreg.core.model import Params
+from jaxreg.core.objective import Objective, prepare
+from jaxreg.core.penalties import Penalty
+from jaxreg.errors import InputError, require_count
+
+
+def train(
+    params: Params,
+    X: ArrayLike,
+    y: ArrayLike,
+    optimizer: Any,
+    steps: int = 1000,
+    *,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    loss: Loss = SQUARED,
+    penalty: Penalty | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+) -> tuple[Params, Array]:
+    """Take `steps` gradient steps. Return the last parameters and the steps + 1 costs.
+
+    `optimizer` is an optax optimiser, or a plain rate α for θ ← θ − α∇J. A rate is traced.
+
+    With `batch_size`, each epoch shuffles the rows by `key` (seed 0 by default). The first and
+    last costs are still those of all rows; the ones between are each step's minibatch cost.
+    """
+    require_count("steps", steps, least=0)
+    if batch_size is not None:
+        require_count("batch_size", batch_size, least=1)
+    if callable(optimizer):
+        raise InputError("optimizer must be a rate or a built optimiser, such as optax.adam(0.1)")
+    rule = Optax(optimizer) if is_optimizer(optimizer) else Plain(optimizer)
+    data = (X, y, weights, offset)
+    params, _, history = descend(params, None, rule, data, loss, penalty, key, steps, batch_size)
+    return params, history
+
+
+def is_optimizer(value: Any) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Plain:
+    """The textbook step θ ← θ − α∇J."""
+
+    rate: Any
+
+    def init(self, params: Params) -> Any:
+        if jnp.ndim(self.rate):
+            raise InputError("the rate must be a scalar; use jax.vmap to try several")
+        return ()
+
+    def step(self, params: Params, state: Any, slope: Params, **_: Any) -> tuple[Params, Any]:
+        rate = jnp.asarray(self.rate, params.w.dtype)
+        return jax.tree.map(lambda p, g: p - rate * g, params, slope), state
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Optax:
+    """An optax optimiser, or a function that builds one from a traced rate."""
+
+    optimizer: Any = field(metadata={"static": True})
+    rate: Any = None
+
+    def init(self, params: Params) -> Any:
+        return self._built().init(params)
+
+    def step(self, params: Params, state: Any, slope: Params, **extras: Any) -> tuple[Params, Any]:
+        updates, state = self._built().update(slope, state, params, grad=slope, **extras)
+        return jax.tree.map(lambda p, u: p + u.astype(p.dtype), params, updates), state
+
+    def _built(self) -> Any:
+        import optax  # slow to import, and a plain rate never needs it
+
+        built = self.optimizer if self.rate is None else self.optimizer(self.rate)
+        return optax.with_extra_args_support(built)
+
+
+class _Carry(NamedTuple):
+    params: Params
+    state: Any
+    order: Array | None  # this epoch's permutation of the rows
+
+
+@partial(jax.jit, static_argnames=("steps", "batch_size"))
+def descend(
+    params: Params,
+    state: Any,
+    rule: Plain | Optax,
+    data: tuple[Any, Any, Any, Any],
+    loss: Loss,
+    penalty: Penalty | None,
+    key: Array | None,
+    steps: int,
+    batch_size: int | None,
+) -> tuple[Params, Any, Array]:
+    """The scan behind `train`. It takes and returns the optimiser's state, so runs can go on."""
+    params, batch = prepare(params, *data)
+    whole = Objective(batch, loss, penalty)
+    n = len(batch.y)
+    size = min(batch_size or n, n)
+
+    def draw(order: Array, index: Array) -> tuple[Objective, Array]:
+        epoch, position = jnp.divmod(index, n // size)
+        seed = jax.random.key(0) if key is None else key
+
+        def shuffle() -> Array:
+            return jax.random.permutation(jax.random.fold_in(seed, epoch), n)
+
+        order = jax.lax.cond(position == 0, shuffle, lambda: order)
+        chosen = jax.lax.dynamic_slice_in_dim(order, position * size, size)
+        return whole._replace(batch=jax.tree.map(lambda array: array[chosen], batch)), order
+
+    def step(carry: _Carry, index: Any) -> tuple[_Carry, Array]:
+        objective, order = (whole, None) if carry.order is None else draw(carry.order, index)
+        value, slope = objective.value_and_gradient(carry.params)
+        # L-BFGS, line searches and plateau schedules ask for the value and its function.
+        moved = rule.step(carry.params, carry.state, slope, value=value, value_fn=objective.value)
+        return _Carry(*moved, order), value
+
+    order, indices = (jnp.arange(n), jnp.arange(steps)) if size < n else (None, None)
+    start = _Carry(params, rule.init(params) if state is None else state, order)
+    end, costs = jax.lax.scan(step, start, indices, length=steps)
+    history = jnp.append(costs, whole.value(end.params))
+    if size < n:
+        history = history.at[0].set(whole.value(params))
+    return end.params, end.state, history

@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=int(os.environ.get("JAXREG_EXAMPLES", 60)),
+    database=None,
+)
+settings.load_profile("seeded")
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: "backend_compile" in event and _compilations.append(event)
+)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one entry whenever XLA compiles."""
+    return _compilations
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def reference_data():
+    folder = os.environ.get("JAXREG_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("JAXREG_REFERENCE_DATA does not name the folder of reference data")
+    return Path(folder)
+
+
+@pytest.fixture
+def houses():
+    """Size, bedrooms, floors and age of three houses, and their prices."""
+    X = np.array([[2104, 5, 1, 45], [1416, 3, 2, 40], [852, 2, 1, 35]], dtype=float)
+    return X, np.array([460.0, 232.0, 178.0])
