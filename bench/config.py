@@ -1,0 +1,35 @@
+"""Reading a benchmark's TOML file into cases."""
+
+import tomllib
+from pathlib import Path
+
+import ladder
+import least_squares
+from harness import BenchError, Case
+
+JOBS = {
+    "dot": ladder.dot,
+    "cost": ladder.cost,
+    "gradient": ladder.gradient,
+    "train": ladder.train,
+    "least squares": least_squares.least_squares,
+}
+
+
+def load_config(path: Path) -> tuple[dict, list[Case]]:
+    """Each [[case]] gives a job and its sizes; top-level keys are defaults for every case."""
+    try:
+        config = tomllib.loads(path.read_text(encoding="utf-8"))
+        defaults = {key: value for key, value in config.items() if key != "case"}
+        cases = []
+        for entry in config["case"]:
+            settings = defaults | entry
+            job, sizes = settings.pop("job"), settings.pop("sizes")
+            if job not in JOBS:
+                raise BenchError(f"{path}: unknown job {job!r}; choose from {list(JOBS)}")
+            cases += [Case(job, JOBS[job], *size, **settings) for size in sizes]
+    except KeyError as error:
+        raise BenchError(f"{path}: the key {error} is missing") from error
+    except (OSError, TypeError, tomllib.TOMLDecodeError) as error:
+        raise BenchError(f"{path}: {error}") from error
+    return config, cases

@@ -1,0 +1,142 @@
+"""Checking that contenders agree, and then timing them."""
+
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+_SHORTEST_SAMPLE = 0.05  # seconds; a faster call is repeated to fill this
+_REST = 0.15  # seconds for the last contender's idle threads to stop spinning
+
+_compile_seconds: list[float] = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, seconds, **_: "backend_compile" in event and _compile_seconds.append(seconds)
+)
+
+
+class BenchError(Exception):
+    """A bad config, or contenders that disagree."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do a job. With several `calls`, such as one a memory order, the fastest counts."""
+
+    name: str
+    calls: list[Callable[[], Any]]  # none if it cannot run; `note` then says why
+    note: str = ""
+    data_bytes: int = 0  # if set, peak memory is reported as a share of this
+
+
+@dataclass(frozen=True)
+class Case:
+    job: str
+    build: Callable[["Case"], tuple[Any, list[Contender]]]  # the right answer, and the contenders
+    rows: int
+    columns: int = 1
+    label: str = ""
+    steps: int = 1000
+    repeats: int = 5
+    seed: int = 0
+    tolerance: float = 1e-9
+    loop_limit: int = 20_000_000  # multiplications; Python loops sit out beyond this
+    skip: list[str] = field(default_factory=list)
+    subject: str = ""  # ratios are to this contender; by default to the last one
+    must: dict[str, float] = field(default_factory=dict)  # least ratio for each named peer
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        """Gaussian columns with pairwise correlation 0.5, and a target with unit noise."""
+        rng = np.random.default_rng(self.seed)
+        X = rng.standard_normal((self.rows, self.columns))
+        X += rng.standard_normal((self.rows, 1))
+        X *= 0.5**0.5
+        return X, X @ rng.standard_normal(self.columns) + 1 + rng.standard_normal(self.rows)
+
+
+def run_case(case: Case) -> dict:
+    with jax.enable_x64(True):
+        right, contenders = case.build(case)
+        contenders = [each for each in contenders if each.name not in case.skip]
+        ready = [each for each in contenders if each.calls]
+        rows = {each.name: _first_call(each, right, case) for each in ready}
+        calls = {each.name: _fastest(each.calls) for each in ready}
+        # Taking turns spreads the machine's slow spells over all contenders alike.
+        rounds = [
+            {name: _sample(call) for name, call in calls.items()} for _ in range(case.repeats)
+        ]
+        for each in ready:
+            rows[each.name]["warm_ms"] = statistics.median(r[each.name] for r in rounds) * 1e3
+            if each.data_bytes:
+                rows[each.name]["memory_share"] = _peak_bytes(calls[each.name]) / each.data_bytes
+
+    subject = case.subject or ready[-1].name
+    if unknown := {subject, *case.must} - {each.name for each in contenders}:
+        raise BenchError(f"{case.job} has no contender named {sorted(unknown)}")
+    for name, row in rows.items():
+        row["ratio"] = row["warm_ms"] / rows[subject]["warm_ms"]
+        if name in case.must:
+            row["must"] = case.must[name]
+    return {
+        "label": case.label,
+        "job": f"train, {case.steps:,} steps" if case.job == "train" else case.job,
+        "rows": case.rows,
+        "columns": case.columns,
+        "subject": subject,
+        "contenders": [
+            {"name": each.name, "note": each.note, **rows.get(each.name, {})} for each in contenders
+        ],
+    }
+
+
+def _first_call(contender: Contender, right: Any, case: Case) -> dict:
+    jax.clear_caches()
+    _compile_seconds.clear()
+    seconds, answer = _timed(contender.calls[0])
+    compiling = sum(_compile_seconds)
+    answers = [answer, *(call() for call in contender.calls[1:])]
+    error = float(np.max([_relative_error(found, right) for found in answers]))
+    if not error <= case.tolerance:
+        raise BenchError(
+            f"{contender.name} disagrees by {error:.1e} on {case.job}, {case.rows}×{case.columns}"
+        )
+    return {"first_ms": seconds * 1e3, "compile_ms": compiling * 1e3, "error": error}
+
+
+def _relative_error(answer: Any, right: Any) -> float:
+    """The worst normwise error among the parts of a tuple."""
+    parts = zip(answer, right, strict=True) if isinstance(right, tuple) else [(answer, right)]
+    return np.max([np.linalg.norm(np.subtract(a, b)) / np.linalg.norm(b) for a, b in parts])
+
+
+def _fastest(calls: list[Callable[[], Any]]) -> Callable[[], Any]:
+    if len(calls) > 1:
+        return min(calls, key=lambda call: min(_sample(call), _sample(call)))
+    calls[0]()  # the checks of later contenders cleared its compiled code
+    return calls[0]
+
+
+def _sample(call: Callable[[], Any]) -> float:
+    time.sleep(_REST)
+    times, end = [], time.perf_counter() + _SHORTEST_SAMPLE
+    while not times or time.perf_counter() < end:
+        times.append(_timed(call)[0])
+    return statistics.median(times)
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    answer = call()
+    return time.perf_counter() - start, answer
+
+
+def _peak_bytes(call: Callable[[], Any]) -> int:
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak

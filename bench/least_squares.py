@@ -1,0 +1,67 @@
+"""Least squares with an intercept, from NumPy arrays to NumPy results, beside the peers."""
+
+from functools import partial
+from importlib import import_module
+
+import numpy as np
+from harness import Case, Contender
+
+import jaxreg
+
+ESTIMATORS = [
+    ("LinearRegression", "sklearn", "LinearRegression", {}),
+    # Its default Cholesky solver, with a penalty too small to change the answer.
+    ("Ridge", "sklearn", "Ridge", {"alpha": 1e-12}),
+    ("intelex", "sklearnex", "LinearRegression", {}),
+]
+
+
+def least_squares(case: Case):
+    X, y = case.data()
+    orders = [X, np.asfortranarray(X)]
+
+    def peer(name, solve, note=""):
+        return Contender(name, [partial(solve, each, y) for each in orders], note)
+
+    contenders = []
+    for name, package, estimator, settings in ESTIMATORS:
+        try:
+            make = getattr(import_module(f"{package}.linear_model"), estimator)
+        except ImportError:
+            contenders.append(Contender(name, [], f"not run: {package} is not installed"))
+        else:
+            contenders.append(peer(name, partial(_estimator, partial(make, **settings))))
+    return _reference(X, y), [
+        *contenders,
+        peer("NumPy lstsq", _lstsq),
+        peer("NumPy normal equations", _normal_equations, "no checks; unstable"),
+        Contender("jaxreg.fit", [partial(_jaxreg, X, y)], data_bytes=X.nbytes),
+    ]
+
+
+def _jaxreg(X, y):
+    fit = jaxreg.fit(X, y)
+    return np.append(fit.coef, fit.intercept)
+
+
+def _estimator(make, X, y):
+    model = make().fit(X, y)
+    return np.append(model.coef_, model.intercept_)
+
+
+def _lstsq(X, y):
+    mean = X.mean(axis=0)
+    w = np.linalg.lstsq(X - mean, y - y.mean())[0]
+    return np.append(w, y.mean() - mean @ w)
+
+
+def _normal_equations(X, y):
+    n, mean = len(y), X.mean(axis=0)
+    w = np.linalg.solve(X.T @ X - n * np.outer(mean, mean), y @ X - y.sum() * mean)
+    return np.append(w, y.mean() - mean @ w)
+
+
+def _reference(X, y):
+    """The normal equations, corrected once from their residuals: ample for these columns."""
+    first = _normal_equations(X, y)
+    return first + _normal_equations(X, y - X @ first[:-1] - first[-1])

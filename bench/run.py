@@ -1,0 +1,38 @@
+"""Run a benchmark: python bench/run.py configs/bench/NAME.toml"""
+
+import argparse
+import os
+from pathlib import Path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    arguments = parser.parse_args()
+
+    # These pin OpenBLAS to old kernels, which would slow the peers. It reads them on import.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    import harness
+    import report
+    from config import load_config
+
+    try:
+        config, cases = load_config(arguments.config)
+        results = []
+        for case in cases:
+            results.append(harness.run_case(case))
+            report.print_case(results[-1])
+    except harness.BenchError as error:
+        raise SystemExit(f"Error: {error}") from None
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    data, plot = (arguments.out / (arguments.config.stem + end) for end in (".json", ".png"))
+    report.write_json(data, config, results)
+    report.draw(plot, results)
+    print(f"Wrote {data} and {plot}")
+
+
+if __name__ == "__main__":
+    main()
