@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_BLOCKS_PER_TASK = 4
+_TASKS = 64  # enough to keep the workers evenly busy
 _BLOCKS_PER_WORKER = 16  # at least; this keeps the workers' scratch a small part of X
 
 # BLAS's thread limit is process-wide, so only one pass at a time may change it.
@@ -28,10 +28,12 @@ def map_reduce(
     if len(items) == 1:
         return function(items[0])
 
-    def run(start: int) -> Result:
-        return _merge_pairwise(merge, map(function, items[start : start + _BLOCKS_PER_TASK]))
+    size = -(-len(items) // _TASKS)
 
-    tasks = range(0, len(items), _BLOCKS_PER_TASK)
+    def run(start: int) -> Result:
+        return _merge_pairwise(merge, map(function, items[start : start + size]))
+
+    tasks = range(0, len(items), size)
     if len(items) < 2 * _BLOCKS_PER_WORKER:
         return _merge_pairwise(merge, map(run, tasks))
 
