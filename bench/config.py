@@ -13,6 +13,7 @@ JOBS = {
     "gradient": ladder.gradient,
     "train": ladder.train,
     "least squares": least_squares.least_squares,
+    "standard errors": least_squares.standard_errors,
 }
 
 

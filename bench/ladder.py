@@ -68,7 +68,8 @@ def _at_a_point(case: Case, in_python, in_numpy, in_jax, fetch):
     X, y = case.data()
     w, b = np.linspace(-1, 1, case.columns), np.float64(-2)
     rows = jax.device_put((jaxreg.Params(w, b), X, y))
-    frame = stand_in(Design(check_rows(X, y), intercept=True), lam=0.0, exact=False).user_frame()
+    design = Design(check_rows(X, y), intercept=True)
+    frame = stand_in(design, design.ridge(0.0, None), exact=False).user_frame()
     summary = jax.device_put((jaxreg.Params(np.append(b, w), None), frame.A, frame.y[:, 0]))
     return in_numpy(w, b, X, y), [
         _python(case, X.size, in_python, w, b, X, y),

@@ -39,6 +39,32 @@ def least_squares(case: Case):
     ]
 
 
+def standard_errors(case: Case):
+    X, y = case.data()
+    design = np.column_stack([np.ones(len(y)), X])
+    estimate = np.roll(_reference(X, y), 1)
+    variance = np.sum((y - design @ estimate) ** 2) / (len(y) - design.shape[1])
+    right = estimate, np.sqrt(variance * np.linalg.inv(design.T @ design).diagonal())
+
+    def ours():
+        summary = jaxreg.fit(X, y).summary()
+        return summary.estimate, summary.std_error
+
+    try:
+        from statsmodels.api import OLS
+    except ImportError:
+        peer = Contender("statsmodels", [], "not run: statsmodels is not installed")
+    else:
+
+        def theirs(method):
+            result = OLS(y, design).fit(method)
+            return result.params, result.bse
+
+        calls = [partial(theirs, method) for method in ("pinv", "qr")]
+        peer = Contender("statsmodels", calls, "the faster of pinv and qr")
+    return right, [peer, Contender("jaxreg.fit", [ours], data_bytes=X.nbytes)]
+
+
 def _jaxreg(X, y):
     fit = jaxreg.fit(X, y)
     return np.append(fit.coef, fit.intercept)

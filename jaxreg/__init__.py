@@ -4,17 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxreg.core.features import Fourier as Fourier
+    from jaxreg.core.features import Polynomial as Polynomial
+    from jaxreg.core.features import RadialBasis as RadialBasis
+    from jaxreg.core.kmeans import kmeans as kmeans
     from jaxreg.core.losses import Squared as Squared
     from jaxreg.core.model import Params as Params
     from jaxreg.core.model import predict as predict
     from jaxreg.core.objective import cost as cost
     from jaxreg.core.objective import gradient as gradient
     from jaxreg.core.penalties import L2 as L2
+    from jaxreg.core.scaling import Scaling as Scaling
+    from jaxreg.core.scaling import learn_scaling as learn_scaling
     from jaxreg.errors import ConvergenceError as ConvergenceError
     from jaxreg.errors import InputError as InputError
     from jaxreg.fitting.fit import fit as fit
     from jaxreg.fitting.gradient_check import check_gradient as check_gradient
     from jaxreg.fitting.result import Fit as Fit
+    from jaxreg.fitting.statistics import FitSummary as FitSummary
     from jaxreg.solvers.descent import GradientDescent as GradientDescent
     from jaxreg.solvers.pure import Solution as Solution
     from jaxreg.solvers.pure import Status as Status
@@ -25,14 +32,18 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `jaxreg --help` does not wait for JAX.
 _MODULES = {
+    "core.features": ["Fourier", "Polynomial", "RadialBasis"],
+    "core.kmeans": ["kmeans"],
     "core.losses": ["Squared"],
     "core.model": ["Params", "predict"],
     "core.objective": ["cost", "gradient"],
     "core.penalties": ["L2"],
+    "core.scaling": ["Scaling", "learn_scaling"],
     "errors": ["ConvergenceError", "InputError"],
     "fitting.fit": ["fit"],
     "fitting.gradient_check": ["check_gradient"],
     "fitting.result": ["Fit"],
+    "fitting.statistics": ["FitSummary"],
     "solvers.descent": ["GradientDescent"],
     "solvers.pure": ["Solution", "Status", "solve"],
     "solvers.training": ["train"],

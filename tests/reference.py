@@ -49,3 +49,14 @@ def textbook_descent(X, y, rate, steps, lam=0.0, weights=None, intercept=True):
             w = w - rate * (X.T @ (share * error) + lam * w)
             b = b - rate * intercept * (share * error).sum(axis=0)
     return w, b, np.array(costs)
+
+
+def exact_errors(X, y, weights):
+    """The classical standard errors, intercept first."""
+    with mpmath.workdps(100):
+        A, y = mpmath.matrix(np.column_stack([np.ones(len(y)), X]).tolist()), mpmath.matrix(list(y))
+        W = mpmath.diag(list(weights))
+        inverse = (A.T * W * A) ** -1
+        residual = y - A * (inverse * (A.T * (W * y)))
+        variance = (residual.T * W * residual)[0] / (A.rows - A.cols)
+        return np.array([float(mpmath.sqrt(variance * inverse[j, j])) for j in range(A.cols)])

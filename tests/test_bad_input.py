@@ -45,7 +45,7 @@ def spoilt(array, index, value, dtype=float):
         ({"X": np.ma.masked_equal(X, 3)}, "masked value at row 1, column 0"),
         ({"X": scipy.sparse.csr_array(X)}, "sparse"),
         ({"X": X * [1, 1e200, 1]}, "row 0, column 1; the limit is 1e"),
-        ({"X": X * [1, 1, 1e-200]}, "column 2 of X is smaller than"),
+        ({"X": X * [1, 1, 1e-200]}, "all of 'x2' is smaller than"),
         ({"X": X[:, :0], "intercept": False}, "nothing to fit"),
         ({"X": np.broadcast_to(1.0, (30_000,) * 2), "y": np.ones(30_000)}, "25,000 at most"),
         ({"penalty": L2(-0.1)}, "lam.*negative"),

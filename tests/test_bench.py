@@ -51,3 +51,11 @@ def test_an_unknown_key_is_refused(tmp_path):
     path.write_text('[[case]]\njob = "dot"\nsizes = [[10]]\nrepeets = 3\n')
     with pytest.raises(BenchError, match="repeets"):
         load_config(path)
+
+
+def test_the_accuracy_table(reference_data):
+    command = [sys.executable, "bench/accuracy.py", reference_data / "nist"]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    ours = [float(line.split("|")[2].split()[0]) for line in output.splitlines()[2:]]
+    assert len(ours) == 11
+    assert min(ours) >= 13

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from jaxreg.text import printable
+
 
 def print_fit(
     target: str, n_obs: int, intercept: float, coef: dict[str, float], r_squared: float
@@ -29,5 +31,4 @@ def print_message(message: str, to_stderr: bool = False) -> None:
 
 
 def _literal(text: str) -> Text:
-    """The text with control characters spelt out, so that they cannot steer the terminal."""
-    return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in text))
+    return Text(printable(text))

@@ -4,21 +4,16 @@ These functions run on NumPy arrays for `fit` and on traced JAX arrays for `solv
 therefore never depend on values: what lies beyond the rank is masked.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
-import jax.scipy.linalg
-import numpy as np
-import scipy.linalg
-
-Matrix = Any  # a NumPy or a JAX array
+from jaxreg.core.namespace import Matrix, libraries
 
 _ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed one by a few times it
 
 
 def triangle(Z: Matrix) -> Matrix:
     """R with RᵀR = ZᵀZ, by Householder QR."""
-    xp, _ = _libraries(Z)
+    xp, _ = libraries(Z)
     width = Z.shape[1]
     leaf = _leaf_rows(width)
     # Short leaves keep the rounding error from growing with the row count.
@@ -29,15 +24,15 @@ def triangle(Z: Matrix) -> Matrix:
     return xp.linalg.qr(Z, mode="r")
 
 
-def column_noise(raw_norms: Matrix, shifted_norms: Matrix, input_eps: Any, size: int) -> Matrix:
-    """The rank rule: how far rounding alone may have moved each column.
+def column_noise(rounding: Matrix, shifted_norms: Matrix, size: int) -> Matrix:
+    """The rank rule: a direction v is null when ‖Xv‖ ≤ ‖noise∘v‖.
 
-    That is the input's own rounding, which follows the uncentred norms, plus the rounding of
-    a factorisation of `size` columns. A direction v is null when ‖Xv‖ ≤ ‖noise∘v‖.
+    The noise is a few times the input's own `rounding`, which is its eps times the uncentred
+    norms, plus the rounding of a factorisation of `size` columns.
     """
-    xp, _ = _libraries(raw_norms)
-    arithmetic_eps = float(xp.finfo(raw_norms.dtype).eps) * _leaf_rows(size) / 8
-    noise = _ROUNDING_MARGIN * input_eps * raw_norms + arithmetic_eps * shifted_norms
+    xp, _ = libraries(rounding)
+    arithmetic_eps = float(xp.finfo(rounding.dtype).eps) * _leaf_rows(size) / 8
+    noise = _ROUNDING_MARGIN * rounding + arithmetic_eps * shifted_norms
     return xp.where(noise > 0, noise, 1)
 
 
@@ -46,13 +41,14 @@ class Basis(NamedTuple):
 
     columns: Matrix  # (m,) indices, the independent ones first
     kept: Matrix  # (m,) true for those
+    lengths: Matrix  # (m,) their norms
     inverse: Matrix  # (m, m): A[:, columns] @ inverse has orthonormal columns
     mix: Matrix  # (m, d): A = A[:, columns] @ mix, up to the noise
 
 
 def find_basis(A: Matrix, noise: Matrix) -> Basis:
     """Apply the rank rule, by pivoted QR in units of each column's noise."""
-    xp, linalg = _libraries(A)
+    xp, linalg = libraries(A)
     m = len(A)
     R, order = linalg.qr(A / noise[None], mode="r", pivoting=True)
     columns, identity = order[:m], xp.eye(m, dtype=A.dtype)
@@ -66,7 +62,12 @@ def find_basis(A: Matrix, noise: Matrix) -> Basis:
     mix = linalg.solve_triangular(xp.where(kept[None], pivots, identity), R)
     own_noise = noise[columns][:, None]
     inverse = xp.where(kept[None], inverse, 0) / own_noise
-    return Basis(columns, kept, inverse, mix * noise[None] / own_noise)
+    return Basis(columns, kept, norms(A)[columns], inverse, mix * noise[None] / own_noise)
+
+
+def mix_noise(basis: Basis, noise: Matrix) -> Matrix:
+    """How far each column may be from its mix by rounding alone."""
+    return noise + norms(noise[basis.columns][:, None] * basis.mix)
 
 
 def clean_mix(basis: Basis, noise: Matrix, misfit: Matrix | None = None) -> Matrix:
@@ -76,13 +77,14 @@ def clean_mix(basis: Basis, noise: Matrix, misfit: Matrix | None = None) -> Matr
     smallest-norm solution by 1e-16 times the square of the ratio of their units.
     `misfit` (d,) is how far each column is from its mix, where that has been measured.
     """
-    xp, _ = _libraries(noise)
-    columns, kept, inverse, mix = basis
-    doubt = noise + norms(noise[columns][:, None] * mix)
-    if misfit is not None:
+    xp, _ = libraries(noise)
+    columns, kept, lengths, inverse, mix = basis
+    doubt = mix_noise(basis, noise)
+    is_real = xp.abs(mix) * lengths[:, None] > doubt[None]
+    if misfit is not None:  # an exact dependence pins its mix down far better than the noise does
         doubt = xp.clip(1e3 * misfit, 1e-6 * doubt, doubt)
     is_own = kept[:, None] & (columns[:, None] == xp.arange(len(noise), dtype=columns.dtype)[None])
-    is_real = xp.abs(mix) > norms(inverse.T)[:, None] * doubt[None]
+    is_real &= xp.abs(mix) > norms(inverse.T)[:, None] * doubt[None]
     return xp.where(is_own.any(axis=0)[None], is_own.astype(mix.dtype), xp.where(is_real, mix, 0))
 
 
@@ -91,7 +93,7 @@ def row_space(mix: Matrix, kept: Matrix) -> Matrix:
 
     A @ E is a set of A's own columns, so it is no harder to solve for than they are.
     """
-    xp, linalg = _libraries(mix)
+    xp, linalg = libraries(mix)
     m = len(mix)
     identity, both_kept = xp.eye(m, dtype=mix.dtype), kept[:, None] & kept[None]
     mix = mix / xp.where(kept, xp.abs(mix).max(axis=1), 1)[:, None]
@@ -109,7 +111,3 @@ def norms(A: Matrix) -> Matrix:
 
 def _leaf_rows(width: int) -> int:
     return max(256, 4 * width)
-
-
-def _libraries(array: Matrix) -> tuple[Any, Any]:
-    return (np, scipy.linalg) if isinstance(array, np.ndarray) else (jnp, jax.scipy.linalg)

@@ -24,6 +24,9 @@ class TwoFloat:
     def __getitem__(self, index: Any) -> "TwoFloat":
         return TwoFloat(self.hi[index], self.lo[index])
 
+    def __setitem__(self, index: Any, value: "TwoFloat") -> None:
+        self.hi[index], self.lo[index] = value.hi, value.lo
+
     def __neg__(self) -> "TwoFloat":
         return TwoFloat(-self.hi, -self.lo)
 

@@ -1,6 +1,6 @@
 """Turning what the user passes into arrays of numbers, without copying them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +10,10 @@ from numpy import ndarray
 from jaxreg.errors import InputError
 
 EPS = float(np.finfo(np.float64).eps)
+
+# Between these limits and their inverses, no weighted sum of squares overflows or underflows.
+LARGEST_VALUE = 1e100
+LARGEST_WEIGHT = 1e60
 
 
 def as_numbers(name: str, values: Any) -> ndarray:
@@ -51,14 +55,32 @@ def rounding_of(dtype: np.dtype) -> float:
     return float(jnp.finfo(dtype).eps)  # JAX's finfo also knows bfloat16
 
 
-def refuse_cells(name: str, values: ndarray, bad: ndarray, rows: Sequence[int], why: str) -> None:
+def refuse_bad_values(
+    name: str, values: ndarray, rows: Sequence[int], labels: Callable[[], list[str]] | None = None
+) -> None:
+    """Raise for the first NaN, infinity or value past the limit."""
+    refuse_cells(name, values, ~np.isfinite(values), rows, "every value must be finite", labels)
+    too_large = np.abs(values, dtype=np.float64) > LARGEST_VALUE
+    why = f"the limit is {LARGEST_VALUE:g}, so rescale it"
+    refuse_cells(name, values, too_large, rows, why, labels)
+
+
+def refuse_cells(
+    name: str,
+    values: ndarray,
+    bad: ndarray,
+    rows: Sequence[int],
+    why: str,
+    labels: Callable[[], list[str]] | None = None,
+) -> None:
     """Raise for the first cell marked `bad`. `rows` gives each row's number in the input."""
     if bad.any():
         row, column = np.argwhere(bad)[0]
         value = float(values[row, column])
         found = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:g}"
-        cell = (rows[row], column) if name == "X" or values.shape[1] > 1 else (rows[row],)
-        raise InputError(f"{name} holds {found} at {position(cell)}; {why}")
+        cell = (rows[row], column) if "X" in name or values.shape[1] > 1 else (rows[row],)
+        label = f" ({labels()[column]!r})" if labels else ""
+        raise InputError(f"{name} holds {found} at {position(cell)}{label}; {why}")
 
 
 def position(index: Any) -> str:

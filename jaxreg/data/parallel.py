@@ -21,7 +21,7 @@ _blas_limit = threading.Lock()
 
 def map_reduce(
     function: Callable[[Item], Result],
-    merge: Callable[[Result, Result], Result],
+    merge: Callable[..., Any],
     items: Sequence[Item],
 ) -> Result:
     """Merge function(item) over the items, in a tree that does not depend on the core count."""

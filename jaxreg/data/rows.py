@@ -1,21 +1,26 @@
 """The user's rows: checked once, then read in blocks."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import as_columns, refuse_cells
+from jaxreg.data.arrays import (
+    LARGEST_WEIGHT,
+    as_columns,
+    column_names,
+    refuse_bad_values,
+    refuse_cells,
+    rounding_of,
+)
 from jaxreg.data.parallel import map_reduce
+from jaxreg.data.terms import Terms, as_feature_map
 from jaxreg.errors import InputError
 
 Result = TypeVar("Result")
-
-# Within these limits no weighted sum of squares can overflow or underflow.
-LARGEST_VALUE = 1e100
-LARGEST_WEIGHT = 1e60
 
 
 class Block(NamedTuple):
@@ -26,11 +31,6 @@ class Block(NamedTuple):
     y: ndarray
     weights: ndarray | None
     offset: ndarray | None
-
-    def refuse_bad_values(self) -> None:
-        for name, values in (("X", self.X), ("y", self.y), ("offset", self.offset)):
-            if values is not None:
-                refuse_bad_values(name, values, self.numbers)
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,34 @@ class Rows:
     offset: ndarray | None  # (n, k)
     n_obs: int
     total_weight: float
+    terms: Terms
+
+    def with_features(self, features: Any) -> "Rows":
+        """These rows under a feature map, which learns from a seeded draw of them."""
+        features = as_feature_map(features)
+        features.require_room(self.terms.inputs)
+        numbers = np.random.default_rng(0).choice(
+            self.n_obs, min(self.n_obs, features.rows_to_learn), replace=False
+        )
+        numbers.sort()
+        block = self.take(
+            numbers if self.weights is None else np.flatnonzero(self.weights)[numbers]
+        )
+        self.terms.refuse_bad_values(block.X, block.numbers)
+        return replace(self, terms=self.terms.with_features(features, block.X, block.weights))
+
+    def refuse_bad_values(self, block: Block) -> None:
+        self.terms.refuse_bad_values(block.X, block.numbers)
+        refuse_bad_values("y", block.y, block.numbers)
+        if block.offset is not None:
+            refuse_bad_values("offset", block.offset, block.numbers)
+
+    def log_weights(self) -> float:
+        """The sum of the logarithms of the positive weights."""
+        if self.weights is None:
+            return 0.0
+        parts = (self.weights[part.start : part.stop] for part in split(len(self.X), 1))
+        return math.fsum(np.log(part[part > 0], dtype=np.float64).sum() for part in parts)
 
     def take(self, numbers: range | ndarray) -> Block:
         """These rows, less those of weight zero."""
@@ -67,14 +95,16 @@ class Rows:
 
     def reduce(self, function: Callable[[Block], Result], merge: Callable[..., Any]) -> Result:
         """The one pass: `function` of every block, merged."""
-        n, d = self.X.shape
+        n, d = len(self.X), self.terms.count
 
         def visit(numbers: range) -> Result:
             with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
                 return function(self.take(numbers))
 
         # With fewer than 2d rows, merging d×d results would cost as much as making them.
-        return map_reduce(visit, merge, split(n, d + self.y.shape[1], least=2 * d))
+        return map_reduce(
+            visit, merge, split(n, max(d, self.terms.inputs) + self.y.shape[1], least=2 * d)
+        )
 
 
 def split(n: int, width: int, least: int = 1) -> list[range]:
@@ -84,9 +114,12 @@ def split(n: int, width: int, least: int = 1) -> list[range]:
     return [range(start, min(start + size, n)) for start in range(0, n, size)]
 
 
-def check_rows(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Rows:
+def check_rows(
+    X: Any, y: Any, weights: Any = None, offset: Any = None, terms: Terms | None = None
+) -> Rows:
     """Check types, shapes and weights. A 1-D X is one feature, and a 1-D y one target."""
-    X, y = as_columns("X", X), as_columns("y", y)
+    names, X, y = column_names(X), as_columns("X", X), as_columns("y", y)
+    terms = terms or Terms(X.shape[1], names, rounding_of(X.dtype))
     n = len(X)
     if n == 0:
         raise InputError("X has no rows")
@@ -97,10 +130,10 @@ def check_rows(X: Any, y: Any, weights: Any = None, offset: Any = None) -> Rows:
     if offset is not None:
         offset = per_row("offset", offset, n, y.shape[1])
     if weights is None:
-        return Rows(X, y, None, offset, n, float(n))
+        return Rows(X, y, None, offset, n, float(n), terms)
     weights = check_weights(weights, n)
     total = float(weights.sum(dtype=np.float64))
-    return Rows(X, y, weights, offset, int(np.count_nonzero(weights)), total)
+    return Rows(X, y, weights, offset, int(np.count_nonzero(weights)), total, terms)
 
 
 def per_row(name: str, values: Any, n: int, width: int = 1) -> ndarray:
@@ -127,10 +160,3 @@ def check_weights(weights: Any, n: int) -> ndarray:
             f"between {1 / LARGEST_WEIGHT:g} and {LARGEST_WEIGHT:g}"
         )
     return column[:, 0]
-
-
-def refuse_bad_values(name: str, values: ndarray, numbers: Sequence[int]) -> None:
-    """Raise for the first NaN, infinity or value past the limit."""
-    refuse_cells(name, values, ~np.isfinite(values), numbers, "drop or fill that row")
-    too_large = np.abs(values, dtype=np.float64) > LARGEST_VALUE
-    refuse_cells(name, values, too_large, numbers, f"the limit is {LARGEST_VALUE:g}, so rescale it")

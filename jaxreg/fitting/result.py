@@ -1,28 +1,41 @@
 """`Fit`: a fitted model."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.features import FeatureMap
 from jaxreg.core.model import Params
-from jaxreg.data.arrays import as_columns, column_names
-from jaxreg.data.rows import Block, check_rows, per_row, refuse_bad_values, split
+from jaxreg.core.scaling import Scaling
+from jaxreg.data.arrays import refuse_bad_values
+from jaxreg.data.rows import Block, Rows, check_rows, check_weights, per_row, split
+from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
+from jaxreg.fitting.inference import Inference, critical_t
+from jaxreg.fitting.statistics import FitSummary, summarise_fit
+from jaxreg.solvers.summary import sum_squares
+
+
+class Interval(NamedTuple):
+    lower: ndarray
+    upper: ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """The result of `fit`. It holds no training rows.
+    """The result of `fit`. It holds no training rows; statistics that need them take them.
 
-    coef: (d,), or (d, k) for k targets.
+    coef: one for each term, in the user's units: (d,), or (d, k) for k targets.
     intercept: a float, or (k,); zero for a fit without one.
-    rank: the number of independent columns, the intercept not counted. None where a penalty or
-        gradient descent let the solver finish without finding it.
+    rank: the number of independent terms, the intercept not counted. None where a penalty or
+        an early stop let the solver finish without finding it.
     n_obs: the number of rows of positive weight.
     converged: False only when gradient descent was stopped by `steps`.
     history: gradient descent's cost at the start and after each step; None for an exact fit.
+    scaling: what `scale=` learnt from the training rows.
     """
 
     coef: ndarray
@@ -31,13 +44,20 @@ class Fit:
     n_obs: int
     converged: bool
     history: ndarray | None = field(repr=False)
-    _columns: tuple[str, ...] | None = field(repr=False)
+    scaling: Scaling | None = field(repr=False)
+    _terms: Terms = field(repr=False)
+    _inference: Inference = field(repr=False)
     _has_offset: bool = field(repr=False)
 
     @property
     def names(self) -> list[str]:
-        """A name for each coefficient: a dataframe's own, or x0, x1, …"""
-        return list(self._columns or (f"x{column}" for column in range(len(self.coef))))
+        """A name for each coefficient, from a dataframe's columns or else x0, x1, …"""
+        return self._terms.names
+
+    @property
+    def features(self) -> FeatureMap | None:
+        """The feature map, with what it learnt from the training rows."""
+        return self._terms.features
 
     @property
     def params(self) -> Params:
@@ -45,31 +65,24 @@ class Fit:
         return Params(self.coef, self.intercept)
 
     def predict(self, X: Any, offset: Any = None) -> ndarray:
-        """Xw + b + offset, of shape (n,), or (n, k) for k targets."""
-        X = self._inputs(X, offset)
-        predictions = np.empty((len(X), np.size(self.intercept)))
-        if offset is not None:
-            offset = per_row("offset", offset, *predictions.shape)
-        for numbers in split(len(X), X.shape[1]):
+        """features(X)·w + b + offset, of shape (n,), or (n, k) for k targets."""
+        X = self._terms.match(X)
+        offset = self._check_offset(offset, len(X))
+        predictions = np.empty((len(X), self._targets))
+        for numbers in split(len(X), max(X.shape[1], len(self.coef))):
             part = slice(numbers.start, numbers.stop)
             shift = None if offset is None else offset[part]
             predictions[part] = self._predict(X[part], shift, numbers)
-        return predictions.reshape(len(X), *self.coef.shape[1:])
+        return self._shaped(predictions)
 
     def score(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> float:
         """R² about the mean of y, averaged over targets. NaN if y is constant."""
-        rows = check_rows(self._inputs(X, offset), y, weights, offset)
-        if rows.y.shape[1] != np.size(self.intercept):
-            raise InputError(
-                f"y has {rows.y.shape[1]} columns, but the fit has {np.size(self.intercept)}"
-            )
+        rows = self._check_rows(X, y, weights, offset)
         origin = rows.y[0 if rows.weights is None else rows.weights.argmax()].astype(np.float64)
 
         def total(block: Block, values: ndarray) -> ndarray:
             refuse_bad_values("y", block.y, block.numbers)
-            return (
-                np.ones(len(values)) @ values if block.weights is None else block.weights @ values
-            )
+            return (np.ones(len(values)) if block.weights is None else block.weights) @ values
 
         def squares(block: Block) -> ndarray:
             residual = block.y - self._predict(block.X, block.offset, block.numbers)
@@ -79,32 +92,125 @@ class Fit:
         rss, tss = rows.reduce(squares, np.add).reshape(2, -1)
         return float(np.mean(1 - rss / np.where(tss > 0, tss, np.nan)))
 
-    def _inputs(self, X: Any, offset: Any) -> ndarray:
-        """X as an array, with its columns in the order of the fit."""
+    def summary(self, level: float = 0.95, target: int | None = None) -> FitSummary:
+        """The table of estimates and statistics. With several targets, say which one."""
+        self._inference.require_converged("summary")
+        return summarise_fit(self._inference, self.names, self._check_target(target), level)
+
+    def covariance(self, target: int | None = None) -> ndarray:
+        """The covariance of the estimates, intercept first; NaN for what is not identified."""
+        self._inference.require("the covariance")
+        known = self._inference.identified()
+        matrix = self._inference.covariance(self._check_target(target))
+        return np.where(known[:, None] & known, matrix, np.nan)
+
+    def interval(
+        self,
+        X: Any,
+        kind: Literal["prediction", "confidence"] = "prediction",
+        level: float = 0.95,
+        weights: Any = None,
+        offset: Any = None,
+    ) -> Interval:
+        """Bounds for a new observation at each row of X, or with "confidence" for its mean.
+
+        `weights` are those of the new observations, 1 by default. A row that breaks a dependence
+        between the training columns cannot be estimated, and gets NaN.
+        """
+        inference = self._inference
+        B = inference.require("an interval").whitener
+        if kind not in ("prediction", "confidence"):
+            raise InputError(f'kind must be "prediction" or "confidence", not {kind!r}')
+        critical = critical_t(level, inference.df_test)
+        variance = self._map_rows(
+            X,
+            lambda Z: np.where(inference.estimable(Z)[:, None], inference.variances(Z @ B), np.nan),
+        )
+        if kind == "prediction":
+            with np.errstate(divide="ignore"):
+                variance += inference.variance / _column_of(weights, len(variance))
+        centre, margin = self.predict(X, offset), critical * self._shaped(np.sqrt(variance))
+        return Interval(centre - margin, centre + margin)
+
+    def residuals(self, X: Any, y: Any, offset: Any = None) -> ndarray:
+        """y − predict(X)."""
+        rows = self._check_rows(X, y, None, offset)
+        refuse_bad_values("y", rows.y, range(len(rows.y)))
+        return self._shaped(rows.y) - self.predict(rows.X, offset)
+
+    def leverage(self, X: Any, weights: Any = None) -> ndarray:
+        """weight·xᵀ(XᵀWX + penalty)⁻¹x: for the training rows, the hat matrix's diagonal."""
+        B = self._inference.require("leverage", errors=False).whitener
+        lengths = self._map_rows(X, lambda Z: sum_squares((Z @ B).T)[:, None])
+        return (lengths * _column_of(weights, len(lengths)))[:, 0]
+
+    def cooks_distance(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> ndarray:
+        """How far the fit moves without each training row. NaN for a row of leverage 1."""
+        parameters = self._inference.require("Cook's distance").whitener.shape[1]
+        leverage = self.leverage(X, weights)[:, None]
+        weights = _column_of(weights, len(leverage))
+        residuals = self.residuals(X, y, offset).reshape(len(leverage), -1)
+        slack = np.where(leverage < 1 - 1e-10, 1 - leverage, np.nan)
+        with np.errstate(divide="ignore", invalid="ignore"):  # a perfect fit has no scale
+            scaled = weights * residuals**2 / self._inference.variance
+        return self._shaped(scaled * leverage / slack**2 / parameters)
+
+    def variance_inflation(self) -> ndarray:
+        """1/(1 − R²) of each term on the others; infinite where it is not identified."""
+        inference, lead = self._inference, self._inference.lead
+        geometry = inference.require("variance inflation")
+        inflation = sum_squares(geometry.whitener.T) * geometry.spread
+        return np.where(inference.identified(), inflation, np.inf)[lead:]
+
+    @property
+    def _targets(self) -> int:
+        return np.size(self.intercept)
+
+    def _shaped(self, values: ndarray) -> ndarray:
+        return values.reshape(len(values), *self.coef.shape[1:])
+
+    def _check_target(self, target: int | None) -> int:
+        if target is None and self._targets > 1:
+            raise InputError(f"this fit has {self._targets} targets; choose one with target=")
+        if (target or 0) not in range(self._targets):
+            raise InputError(f"target must be from 0 to {self._targets - 1}, not {target!r}")
+        return int(target or 0)
+
+    def _check_offset(self, offset: Any, n: int) -> ndarray | None:
         if self._has_offset and offset is None:
             raise InputError("this model was fitted with an offset, so it needs offset= here too")
-        given = column_names(X)
-        if self._columns and given and given != self._columns:
-            if missing := [name for name in self._columns if name not in given]:
-                raise InputError(f"X lacks the columns {missing}")
-            labels = dict(zip(given, X.columns, strict=True))
-            X = X[[labels[name] for name in self._columns]]
-        X = as_columns("X", X)
-        if X.shape[1] != len(self.coef):
-            raise InputError(
-                f"X has {X.shape[1]} column(s), but the fit has {len(self.coef)}. "
-                "A 1-D X is one feature; write a single row as [[x0, x1, …]]"
-            )
-        return X
+        return None if offset is None else per_row("offset", offset, n, self._targets)
 
-    def _predict(self, X: ndarray, offset: ndarray | None, numbers: Any) -> ndarray:
+    def _check_rows(self, X: Any, y: Any, weights: Any, offset: Any) -> Rows:
+        rows = check_rows(self._terms.match(X), y, weights, offset, self._terms)
+        if rows.y.shape[1] != self._targets:
+            raise InputError(f"y has {rows.y.shape[1]} columns, but the fit has {self._targets}")
+        self._check_offset(offset, len(rows.y))
+        return rows
+
+    def _map_rows(self, X: Any, function: Callable[[ndarray], ndarray]) -> ndarray:
+        """A function of the design's rows, taken a block at a time."""
+        X, results = self._terms.match(X), []
+        for numbers in split(len(X), max(X.shape[1], len(self.coef))) or [range(0)]:
+            block = X[numbers.start : numbers.stop]
+            terms = self._terms.expand(block, numbers)
+            if not np.isfinite(terms).all():
+                self._terms.refuse_bad_values(block, numbers)
+            results.append(function(self._inference.shifted(terms)))
+        return np.concatenate(results)
+
+    def _predict(self, X: ndarray, offset: ndarray | None, numbers: Sequence[int]) -> ndarray:
         with np.errstate(invalid="ignore", over="ignore"):
-            product = X.astype(np.float64, copy=False) @ self.coef
-        predictions = product.reshape(len(X), np.size(self.intercept)) + self.intercept
+            terms = self._terms.expand(X, numbers).astype(np.float64, copy=False)
+            predictions = (terms @ self.coef).reshape(len(X), self._targets) + self.intercept
         # BLAS may skip a column whose coefficient is zero, and any NaN in it.
-        if not (np.isfinite(predictions).all() and self.coef.all()):
-            refuse_bad_values("X", X, numbers)
+        if not np.isfinite(predictions if self.coef.all() else terms).all():
+            self._terms.refuse_bad_values(X, numbers)
         if offset is None:
             return predictions
         refuse_bad_values("offset", offset, numbers)
         return predictions + offset
+
+
+def _column_of(weights: Any, n: int) -> ndarray:
+    return np.ones((n, 1)) if weights is None else check_weights(weights, n)[:, None].astype(float)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import jax
@@ -12,9 +11,12 @@ from numpy import ndarray
 from jaxreg.core.losses import SQUARED
 from jaxreg.core.model import Params
 from jaxreg.core.penalties import L2
-from jaxreg.errors import ConvergenceError, InputError, require_count
-from jaxreg.solvers.design import Design, Estimate
-from jaxreg.solvers.standin import StandIn, stand_in
+from jaxreg.core.scaling import Scaling
+from jaxreg.errors import ConvergenceError, InputError, require_count, require_positive
+from jaxreg.solvers.design import Design
+from jaxreg.solvers.direct import solve_direct
+from jaxreg.solvers.estimate import Estimate
+from jaxreg.solvers.standin import Frame, StandIn, stand_in
 from jaxreg.solvers.training import Optax, Plain, descend, is_optimizer
 
 MAX_STEPS = 200_000
@@ -45,9 +47,7 @@ class GradientDescent:
     def __post_init__(self) -> None:
         rate, optimizer = self.learning_rate, self.optimizer
         if rate is not None:
-            number = rate.item() if getattr(rate, "shape", None) == () else rate  # type: ignore[attr-defined]
-            if not isinstance(number, Real) or not 0 < rate < math.inf:
-                raise InputError(f"learning_rate must be a positive number, not {rate!r}")
+            require_positive("learning_rate", rate)
         if self.steps is not None:
             require_count("steps", self.steps, least=0)
         if self.batch_size is not None:
@@ -68,26 +68,32 @@ class GradientDescent:
         return self.learning_rate is None and self.optimizer is None
 
 
-def solve_by_descent(design: Design, lam: float, solver: GradientDescent) -> Estimate:
+def solve_by_descent(
+    design: Design, lam: float, scaling: Scaling | None, solver: GradientDescent
+) -> Estimate:
     """Take the steps that gradient descent on all the rows would take, at O(d²) each."""
-    rows = stand_in(design, lam, exact=False)
-    estimate = _descend(rows, solver)
-    assert estimate.history is not None
-    if rows.is_exact or estimate.history.min() >= _RESOLVED * rows.cost_scale(estimate.w):
-        return estimate
-    return _descend(stand_in(design, lam, exact=True), solver)
+    unit = None if scaling is None else scaling.unit
+    rows = stand_in(design, design.ridge(lam, unit), exact=False)
+    found = _descend(rows, scaling, solver)
+    assert found.history is not None
+    if not rows.is_exact and found.history.min() < _RESOLVED * rows.cost_scale(found.w):
+        found = _descend(stand_in(design, rows.ridge, exact=True), scaling, solver)
+    if not found.converged or design.rows.n_obs <= design.inputs:
+        return found
+    # At the minimum the statistics are those of the exact fit.
+    return solve_direct(design, lam, unit)._replace(w=found.w, b=found.b, history=found.history)
 
 
-def _descend(rows: StandIn, solver: GradientDescent) -> Estimate:
+def _descend(rows: StandIn, scaling: Scaling | None, solver: GradientDescent) -> Estimate:
     design = rows.design
-    frame = rows.standard_frame() if solver.is_automatic else rows.user_frame()
+    frame = rows.standard_frame() if solver.is_automatic else rows.user_frame(scaling)
     rate = 1 / frame.smoothness() if solver.is_automatic else solver.learning_rate
     rate = None if rate is None else float(rate)
     rule = Plain(rate) if solver.optimizer is None else Optax(solver.optimizer, rate)
     batch_size = solver.batch_size if (solver.batch_size or math.inf) < design.rows.n_obs else None
     is_monotone = solver.optimizer is None and batch_size is None
 
-    A, y, weights = _all_rows(design) if batch_size else (frame.A, frame.y, None)
+    A, y, weights = _all_rows(design, frame) if batch_size else (frame.A, frame.y, None)
     theta = np.zeros((design.inputs, y.shape[1]))
     if solver.init is not None:
         theta = frame.enter(*_start(design, solver.init))
@@ -106,23 +112,30 @@ def _descend(rows: StandIn, solver: GradientDescent) -> Estimate:
         if _has_diverged(rows, costs[0][0], curve, is_monotone):
             raise ConvergenceError(
                 "gradient descent diverged. Plain full-batch steps are stable for a learning_rate "
-                f"below {2 / frame.smoothness():.2e}; lower the rate or scale the columns"
+                f"below {2 / frame.smoothness():.2e}; lower the rate, or pass scale='zscore'"
             )
         w, b = frame.leave(theta)
-        is_falling = is_monotone and steps > 1 and curve[-2] - curve[-1] > 1e-9 * curve[0]
-        converged = not is_falling and rows.standard_frame().is_minimum(w, b)
+        rss, tss = rows.sums_of_squares(frame, theta)
+        floor = tss.min() / design.rows.total_weight
+        # The curve usually settles the question, and the full test costs as much as a tiny run.
+        is_falling = is_monotone and steps > 1 and curve[-2] - curve[-1] > 1e-6 * curve[-1]
+        if is_falling and curve[-1] > 1e-16 * floor:
+            converged = False
+        else:
+            converged = bool(curve[-1] < 1e-26 * floor) or rows.standard_frame().is_minimum(w, b)
         if converged or solver.steps is not None:
-            return Estimate(w, b, None, converged, np.concatenate(costs))
+            return Estimate(w, b, None, rss, tss, None, converged, np.concatenate(costs))
     raise ConvergenceError(
         f"gradient descent has not converged after {MAX_STEPS:,} steps; use the exact solver "
-        "(solver=None), scale the columns, or pass steps= to stop early"
+        "(solver=None), pass scale='zscore', or pass steps= to stop early"
     )
 
 
-def _all_rows(design: Design) -> tuple[ndarray, ndarray, ndarray | None]:
+def _all_rows(design: Design, frame: Frame) -> tuple[ndarray, ndarray, ndarray | None]:
     block = design.rows.whole()
     Z = design.unweighted(block)
-    Z += design.shift
+    Z += design.shift - frame.centre
+    Z[:, : design.inputs] /= frame.unit.T
     return Z[:, : design.inputs], Z[:, design.inputs :], block.weights
 
 

@@ -1,18 +1,18 @@
 """The design matrix Z = [1, X − shift, y − shift], built a block at a time."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.core import factor
 from jaxreg.core.twofloat import TwoFloat, exact_sum
-from jaxreg.data.arrays import rounding_of
-from jaxreg.data.rows import LARGEST_VALUE, Block, Rows
+from jaxreg.data.arrays import LARGEST_VALUE
+from jaxreg.data.rows import Block, Rows
 from jaxreg.errors import InputError
 
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
+LARGEST_EXPANSION = 250_000_000  # cells that a feature map may make a fit hold: 2 GB
 
 _SAMPLE_ROWS = 128
 
@@ -27,15 +27,22 @@ class Design:
     def __init__(self, rows: Rows, intercept: bool) -> None:
         self.rows = rows
         self.lead = int(intercept)  # where the columns of X start
-        self.inputs = self.lead + rows.X.shape[1]
+        terms = rows.terms.count
+        self.inputs = self.lead + terms
         self.width = self.inputs + rows.y.shape[1]
         self.is_wide = rows.n_obs < self.inputs
         if self.inputs == 0:
             raise InputError("X has no columns and intercept=False, which leaves nothing to fit")
-        if min(rows.n_obs, rows.X.shape[1]) > LARGEST_FACTOR:
+        smaller = min(rows.n_obs, terms)
+        if smaller > LARGEST_FACTOR:
             raise InputError(
-                f"X has shape {rows.X.shape}; either its rows or its columns must number "
+                f"there are {rows.n_obs:,} rows and {terms:,} terms; one of the two must number "
                 f"{LARGEST_FACTOR:,} at most"
+            )
+        if rows.terms.features is not None and smaller * terms > LARGEST_EXPANSION:
+            raise InputError(
+                f"the features make too many terms: {terms:,} on {rows.n_obs:,} rows would need "
+                f"{smaller * terms:,} numbers at once, and the limit is {LARGEST_EXPANSION:,}"
             )
         self.shift = np.zeros(self.width)
         if intercept:
@@ -57,11 +64,28 @@ class Design:
 
     def exact(self, block: Block) -> TwoFloat:
         """The block's unweighted rows of Z, with nothing lost to rounding."""
-        Z = exact_sum(self._assemble(block, np.zeros(self.width)), -self.shift)
+        plain, terms = self._assemble(block, np.zeros(self.width)), slice(self.lead, self.inputs)
+        Z = exact_sum(plain, -self.shift)
+        features = self.rows.terms.features
+        if features is not None:
+            remainder = features.remainder(block.X.astype(np.float64), plain[:, terms])
+            if remainder is not None:
+                Z[:, terms] += remainder
         if block.offset is not None:
-            y = Z[:, self.inputs :] - block.offset.astype(np.float64)
-            Z.hi[:, self.inputs :], Z.lo[:, self.inputs :] = y.hi, y.lo
+            Z[:, self.inputs :] -= block.offset.astype(np.float64)
         return Z
+
+    def ridge(self, lam: float, unit: ndarray | None) -> ndarray:
+        """Each input's λ, for a penalty on unit∘w."""
+        ridge = np.zeros(self.inputs)
+        ridge[self.lead :] = lam if unit is None else lam * unit**2
+        return ridge
+
+    def about_mean(self, squares: ndarray, sums: ndarray) -> ndarray:
+        """Weighted sums of squares about the mean, or about zero without an intercept."""
+        if not self.lead:
+            return squares
+        return np.maximum(squares - sums * (sums / self.rows.total_weight), 0)
 
     def coefficients(self, theta: ndarray | TwoFloat) -> tuple[ndarray, ndarray]:
         """w (d, k) and b (k,) for the unshifted data."""
@@ -76,10 +100,11 @@ class Design:
 
     def noise(self, norms: ndarray) -> ndarray:
         """The rank rule's noise in each input column, given its weighted norm in Z."""
-        raw = np.hypot(norms, self.shift[: self.inputs] * math.sqrt(self.rows.total_weight))
-        raw[: self.lead] = 0
-        size = min(self.inputs, self.rows.n_obs)
-        return factor.column_noise(raw, norms, rounding_of(self.rows.X.dtype), size)
+        terms, root_weight = self.rows.terms, math.sqrt(self.rows.total_weight)
+        rounding = terms.rounding * np.hypot(norms, self.shift[: self.inputs] * root_weight)
+        rounding[: self.lead] = 0
+        rounding[self.lead :] += terms.blur * root_weight
+        return factor.column_noise(rounding, norms, min(self.inputs, self.rows.n_obs))
 
     def check_values(self, squares: ndarray) -> None:
         """Refuse NaN, infinity and extreme sizes, given each column's sum of squares in Z.
@@ -88,22 +113,25 @@ class Design:
         """
         size = np.hypot(np.sqrt(squares / self.rows.total_weight), self.shift)
         if not size.max() <= LARGEST_VALUE:
-            self.rows.reduce(Block.refuse_bad_values, lambda *_: None)
+            self.rows.reduce(self.rows.refuse_bad_values, lambda *_: None)
         if size.min() < 1 / LARGEST_VALUE:
             (tiny,) = np.nonzero(size < 1 / LARGEST_VALUE)
             used = self.rows.reduce(lambda b: self.unweighted(b)[:, tiny].any(axis=0), np.maximum)
             if used.any():
                 column = tiny[used.argmax()]
-                name = f"column {column - self.lead} of X" if column < self.inputs else "y"
-                raise InputError(f"{name} is smaller than {1 / LARGEST_VALUE:g}; rescale it")
+                name = self.rows.terms.names[column - self.lead] if column < self.inputs else "y"
+                raise InputError(
+                    f"all of {name!r} is smaller than {1 / LARGEST_VALUE:g}; rescale it"
+                )
 
     def _assemble(self, block: Block, shift: ndarray) -> ndarray:
+        X = self.rows.terms.expand(block.X, block.numbers)
         # Follow X's memory order, except that NumPy is slow on very short rows.
-        by_column = block.X.strides[0] < block.X.strides[1] or self.inputs < 16
-        Z = np.empty((len(block.X), self.width), order="F" if by_column else "C")
+        by_column = X.strides[0] < X.strides[1] or self.inputs < 16
+        Z = np.empty((len(X), self.width), order="F" if by_column else "C")
         lead, p = self.lead, self.inputs
         Z[:, :lead] = 1
-        np.subtract(block.X, shift[lead:p], out=Z[:, lead:p])
+        np.subtract(X, shift[lead:p], out=Z[:, lead:p])
         np.subtract(block.y, shift[p:], out=Z[:, p:])
         return Z
 
@@ -114,13 +142,3 @@ class Design:
             # Taken about one row, the mean of a constant column is exactly that constant.
             origin = Z[weights.argmax()]
             self.shift[1:] = (origin + weights @ (Z - origin) / weights.sum())[1:]
-
-
-class Estimate(NamedTuple):
-    """What a solver found."""
-
-    w: ndarray  # (d, k)
-    b: ndarray  # (k,)
-    rank: int | None
-    converged: bool = True
-    history: ndarray | None = None

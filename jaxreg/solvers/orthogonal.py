@@ -1,5 +1,7 @@
 """The route for ill-conditioned and rank-deficient columns: an orthogonal factor."""
 
+import math
+
 import numpy as np
 from numpy import ndarray
 from scipy.linalg import solve_triangular
@@ -7,50 +9,64 @@ from scipy.linalg import solve_triangular
 from jaxreg.core import factor
 from jaxreg.data.arrays import EPS
 from jaxreg.solvers.design import Design
+from jaxreg.solvers.estimate import Dependence
 from jaxreg.solvers.refine import Whitener, refine
 from jaxreg.solvers.summary import triangulate
 
 
-def whiten_by_qr(design: Design, ridge: ndarray) -> tuple[Whitener, int]:
-    """A whitener that spans the smallest-norm solution, and the rank of X."""
-    lead = design.lead
+def whiten_by_qr(design: Design, ridge: ndarray, unit: ndarray | None) -> Whitener:
+    """A whitener that spans the solution of smallest ‖unit∘w‖."""
+    lead, d = design.lead, design.inputs - design.lead
     R = triangulate(design, design.inputs)
     A = R[lead:, lead:]  # eliminating the column of ones has centred the others
     noise = design.noise(factor.norms(R))[lead:]
-    basis = factor.find_basis(A, noise) if A.size else None
-    rank = 0 if basis is None else int(basis.kept.sum())
-    if basis is None or rank == 0:
-        return _with_intercept(R, lead, np.zeros((len(noise), 0))), 0
+    basis = factor.find_basis(A if len(A) else np.zeros((1, d)), noise)
+    rank = int(basis.kept.sum())
 
-    if rank == len(noise):
-        span = np.eye(rank)
-    else:
-        columns, kept, inverse, mix = basis
-        basis = factor.Basis(columns[:rank], kept[:rank], inverse[:rank, :rank], mix[:rank])
-        span = factor.row_space(_exact_mix(design, R, basis, noise), basis.kept)
+    span, dependence = np.eye(d, rank), None
+    if rank < d:
+        basis = factor.Basis(*(part[:rank] for part in basis))
+        basis = basis._replace(inverse=basis.inverse[:, :rank])
+        mix, dependence = _relate_columns(design, R, basis, noise)
+    if 0 < rank < d:
+        unit = np.ones(d) if unit is None else unit
+        span = factor.row_space(mix / unit, basis.kept) / unit[:, None]
     stack = A @ span
     if ridge.any():
         stack = np.vstack([np.sqrt(ridge[lead:, None]) * span, stack])
-    B = solve_triangular(np.linalg.qr(stack, mode="r"), span.T, trans="T").T
-    return _with_intercept(R, lead, B), rank
+    B = solve_triangular(np.linalg.qr(stack, mode="r"), span.T, trans="T").T if rank else span
+    return _with_intercept(R, lead, B)._replace(dependence=dependence)
 
 
-def _exact_mix(design: Design, R: ndarray, basis: factor.Basis, noise: ndarray) -> ndarray:
+def _relate_columns(
+    design: Design, R: ndarray, basis: factor.Basis, noise: ndarray
+) -> tuple[ndarray, Dependence]:
     """Regress the dependent columns on the independent ones, to full precision."""
     lead = design.lead
     dependent = np.setdiff1d(np.arange(len(noise)), basis.columns)
-    inputs = np.concatenate([np.arange(lead), basis.columns + lead])
+    inputs, targets = np.append(np.arange(lead), basis.columns + lead), dependent + lead
     whitener = _with_intercept(R[:, inputs], lead, basis.inverse)
-    mix = basis.mix[:, dependent]
-    constant = (R[:lead, dependent + lead] - R[:lead, inputs[lead:]] @ mix) / R[:lead, :1]
-    start, no_ridge = np.vstack([constant, mix]), np.zeros(len(inputs))
-    targets = dependent + lead
-    lengths = factor.norms(R[:, targets])
-    refined, rss = refine(design, whitener, start, lengths, no_ridge, inputs, targets)
+
+    def with_constant(mix: ndarray) -> ndarray:
+        return np.vstack([(R[:lead, targets] - R[:lead, inputs[lead:]] @ mix) / R[:lead, :1], mix])
 
     mix, misfit = basis.mix.copy(), np.zeros(len(noise))
-    mix[:, dependent], misfit[dependent] = refined.hi[lead:], np.sqrt(rss)
-    return factor.clean_mix(basis._replace(mix=mix), noise, misfit)
+    if len(basis.columns):
+        start, lengths = with_constant(mix[:, dependent]), factor.norms(R[:, targets])
+        refined, rss = refine(design, whitener, start, lengths, 0.0 * inputs, inputs, targets)
+        mix[:, dependent], misfit[dependent] = refined.hi[lead:], np.sqrt(rss)
+        mix = factor.clean_mix(basis._replace(mix=mix), noise, misfit)
+
+    relation, doubt = with_constant(mix[:, dependent]), factor.mix_noise(basis, noise)[dependent]
+    involves_intercept = False
+    if lead:
+        # The constant that each relation has in the unshifted columns, and its uncertainty.
+        to_constant = np.append(1, -design.shift[inputs[1:]])
+        constant = design.shift[targets] + to_constant @ relation
+        is_real = np.abs(constant) > np.linalg.norm(to_constant @ whitener.matrix) * doubt
+        involves_intercept = bool((is_real & relation[1:].any(axis=0)).any())
+    per_row = doubt / math.sqrt(design.rows.total_weight)
+    return mix, Dependence(inputs, targets, relation, per_row, involves_intercept)
 
 
 def _with_intercept(R: ndarray, lead: int, B: ndarray) -> Whitener:

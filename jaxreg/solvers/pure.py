@@ -129,7 +129,7 @@ def _minimise(input_eps: float, problem: _Ridge, x_mean: Array) -> tuple[Array, 
         A, target = _compress(root * problem.X, root * problem.y)
         m, d = A.shape
         spread = factor.norms(A)
-        noise = factor.column_noise(jnp.hypot(spread, x_mean), spread, input_eps, m)
+        noise = factor.column_noise(input_eps * jnp.hypot(spread, x_mean), spread, m)
         basis = factor.find_basis(A, noise)
         span = jax.lax.cond(
             basis.kept.sum() == d,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
+from scipy.linalg import solve_triangular
 
 from jaxreg.core.factor import norms
 from jaxreg.core.twofloat import Sliced, TwoFloat
@@ -12,6 +13,7 @@ from jaxreg.data.arrays import EPS
 from jaxreg.data.rows import Block
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.design import Design
+from jaxreg.solvers.estimate import Dependence
 from jaxreg.solvers.summary import sum_squares
 
 _MAX_PASSES = 40
@@ -23,6 +25,7 @@ class Whitener(NamedTuple):
     matrix: ndarray  # (inputs, rank)
     norms: ndarray  # of the input columns
     error: float  # an estimate of ‖BᵀHB − I‖
+    dependence: Dependence | None = None
 
     @property
     def condition(self) -> float:
@@ -82,6 +85,25 @@ def refine(
     raise ConvergenceError(
         "the columns of X are too close to dependent to solve for; drop one, or add penalty=L2(lam)"
     )
+
+
+def polish(design: Design, whitener: Whitener) -> Whitener:
+    """A whitener good enough for standard errors: factor the almost orthonormal columns Z·B."""
+    B = whitener.matrix
+    bits = max(0.0, math.log2(whitener.condition / 1e5))  # lost to cancellation in Z·B
+
+    def products(block: Block) -> ndarray:
+        if bits:
+            white = Sliced(design.exact(block)[:, : design.inputs], bits).times(TwoFloat.of(B)).hi
+        else:
+            white = design.unweighted(block)[:, : design.inputs] @ B
+        if block.weights is not None:
+            white *= np.sqrt(block.weights)[:, None]
+        return white.T @ white
+
+    lower = np.linalg.cholesky(design.rows.reduce(products, np.add))
+    polished = solve_triangular(lower, B.T, lower=True, check_finite=False).T
+    return whitener._replace(matrix=polished, error=min(4 * EPS * whitener.condition, 1.0))
 
 
 def _range(scaled: ndarray, target_norms: ndarray) -> float:

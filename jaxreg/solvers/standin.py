@@ -8,6 +8,7 @@ from numpy import ndarray
 from scipy.linalg import lapack, solve_triangular
 
 from jaxreg.core.factor import norms
+from jaxreg.core.scaling import Scaling
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.summary import Summary, read_whole, sum_squares, summarise, triangulate
 
@@ -66,14 +67,19 @@ class StandIn(NamedTuple):
 
     Z: ndarray
     design: Design
-    lam: float
+    ridge: ndarray  # each input's λ, in the user's units
     is_exact: bool  # made without squaring, so that even a tiny cost is right
 
-    def user_frame(self) -> Frame:
-        """The columns as they were given."""
+    def user_frame(self, scaling: Scaling | None = None) -> Frame:
+        """The columns as they were given, or under the user's scaling."""
         design = self.design
-        Z = self.Z + self.Z[:, :1] * design.shift
-        return self._frame(Z, np.zeros(design.width), np.ones(design.inputs))
+        centre, unit = np.zeros(design.width), np.ones(design.inputs)
+        if scaling is None:
+            return self._frame(self.Z + self.Z[:, :1] * design.shift, centre, unit)
+        centre[design.lead : design.inputs], unit[design.lead :] = scaling
+        Z = self.Z + self.Z[:, :1] * (design.shift - centre)
+        Z[:, : design.inputs] /= unit
+        return self._frame(Z, centre, unit)
 
     def standard_frame(self) -> Frame:
         """The columns centred, and scaled so that the Hessian's diagonal is 1."""
@@ -85,7 +91,8 @@ class StandIn(NamedTuple):
         lengths = spread * math.sqrt(design.rows.total_weight)
         varies = (lengths > design.noise(lengths)) & (lengths > 0)
         Z[:, : design.inputs] *= varies
-        unit = np.where(varies, np.sqrt(spread**2 + self.lam), math.sqrt(self.lam) or 1.0)
+        curvature = spread**2 * varies + self.ridge
+        unit = np.sqrt(np.where(curvature > 0, curvature, 1))
         unit[: design.lead] = 1
         Z[:, : design.inputs] /= unit
         return self._frame(Z, design.shift + mean, unit)
@@ -96,14 +103,18 @@ class StandIn(NamedTuple):
         squares = sum_squares(self.Z) / len(self.Z)
         return float(squares[p:].sum() + (squares[lead:p] @ w**2).sum())
 
+    def sums_of_squares(self, frame: Frame, theta: ndarray) -> tuple[ndarray, ndarray]:
+        """Those of the residuals at θ and of the targets, as all the rows would give them."""
+        y, ratio = self.Z[:, self.design.inputs :], self.design.rows.total_weight / len(self.Z)
+        tss = self.design.about_mean(ratio * sum_squares(y), ratio * (self.Z[:, 0] @ y))
+        return ratio * sum_squares(frame.A @ theta - frame.y), tss
+
     def _frame(self, Z: ndarray, centre: ndarray, unit: ndarray) -> Frame:
         lead, p, unit = self.design.lead, self.design.inputs, unit[:, None]
-        lam = self.lam / unit**2
-        lam[:lead] = 0
-        return Frame(Z[:, :p], Z[:, p:], lam, centre, unit, lead)
+        return Frame(Z[:, :p], Z[:, p:], self.ridge[:, None] / unit**2, centre, unit, lead)
 
 
-def stand_in(design: Design, lam: float, exact: bool) -> StandIn:
+def stand_in(design: Design, ridge: ndarray, exact: bool) -> StandIn:
     """Compress the rows, through the cross-products unless the result must be `exact`."""
     p = design.inputs
     if design.rows.n_obs <= p + 1:
@@ -118,7 +129,7 @@ def stand_in(design: Design, lam: float, exact: bool) -> StandIn:
     m = min(p + 1, max(4, 1 << (len(R) - 1).bit_length()))
     Z = np.zeros((m, design.width))
     np.multiply(R, math.sqrt(m / design.rows.total_weight), out=Z[: len(R)])
-    return StandIn(Z, design, lam, exact)
+    return StandIn(Z, design, ridge, exact)
 
 
 def _root(summary: Summary) -> ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core import factor
+from jaxreg.core.scaling import Method, Scaling, from_statistics
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
 
@@ -57,6 +58,47 @@ def read_whole(design: Design) -> ndarray:
         squares = sum_squares(Z)
     design.check_values(squares)
     return Z
+
+
+def residual_squares(design: Design, theta: ndarray) -> ndarray:
+    """The weighted sum of squared residuals, from the residuals themselves."""
+
+    def squares(block: Block) -> ndarray:
+        Z, p = design.weighted(block), design.inputs
+        return sum_squares(Z[:, p:] - Z[:, :p] @ theta)
+
+    return design.rows.reduce(squares, np.add)
+
+
+def measure_scaling(design: Design, method: Method) -> Scaling:
+    """The scaling of the terms, from one pass."""
+    centred = design if design.lead else Design(design.rows, intercept=True)
+
+    def statistics(block: Block) -> ndarray:
+        Z = centred.unweighted(block)
+        weights = np.ones(len(Z)) if block.weights is None else block.weights
+        extremes = (
+            [Z.max(axis=0, initial=-np.inf), -Z.min(axis=0, initial=np.inf)]
+            if method != "zscore"
+            else []
+        )
+        sums = weights @ Z
+        return np.array([sums, weights @ np.square(Z, out=Z), *extremes])
+
+    def merge(a: ndarray, b: ndarray) -> ndarray:
+        return np.vstack([a[:2] + b[:2], np.maximum(a[2:], b[2:])])
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        found = design.rows.reduce(statistics, merge)
+    centred.check_values(found[1])
+    weight, terms = design.rows.total_weight, slice(1, centred.inputs)
+    shift, (sums, squares, *extremes) = centred.shift[terms], found[:, terms]
+    high, low = (shift + extremes[0], shift - extremes[1]) if extremes else (None, None)
+    variance, eps = centred.about_mean(squares, sums) / weight, design.rows.terms.rounding
+    variance *= variance > design.rows.terms.blur**2
+    return from_statistics(
+        method, bool(design.lead), shift + sums / weight, variance, low, high, eps
+    )
 
 
 def sum_squares(matrix: ndarray) -> ndarray:

@@ -8,17 +8,21 @@ from scipy.linalg import cho_solve, lapack
 
 from jaxreg.core.twofloat import Sliced, TwoFloat
 from jaxreg.data.arrays import EPS
-from jaxreg.solvers.design import Design, Estimate
+from jaxreg.solvers.design import Design
+from jaxreg.solvers.estimate import Estimate
 from jaxreg.solvers.summary import sum_squares
 
 _PLAIN_MAGNIFICATION = 1e3  # of rounding errors; up to here float64 residuals will do
 _LARGEST_CONDITION = 1e11
 
 
-def solve_wide(design: Design, Z: ndarray, ridge: ndarray) -> Estimate | None:
+def solve_wide(
+    design: Design, Z: ndarray, lam: float, unit: ndarray | None, tss: ndarray
+) -> Estimate | None:
     """w = Xᵀα, where (XXᵀ + λI)α = y − b and Σα = 0. None if that is too ill-conditioned."""
     block, lead, p = design.rows.whole(), design.lead, design.inputs
-    X, n, lam = Z[:, lead:p], len(Z), ridge[-1]
+    X, n, lam = Z[:, lead:p], len(Z), lam * design.rows.total_weight
+    X, unit = (X, np.ones(p - lead)) if unit is None else (X / unit, unit)
     root = np.ones((n, 1)) if block.weights is None else np.sqrt(block.weights)[:, None]
     ones = root[:, :lead] / math.sqrt(design.rows.total_weight)
 
@@ -28,13 +32,14 @@ def solve_wide(design: Design, Z: ndarray, ridge: ndarray) -> Estimate | None:
     kernel += lift * ones @ ones.T
     lengths = np.sqrt(sum_squares(Z[:, :p]))
     varies = lengths[lead:] > 0
-    floor = (design.noise(lengths)[lead:] * varies).max() ** 2 * n  # the rank rule
+    floor = (design.noise(lengths)[lead:] / unit * varies).max() ** 2 * n  # the rank rule
     upper, condition = _factor(kernel, lam, floor)
     if upper is None:
         return None
     rank = n - lead if not lam or _factor(kernel, 0.0, floor)[0] is not None else None
 
-    disparity = lengths[lead:].max() / lengths[lead:].min(where=varies, initial=np.inf)
+    sizes = lengths[lead:] / unit
+    disparity = sizes.max() / sizes.min(where=varies, initial=np.inf)
     if min(condition, math.sqrt(condition) * disparity) < _PLAIN_MAGNIFICATION:
         plain = Z if block.weights is None else design.unweighted(block)
         exact, bits = TwoFloat(plain, np.broadcast_to(0.0, plain.shape)), 0.0
@@ -54,9 +59,10 @@ def solve_wide(design: Design, Z: ndarray, ridge: ndarray) -> Estimate | None:
         level = level + (rise - lift * imbalance / design.rows.total_weight)
         theta = A.transposed_times(alpha)
         imbalance = theta.hi[:lead].copy()
-        theta.hi[:lead], theta.lo[:lead] = level.hi, level.lo
+        theta[:lead], theta[lead:] = level, theta[lead:] * unit[:, None] ** -2
         residual = (y - A.times(theta) - alpha * softness).hi
-    return Estimate(*design.coefficients(theta), rank)
+    rss = sum_squares(root * alpha.hi * softness)
+    return Estimate(*design.coefficients(theta), rank, rss, tss)
 
 
 def _factor(kernel: ndarray, lam: float, floor: float) -> tuple[ndarray | None, float]:

@@ -1,0 +1,225 @@
+"""Feature maps. Each is a function of NumPy or JAX rows that also knows its terms' names."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations_with_replacement
+from typing import Any
+
+import jax
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.kmeans import kmeans, squared_distances
+from jaxreg.core.model import as_floats
+from jaxreg.core.namespace import Matrix, libraries
+from jaxreg.core.twofloat import TwoFloat
+from jaxreg.errors import InputError, require_count, require_positive
+
+MAX_TERMS = 100_000
+
+
+class FeatureMap(ABC):
+    """A row-by-row expansion of d inputs into terms."""
+
+    rows_to_learn = 128  # how many training rows `learn` and `rounding` are shown
+
+    def __call__(self, X: Any) -> Matrix:
+        """The (n, terms) expansion of X, of X's own kind of array. A 1-D X is one input."""
+        X = as_floats(X)[0] if isinstance(X, jax.Array) else np.asarray(X, np.float64)
+        X = X[:, None] if X.ndim == 1 else X
+        self.require_room(X.shape[1])
+        return self.expand(X)
+
+    def require_room(self, inputs: int) -> None:
+        if self.count(inputs) > MAX_TERMS:
+            raise InputError(
+                f"{self!r} on {inputs:,} column(s) makes too many terms; the limit is {MAX_TERMS:,}"
+            )
+
+    @abstractmethod
+    def count(self, inputs: int) -> int:
+        """The number of terms."""
+
+    @abstractmethod
+    def names(self, inputs: Sequence[str]) -> list[str]:
+        """A name for each term."""
+
+    @abstractmethod
+    def expand(self, X: Matrix) -> Matrix:
+        """The terms of floating, 2-D rows."""
+
+    def learn(self, X: ndarray, weights: ndarray | None = None) -> "FeatureMap":
+        """This map, with whatever it takes from the training rows."""
+        return self
+
+    def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
+        """What rounding took from the terms, if the map can tell."""
+        return None
+
+    def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
+        """The terms' relative and absolute rounding, for inputs stored with spacing `eps`."""
+        return eps, 0.0
+
+
+@dataclass(frozen=True)
+class Polynomial(FeatureMap):
+    """Every product of up to `degree` inputs, by rising degree: a, b, a², ab, b², …
+
+    There is no constant term. With `interactions=False` there are only each input's own powers.
+    """
+
+    degree: int
+    interactions: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("degree", self.degree, least=0)
+
+    def count(self, inputs: int) -> int:
+        degree = int(self.degree)
+        if not self.interactions or degree * inputs > MAX_TERMS:  # already a bound from below
+            return degree * inputs
+        return math.comb(inputs + degree, degree) - 1
+
+    def names(self, inputs: Sequence[str]) -> list[str]:
+        def name(term: tuple[int, ...]) -> str:
+            powers = Counter(term).items()
+            return "*".join(inputs[at] + f"^{power}" * (power > 1) for at, power in powers)
+
+        columns, degrees = range(len(inputs)), range(1, self.degree + 1)
+        if not self.interactions or len(inputs) == 1:
+            return [each + f"^{k}" * (k > 1) for k in degrees for each in inputs]
+        return [name(term) for k in degrees for term in combinations_with_replacement(columns, k)]
+
+    def expand(self, X: Matrix) -> Matrix:
+        xp, _ = libraries(X)
+        columns = X.T.copy()
+        return xp.concatenate([columns[:0], *self._by_degree(columns, X.shape[1])]).T
+
+    def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
+        if not self.degree:
+            return None
+        exact = list(self._by_degree(TwoFloat.of(X.T.copy()), X.shape[1]))
+        hi, lo = np.vstack([part.hi for part in exact]), np.vstack([part.lo for part in exact])
+        return (hi.T - terms) + lo.T
+
+    def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
+        # However one input was rounded, its powers are those of the stored values.
+        return (float(np.finfo(X.dtype).eps) if X.shape[1] == 1 else eps), 0.0
+
+    def _by_degree(self, columns: Any, inputs: int) -> Iterator[Any]:
+        """The terms of each degree as rows: those one degree lower, each times an input."""
+        terms, last = columns, np.arange(inputs)
+        for degree in range(self.degree):
+            if degree and self.interactions and inputs > 1:
+                lower, last = np.nonzero(last[:, None] <= np.arange(inputs))
+                terms = terms[lower] * columns[last]
+            elif degree:
+                terms = terms * columns
+            yield terms
+
+
+@dataclass(frozen=True)
+class Fourier(FeatureMap):
+    """sin(2πkx/period) and cos(2πkx/period) for k = 1 to `order`, for each input x."""
+
+    order: int
+    period: float
+
+    def __post_init__(self) -> None:
+        require_count("order", self.order, least=0)
+        require_positive("period", self.period)
+
+    def count(self, inputs: int) -> int:
+        return 2 * int(self.order) * inputs
+
+    def names(self, inputs: Sequence[str]) -> list[str]:
+        return [
+            f"{wave}({2 * k}pi*{name}/{self.period:g})"
+            for name in inputs
+            for k in range(1, self.order + 1)
+            for wave in ("sin", "cos")
+        ]
+
+    def expand(self, X: Matrix) -> Matrix:
+        xp, _ = libraries(X)
+        period = float(self.period)
+        # The remainder is exact, so a large timestamp costs no digits.
+        angle = 2 * math.pi / period * xp.fmod(X, period)[:, :, None]
+        angles = angle * xp.arange(1, self.order + 1, dtype=X.dtype)[None, None]
+        waves = xp.stack([xp.sin(angles), xp.cos(angles)], axis=-1)
+        return waves.reshape(len(X), self.count(X.shape[1]))
+
+    def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
+        # A wave that is zero at every sample, as sin(πx) at whole x, holds only its angle's error.
+        turns = (np.abs(X).max(axis=0)[:, None] / self.period + 1) * np.arange(1, self.order + 1)
+        return 0.0, np.minimum(2 * math.pi * turns * eps, 1e-4).repeat(2)
+
+
+@dataclass(frozen=True, eq=False)
+class RadialBasis(FeatureMap):
+    """exp(−‖x − c‖²/2·width⁻²) for each of k centres c, found by seeded k-means.
+
+    `width` defaults to the mean distance from a centre to its nearest neighbour. The inputs are
+    used as they are, so give them comparable units.
+    """
+
+    k: int
+    width: float | None = None
+    seed: int = 0
+    centres: ndarray | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        require_count("k", self.k, least=1)
+        require_count("seed", self.seed, least=0)
+        if self.width is not None:
+            require_positive("width", self.width)
+
+    @property
+    def rows_to_learn(self) -> int:  # type: ignore[override]
+        return max(2**14, 8 * self.k)
+
+    def count(self, inputs: int) -> int:
+        return int(self.k)
+
+    def names(self, inputs: Sequence[str]) -> list[str]:
+        return [f"rbf{index}" for index in range(self.k)]
+
+    def learn(self, X: ndarray, weights: ndarray | None = None) -> "RadialBasis":
+        X = np.asarray(X, np.float64).reshape(len(X), -1)
+        weights = np.ones(len(X)) if weights is None else np.asarray(weights, np.float64)
+        centres = self._find_centres(X, weights) if self.centres is None else np.array(self.centres)
+        centres = centres.astype(np.float64).reshape(len(centres), -1)
+        if centres.shape != (self.k, X.shape[1]):
+            raise InputError(f"centres must have shape {self.k, X.shape[1]}, not {centres.shape}")
+        around = centres - centres.mean(axis=0)
+        gaps = squared_distances(around, around) + np.diag(np.full(self.k, np.inf))
+        width = np.sqrt(gaps.min(axis=1)).mean()
+        if self.k == 1:
+            width = math.sqrt(np.average(((X - centres) ** 2).sum(axis=1), weights=weights))
+        return replace(self, centres=centres, width=self.width or float(width) or 1.0)
+
+    def expand(self, X: Matrix) -> Matrix:
+        if self.centres is None or self.width is None:
+            raise InputError("RadialBasis has no centres yet: use its .learn(X), or fit.features")
+        xp, _ = libraries(X)
+        origin = self.centres.mean(axis=0, keepdims=True)
+        rows = (X - xp.asarray(origin, X.dtype)) / self.width
+        return xp.exp(
+            -squared_distances(rows, xp.asarray((self.centres - origin) / self.width, X.dtype)) / 2
+        )
+
+    def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
+        return 16 * float(np.finfo(X.dtype).eps), 0.0
+
+    def _find_centres(self, X: ndarray, weights: ndarray) -> ndarray:
+        if (distinct := len(np.unique(X, axis=0))) < self.k:
+            raise InputError(f"RadialBasis({self.k}) needs {self.k} distinct rows, not {distinct}")
+        # Rows of weight zero pad to a few sizes, so that a new row count compiles nothing.
+        spare = max(256, 1 << (len(X) - 1).bit_length()) - len(X)
+        X, weights = np.pad(X, ((0, spare), (0, 0)), "edge"), np.pad(weights, (0, spare))
+        with jax.enable_x64(True):
+            centres = np.asarray(kmeans(X, int(self.k), self.seed, weights=weights).centres)
+        return centres[np.lexsort(centres.T[::-1])]

@@ -1,0 +1,138 @@
+"""The sampling variance of a least-squares fit, from what the solver left behind."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.errors import InputError
+from jaxreg.fitting.covariance import Request, sandwich_middle
+from jaxreg.solvers.design import Design
+from jaxreg.solvers.estimate import Estimate, Geometry
+from jaxreg.solvers.summary import sum_squares
+
+
+@dataclass(frozen=True)
+class Inference:
+    """What the statistics need to know, with none of the rows."""
+
+    estimate: Estimate
+    lead: int  # 1 with an intercept
+    n_obs: int
+    log_weights: float  # their sum, for the likelihood
+    is_penalised: bool
+    cov: str
+    middle: ndarray | None  # of the sandwich; None for classical errors
+    clusters: int | None
+
+    @staticmethod
+    def of(design: Design, estimate: Estimate, lam: float, request: Request) -> "Inference":
+        rows, geometry = design.rows, estimate.geometry
+        middle = None
+        if request.kind != "classical" and geometry and geometry.whitener.shape[1] < rows.n_obs:
+            middle = sandwich_middle(design, estimate, request)
+        clusters = None if request.starts is None else len(request.starts)
+        return Inference(
+            estimate,
+            design.lead,
+            rows.n_obs,
+            rows.log_weights(),
+            lam > 0,
+            request.kind,
+            middle,
+            clusters,
+        )
+
+    @property
+    def df_resid(self) -> float:
+        """Rows less identified parameters. NaN under a penalty, where it is no whole number."""
+        if self.is_penalised or self.estimate.rank is None:
+            return math.nan
+        return self.n_obs - self.estimate.rank - self.lead
+
+    @property
+    def df_test(self) -> float:
+        """The degrees of freedom of t."""
+        return self.df_resid if self.clusters is None else self.clusters - 1
+
+    @property
+    def has_errors(self) -> bool:
+        return self.df_resid > 0
+
+    @property
+    def variance(self) -> ndarray:
+        """σ² for each target, at weight 1."""
+        return self.estimate.rss / (self.df_resid if self.has_errors else math.nan)
+
+    def require_converged(self, what: str) -> None:
+        if not self.estimate.converged:
+            raise InputError(
+                f"{what} needs a fit that has converged, but gradient descent was stopped early; "
+                "allow more steps, or use the exact solver"
+            )
+
+    def require(self, what: str, errors: bool = True) -> Geometry:
+        """The geometry, or an error that says why this fit cannot give `what`."""
+        self.require_converged(what)
+        if self.is_penalised and errors:
+            raise InputError(f"{what} would be wrong for a penalised fit; fit without the penalty")
+        if self.estimate.geometry is None or (errors and not self.has_errors):
+            raise InputError(f"{what} needs more rows than coefficients")
+        return self.estimate.geometry
+
+    def root(self) -> ndarray:
+        """L with LLᵀ = (XᵀWX)⁻¹ in the user's units, intercept first."""
+        geometry = self.require("this", errors=False)
+        L = geometry.whitener.copy()
+        L[: self.lead] -= geometry.shift @ geometry.whitener
+        return L
+
+    def covariance(self, target: int) -> ndarray:
+        L = self.root()
+        return (
+            self.variance[target] * (L @ L.T)
+            if self.middle is None
+            else L @ self.middle[target] @ L.T
+        )
+
+    def variances(self, white: ndarray) -> ndarray:
+        """(n, k) variances of the linear combinations whose whitened rows these are."""
+        if self.middle is None:
+            return sum_squares(white.T)[:, None] * self.variance
+        return np.maximum([((white @ M) * white).sum(axis=1) for M in self.middle], 0).T
+
+    def shifted(self, terms: ndarray) -> ndarray:
+        """New rows in the design's coordinates."""
+        shift = self.require("this", errors=False).shift
+        return np.hstack([np.ones((len(terms), self.lead)), terms - shift[self.lead :]])
+
+    def identified(self) -> ndarray:
+        """Whether the rows alone determine each parameter, intercept first."""
+        geometry, size = self.estimate.geometry, self.lead + len(self.estimate.w)
+        if geometry is None:
+            return np.full(size, self.estimate.rank == len(self.estimate.w))
+        known = np.ones(size, bool)
+        if dependence := geometry.dependence:
+            known[dependence.dependent] = False
+            known[dependence.basis] = ~dependence.mix.any(axis=1)
+            known[: self.lead] = not dependence.involves_intercept
+        return known
+
+    def estimable(self, Z: ndarray) -> ndarray:
+        """Whether each shifted row obeys the dependences of the training rows."""
+        dependence = self.require("this").dependence
+        if dependence is None:
+            return np.ones(len(Z), bool)
+        basis, dependent = Z[:, dependence.basis], Z[:, dependence.dependent]
+        slack = 100 * dependence.doubt + 1e-9 * np.abs(basis) @ np.abs(dependence.mix)
+        return (np.abs(dependent - basis @ dependence.mix) <= slack).all(axis=1)
+
+
+def critical_t(level: float, df: float) -> float:
+    """The half-width of a two-sided interval, in standard errors."""
+    from scipy.special import stdtrit  # slow to import, and a fit alone never needs it
+
+    if isinstance(level, str) or not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+    return float(-stdtrit(df, (1 - level) / 2))

@@ -1,0 +1,139 @@
+"""The figures of `fit.summary()`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.factor import norms
+from jaxreg.fitting import table
+from jaxreg.fitting.inference import Inference, critical_t
+
+_PER_TERM = ("estimate", "std_error", "t_value", "p_value", "ci_lower", "ci_upper")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FitSummary:
+    """Estimates and statistics. Arrays start with the intercept; what is undefined is NaN."""
+
+    names: list[str]
+    estimate: ndarray
+    std_error: ndarray
+    t_value: ndarray
+    p_value: ndarray
+    ci_lower: ndarray
+    ci_upper: ndarray
+    identified: ndarray
+    level: float
+    cov: str
+    n_obs: int
+    n_clusters: int | None
+    df_model: float
+    df_resid: float
+    r_squared: float
+    adj_r_squared: float
+    f_statistic: float
+    f_p_value: float
+    residual_sd: float
+    sigma_ml: float
+    log_likelihood: float
+    aic: float
+    bic: float
+    condition_number: float
+    is_penalised: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        """The table's columns, in the form that any dataframe library takes."""
+        return {"term": self.names} | {column: getattr(self, column) for column in _PER_TERM}
+
+    def to_dataframe(self) -> Any:
+        """The table as a pandas dataframe, indexed by term."""
+        import pandas
+
+        return pandas.DataFrame(self.to_dict()).set_index("term")
+
+    def __repr__(self) -> str:
+        return table.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return table.as_html(self)
+
+
+@np.errstate(divide="ignore", invalid="ignore")  # a perfect fit has infinite t and likelihood
+def summarise_fit(inference: Inference, names: list[str], target: int, level: float) -> FitSummary:
+    from scipy.special import fdtrc, stdtr
+
+    found, lead, n = inference.estimate, inference.lead, inference.n_obs
+    estimate = np.append(found.b[target : target + lead], found.w[:, target])
+    rss, tss = found.rss[target], found.tss[target]
+    df_resid, df_test = inference.df_resid, inference.df_test
+    df_model = n - lead - df_resid
+    identified = inference.identified() | inference.is_penalised
+
+    std_error, f_statistic = np.full(len(estimate), np.nan), math.nan
+    if inference.has_errors:
+        std_error[identified] = np.sqrt(inference.variances(inference.root())[identified, target])
+        f_statistic = _f_statistic(inference, target)
+    t_value, margin = estimate / std_error, critical_t(level, df_test) * std_error
+    unexplained = rss / tss if tss > 0 else math.nan
+    likelihood = (inference.log_weights - n * (np.log(2 * math.pi * rss / n) + 1)) / 2
+    return FitSummary(
+        names=["(intercept)"] * lead + names,
+        estimate=estimate,
+        std_error=std_error,
+        t_value=t_value,
+        p_value=2 * stdtr(df_test, -np.abs(t_value)),
+        ci_lower=estimate - margin,
+        ci_upper=estimate + margin,
+        identified=identified,
+        level=level,
+        cov=inference.cov,
+        n_obs=n,
+        n_clusters=inference.clusters,
+        df_model=df_model,
+        df_resid=df_resid,
+        r_squared=1 - unexplained,
+        adj_r_squared=1 - unexplained * (n - lead) / (df_resid or math.nan),
+        f_statistic=f_statistic,
+        f_p_value=fdtrc(df_model, df_test, f_statistic),
+        residual_sd=np.sqrt(inference.variance[target]),
+        sigma_ml=np.sqrt(rss / n),
+        log_likelihood=likelihood,
+        aic=2 * (n - df_resid) - 2 * likelihood,
+        bic=math.log(n) * (n - df_resid) - 2 * likelihood,
+        condition_number=_condition_number(inference),
+        is_penalised=inference.is_penalised,
+    )
+
+
+def _f_statistic(inference: Inference, target: int) -> float:
+    """Wald's test that every coefficient but the intercept is zero."""
+    found, lead = inference.estimate, inference.lead
+    if not found.rank or not found.tss[target]:
+        return math.nan
+    if inference.middle is None:
+        explained = max(found.tss[target] - found.rss[target], 0)
+        return explained / found.rank / inference.variance[target]
+    # The whitener's first column moves only the intercept, so the rest span the slopes.
+    B = inference.root()[lead:, lead:]
+    scale = np.where(B.any(axis=1), norms(B.T), 1)
+    white = np.linalg.lstsq(B / scale[:, None], found.w[:, target] / scale, rcond=1e-15)[0]
+    middle = inference.middle[target, lead:, lead:]
+    if np.linalg.matrix_rank(middle, hermitian=True, rtol=1e-12) < len(middle):
+        return math.nan  # fewer clusters than coefficients
+    return white @ np.linalg.solve(middle, white) / found.rank
+
+
+def _condition_number(inference: Inference) -> float:
+    """That of the weighted columns as given, with the column of ones."""
+    if inference.is_penalised:
+        return math.nan
+    if inference.estimate.rank != len(inference.estimate.w):
+        return math.inf
+    # Largest singular values are accurate however badly the columns are scaled; smallest are not.
+    L = inference.root()
+    scale = norms(L.T)
+    inverse = np.linalg.inv(L / scale[:, None]) / scale
+    return float(np.linalg.norm(L, 2) * np.linalg.norm(inverse, 2))

@@ -1,0 +1,94 @@
+"""A fit's summary as plain text and as HTML."""
+
+import math
+from html import escape
+from typing import Any
+
+from jaxreg.text import printable
+
+_MOST_TERMS = 200
+
+
+def as_text(summary: Any) -> str:
+    rows = _rows(summary)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    header, *body = (
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    )
+    rule = "-" * len(header)
+    return "\n".join([_title(summary), "", header, rule, *body, rule, *_footer(summary)])
+
+
+def as_html(summary: Any) -> str:
+    def line(row: list[str], tag: str) -> str:
+        cells = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row[1:])
+        return f'<tr><th style="text-align:left">{escape(row[0])}</th>{cells}</tr>'
+
+    header, *body = _rows(summary)
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(_title(summary))}</b></p>'
+        f"<table><thead>{line(header, 'th')}</thead>"
+        f"<tbody>{''.join(line(row, 'td') for row in body)}</tbody></table>"
+        f"<p>{'<br>'.join(map(escape, _footer(summary)))}</p></div>"
+    )
+
+
+def _title(summary: Any) -> str:
+    if summary.is_penalised:
+        return f"Ridge on {summary.n_obs:,} rows"
+    errors = f"{summary.cov} standard errors"
+    if summary.n_clusters:
+        errors = f"standard errors from {summary.n_clusters:,} clusters"
+    return f"Least squares on {summary.n_obs:,} rows" + f", {errors}" * (summary.df_resid > 0)
+
+
+def _rows(summary: Any) -> list[list[str]]:
+    columns = [("estimate", summary.estimate, ".6g")]
+    if summary.df_resid > 0:
+        tail = (1 - summary.level) / 2
+        columns += [
+            ("std error", summary.std_error, ".4g"),
+            ("t", summary.t_value, ".4g"),
+            ("p", summary.p_value, ".3g"),
+            (f"{100 * tail:.4g}%", summary.ci_lower, ".5g"),
+            (f"{100 - 100 * tail:.6g}%", summary.ci_upper, ".5g"),
+        ]
+    rows = [["term", *(heading for heading, _, _ in columns)]]
+    for at, name in enumerate(summary.names[:_MOST_TERMS]):
+        label = printable(name) + " *" * (not summary.identified[at])
+        rows.append([label, *(_number(values[at], form) for _, values, form in columns)])
+    return rows
+
+
+def _footer(s: Any) -> list[str]:
+    def figures(*pairs: tuple[str, float]) -> str:
+        return ", ".join(f"{name} {value:.6g}" for name, value in pairs if not math.isnan(value))
+
+    lines = [figures(("R²", s.r_squared), ("adjusted R²", s.adj_r_squared))]
+    if s.df_resid > 0:
+        lines.append(f"Residual sd {s.residual_sd:.6g} on {s.df_resid:,} degrees of freedom")
+    if not math.isnan(s.f_statistic):
+        df = s.n_clusters - 1 if s.n_clusters else s.df_resid
+        lines.append(f"F({s.df_model}, {df}) {s.f_statistic:.6g}, p {s.f_p_value:.3g}")
+    if s.df_resid > 0 or s.is_penalised:
+        likelihood = ("Log-likelihood", s.log_likelihood), ("ML sd", s.sigma_ml)
+        lines.append(figures(*likelihood, ("AIC", s.aic), ("BIC", s.bic)))
+    if not math.isnan(s.condition_number):
+        lines.append(f"Condition number {s.condition_number:.3g}")
+
+    if len(s.names) > _MOST_TERMS:
+        lines.append(f"{len(s.names) - _MOST_TERMS:,} more terms are in .to_dataframe().")
+    if not s.identified.all():
+        lines.append(
+            "* Not identified: other values fit equally well, so it has no standard error."
+        )
+    if s.is_penalised:
+        lines.append("No standard errors or p-values: a penalty makes the classical ones wrong.")
+    elif not s.df_resid > 0:
+        lines.append("No standard errors: the fit leaves no residual degrees of freedom.")
+    return list(filter(None, lines))
+
+
+def _number(value: float, form: str) -> str:
+    return "" if math.isnan(value) else format(value, form)
