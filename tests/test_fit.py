@@ -26,7 +26,8 @@ def test_is_the_minimiser(rng, n, d, lam, intercept):
     assert scaled_error(X, fit.coef, w) < 1e-12
     assert_allclose(fit.intercept, b, atol=1e-12)
     assert_allclose(fit.predict(X, offset=offset), X @ w + b + offset, atol=1e-11)
-    assert (fit.rank, fit.n_obs, fit.converged) == (min(n - intercept, d), n, True)
+    assert (fit.n_obs, fit.converged) == (n, True)
+    assert fit.rank == (None if lam and n < d + intercept else min(n - intercept, d))
 
 
 @pytest.mark.parametrize(("n", "k"), [(50, 3), (50, 40), (3, 2)])

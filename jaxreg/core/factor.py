@@ -6,14 +6,14 @@ therefore never depend on values: what lies beyond the rank is masked.
 
 from typing import NamedTuple
 
-from jaxreg.core.namespace import Matrix, libraries
+from jaxreg.core.namespace import Matrix, invert_upper, namespace, pivoted_qr, solve_upper
 
 _ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed one by a few times it
 
 
 def triangle(Z: Matrix) -> Matrix:
     """R with RᵀR = ZᵀZ, by Householder QR."""
-    xp, _ = libraries(Z)
+    xp = namespace(Z)
     width = Z.shape[1]
     leaf = _leaf_rows(width)
     # Short leaves keep the rounding error from growing with the row count.
@@ -30,7 +30,7 @@ def column_noise(rounding: Matrix, shifted_norms: Matrix, size: int) -> Matrix:
     The noise is a few times the input's own `rounding`, which is its eps times the uncentred
     norms, plus the rounding of a factorisation of `size` columns.
     """
-    xp, _ = libraries(rounding)
+    xp = namespace(rounding)
     arithmetic_eps = float(xp.finfo(rounding.dtype).eps) * _leaf_rows(size) / 8
     noise = _ROUNDING_MARGIN * rounding + arithmetic_eps * shifted_norms
     return xp.where(noise > 0, noise, 1)
@@ -48,18 +48,18 @@ class Basis(NamedTuple):
 
 def find_basis(A: Matrix, noise: Matrix) -> Basis:
     """Apply the rank rule, by pivoted QR in units of each column's noise."""
-    xp, linalg = libraries(A)
+    xp = namespace(A)
     m = len(A)
-    R, order = linalg.qr(A / noise[None], mode="r", pivoting=True)
+    R, order = pivoted_qr(A / noise[None])
     columns, identity = order[:m], xp.eye(m, dtype=A.dtype)
 
     # Column k of R⁻¹ is the direction that pivot k adds, scaled so that A maps it to length 1.
     pivots = xp.where(xp.abs(xp.diagonal(R))[None] > 1, R[:, :m], identity)
-    inverse = linalg.solve_triangular(pivots, identity)
+    inverse = invert_upper(pivots)
     kept = xp.cumsum(~(norms(inverse) < 1)) == 0
 
     R = xp.where(kept[:, None], R, 0)[:, xp.argsort(order)]
-    mix = linalg.solve_triangular(xp.where(kept[None], pivots, identity), R)
+    mix = solve_upper(xp.where(kept[None], pivots, identity), R)
     own_noise = noise[columns][:, None]
     inverse = xp.where(kept[None], inverse, 0) / own_noise
     return Basis(columns, kept, norms(A)[columns], inverse, mix * noise[None] / own_noise)
@@ -77,7 +77,7 @@ def clean_mix(basis: Basis, noise: Matrix, misfit: Matrix | None = None) -> Matr
     smallest-norm solution by 1e-16 times the square of the ratio of their units.
     `misfit` (d,) is how far each column is from its mix, where that has been measured.
     """
-    xp, _ = libraries(noise)
+    xp = namespace(noise)
     columns, kept, lengths, inverse, mix = basis
     doubt = mix_noise(basis, noise)
     is_real = xp.abs(mix) * lengths[:, None] > doubt[None]
@@ -93,13 +93,13 @@ def row_space(mix: Matrix, kept: Matrix) -> Matrix:
 
     A @ E is a set of A's own columns, so it is no harder to solve for than they are.
     """
-    xp, linalg = libraries(mix)
+    xp = namespace(mix)
     m = len(mix)
     identity, both_kept = xp.eye(m, dtype=mix.dtype), kept[:, None] & kept[None]
     mix = mix / xp.where(kept, xp.abs(mix).max(axis=1), 1)[:, None]
     # On its largest columns the mix has entries of about 1 at most, so its normal equations
     # are safe. Unlike QR, they keep unrelated groups of columns exactly apart.
-    largest = linalg.qr(mix, mode="r", pivoting=True)[1][:m]
+    largest = pivoted_qr(mix)[1][:m]
     mix = xp.linalg.solve(xp.where(both_kept, mix[:, largest], identity), mix)
     return xp.linalg.solve(xp.where(both_kept, mix @ mix.T, identity), mix).T
 

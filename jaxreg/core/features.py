@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from jaxreg.core.kmeans import kmeans, squared_distances
 from jaxreg.core.model import as_floats
-from jaxreg.core.namespace import Matrix, libraries
+from jaxreg.core.namespace import Matrix, namespace
 from jaxreg.core.twofloat import TwoFloat
 from jaxreg.errors import InputError, require_count, require_positive
 
@@ -94,7 +94,7 @@ class Polynomial(FeatureMap):
         return [name(term) for k in degrees for term in combinations_with_replacement(columns, k)]
 
     def expand(self, X: Matrix) -> Matrix:
-        xp, _ = libraries(X)
+        xp = namespace(X)
         columns = X.T.copy()
         return xp.concatenate([columns[:0], *self._by_degree(columns, X.shape[1])]).T
 
@@ -144,7 +144,7 @@ class Fourier(FeatureMap):
         ]
 
     def expand(self, X: Matrix) -> Matrix:
-        xp, _ = libraries(X)
+        xp = namespace(X)
         period = float(self.period)
         # The remainder is exact, so a large timestamp costs no digits.
         angle = 2 * math.pi / period * xp.fmod(X, period)[:, :, None]
@@ -204,7 +204,7 @@ class RadialBasis(FeatureMap):
     def expand(self, X: Matrix) -> Matrix:
         if self.centres is None or self.width is None:
             raise InputError("RadialBasis has no centres yet: use its .learn(X), or fit.features")
-        xp, _ = libraries(X)
+        xp = namespace(X)
         origin = self.centres.mean(axis=0, keepdims=True)
         rows = (X - xp.asarray(origin, X.dtype)) / self.width
         return xp.exp(

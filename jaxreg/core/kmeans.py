@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreg.core.model import as_floats, matmul
-from jaxreg.core.namespace import Matrix, libraries
+from jaxreg.core.namespace import Matrix, namespace
 from jaxreg.errors import InputError, require_count
 
 _TRIALS = 16  # candidates for each starting centre; the best one is kept
@@ -65,7 +65,7 @@ def kmeans(
 
 def squared_distances(rows: Matrix, centres: Matrix) -> Matrix:
     """(n, k) squared distances. Centre both near the data first, or they lose digits."""
-    xp, _ = libraries(rows)
+    xp = namespace(rows)
     cross = matmul(rows, centres.T) if xp is jnp else rows @ centres.T
     return xp.maximum(
         (rows**2).sum(axis=1)[:, None] - 2 * cross + (centres**2).sum(axis=1)[None], 0

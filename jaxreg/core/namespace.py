@@ -6,11 +6,45 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
-import scipy.linalg
 
 Matrix = Any  # a NumPy or a JAX array
 
 
-def libraries(array: Matrix) -> tuple[Any, Any]:
-    """The `numpy` and `scipy.linalg` that go with this array."""
-    return (jnp, jax.scipy.linalg) if isinstance(array, jax.Array) else (np, scipy.linalg)
+def namespace(array: Matrix) -> Any:
+    """The `numpy` that goes with this array."""
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def pivoted_qr(A: Matrix) -> tuple[Matrix, Matrix]:
+    """R and the order of the columns, largest remainder first."""
+    if isinstance(A, jax.Array):
+        return jax.scipy.linalg.qr(A, mode="r", pivoting=True)  # type: ignore[return-value]
+    import scipy.linalg  # slow to import, and only hard problems need it
+
+    return scipy.linalg.qr(A, mode="r", pivoting=True, check_finite=False)
+
+
+def solve_upper(R: Matrix, B: Matrix) -> Matrix:
+    """R⁻¹B for an upper triangular R, by back substitution."""
+    if isinstance(R, jax.Array):
+        return jax.scipy.linalg.solve_triangular(R, B)
+    # SciPy's triangular solve has a thread pool of its own, which stalls for milliseconds while
+    # NumPy's is still spinning. On a triangle, NumPy's general solver swaps no rows.
+    if len(R) <= 48:
+        return np.linalg.solve(R, B)
+    half = len(R) // 2
+    lower = solve_upper(R[half:, half:], B[half:])
+    return np.concatenate([solve_upper(R[:half, :half], B[:half] - R[:half, half:] @ lower), lower])
+
+
+def invert_upper(R: Matrix) -> Matrix:
+    """R⁻¹ for an upper triangular R."""
+    if isinstance(R, jax.Array):
+        return solve_upper(R, jnp.eye(len(R), dtype=R.dtype))
+    if len(R) <= 48:
+        return np.linalg.inv(R)
+    half, inverse = len(R) // 2, np.zeros(R.shape)
+    inverse[:half, :half] = invert_upper(R[:half, :half])
+    inverse[half:, half:] = corner = invert_upper(R[half:, half:])
+    inverse[:half, half:] = solve_upper(R[:half, :half], -R[:half, half:] @ corner)
+    return inverse

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreg.core.model import Params, as_floats
-from jaxreg.core.namespace import Matrix, libraries
+from jaxreg.core.namespace import Matrix, namespace
 from jaxreg.errors import InputError
 
 Method = Literal["max", "mean", "zscore"]
@@ -21,13 +21,13 @@ class Scaling(NamedTuple):
     unit: Matrix
 
     def apply(self, X: Matrix) -> Matrix:
-        xp, _ = libraries(self.unit)
+        xp = namespace(self.unit)
         X = xp.asarray(X)
         return (X - xp.broadcast_to(self.centre, X.shape)) / xp.broadcast_to(self.unit, X.shape)
 
     def to_user_units(self, params: Params) -> Params:
         """From parameters fitted on `apply(X)`, those that predict the same from X itself."""
-        xp, _ = libraries(self.unit)
+        xp = namespace(self.unit)
         w = xp.asarray(params.w)
         shape = self.unit.shape + (1,) * (w.ndim - self.unit.ndim)
         w = w / self.unit.reshape(shape)
@@ -68,7 +68,7 @@ def from_statistics(
     method: Method, centre: bool, mean: Matrix, variance: Matrix, low: Any, high: Any, eps: float
 ) -> Scaling:
     """The scaling that goes with these statistics. "zscore" reads neither `low` nor `high`."""
-    xp, _ = libraries(mean)
+    xp = namespace(mean)
     varies = variance > (eps * mean) ** 2
     if method == "max":
         largest = xp.maximum(xp.abs(low), xp.abs(high))

@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_HEAP_HINT = 2**21
 _TASKS = 64  # enough to keep the workers evenly busy
 _BLOCKS_PER_WORKER = 16  # at least; this keeps the workers' scratch a small part of X
 
@@ -28,6 +30,9 @@ def map_reduce(
     if len(items) == 1:
         return function(items[0])
 
+    # Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
+    # returning it to the system and faulting it in again for every block.
+    np.empty(_HEAP_HINT)
     size = -(-len(items) // _TASKS)
 
     def run(start: int) -> Result:

@@ -67,7 +67,6 @@ def fit(
     return Fit(
         coef=(estimate.w[:, 0] if one_target else estimate.w).copy(),
         intercept=float(estimate.b[0]) if one_target else estimate.b.copy(),
-        rank=estimate.rank,
         n_obs=rows.n_obs,
         converged=estimate.converged,
         history=estimate.history,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -30,8 +31,6 @@ class Fit:
 
     coef: one for each term, in the user's units: (d,), or (d, k) for k targets.
     intercept: a float, or (k,); zero for a fit without one.
-    rank: the number of independent terms, the intercept not counted. None where a penalty or
-        an early stop let the solver finish without finding it.
     n_obs: the number of rows of positive weight.
     converged: False only when gradient descent was stopped by `steps`.
     history: gradient descent's cost at the start and after each step; None for an exact fit.
@@ -40,7 +39,6 @@ class Fit:
 
     coef: ndarray
     intercept: Any
-    rank: int | None
     n_obs: int
     converged: bool
     history: ndarray | None = field(repr=False)
@@ -53,6 +51,18 @@ class Fit:
     def names(self) -> list[str]:
         """A name for each coefficient, from a dataframe's columns or else x0, x1, …"""
         return self._terms.names
+
+    @cached_property
+    def rank(self) -> int | None:
+        """The number of independent terms, the intercept not counted.
+
+        None where a penalty or gradient descent let the solver finish without finding it.
+        """
+        found = self._inference.estimate
+        if found.rank is not None or found.geometry is None:
+            return found.rank
+        rank = found.geometry.evident_rank()
+        return None if rank is None else rank - self._inference.lead
 
     @property
     def features(self) -> FeatureMap | None:

@@ -2,15 +2,15 @@
 
 import numpy as np
 from numpy import ndarray
-from scipy.linalg import lapack
 
+from jaxreg.core.namespace import invert_upper
 from jaxreg.data.arrays import EPS
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Dependence
 from jaxreg.solvers.refine import Whitener
 from jaxreg.solvers.summary import Summary
 
-_LARGEST_ERROR = 1e-5  # beyond this, a QR pass is cheaper than the extra refinement
+LARGEST_ERROR = 1e-5  # beyond this, a QR pass is cheaper than the extra refinement
 _TOLERANCE = 2e-13  # on estimated errors, which the true ones exceed by a few times at most
 
 
@@ -22,12 +22,11 @@ def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> Whitene
     scaled = gram * scale
     scaled *= scale[:, None]
     scaled.flat[:: len(gram) + 1] = 1  # what adding the ridge comes to, in these units
-    upper, failed = lapack.dpotrf(scaled.T, overwrite_a=True)
-    if failed:
+    inverse = inverse_factor(scaled)
+    if inverse is None:
         return None
-    inverse, _ = lapack.dtrtri(upper, overwrite_c=True)
     error = 4 * EPS * float(np.einsum("ij,ij->", inverse, inverse))
-    if not error < _LARGEST_ERROR:
+    if not error < LARGEST_ERROR:
         return None
     inverse *= scale[:, None]
     lengths = np.sqrt(squares)
@@ -39,6 +38,14 @@ def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> Whitene
     if (noise**2 @ inverse**2).max(initial=0) >= 1:
         return None
     return Whitener(inverse, lengths, error, dependence)
+
+
+def inverse_factor(matrix: ndarray) -> ndarray | None:
+    """Upper triangular B with BBᵀ = matrix⁻¹, if the matrix is positive definite."""
+    try:
+        return invert_upper(np.linalg.cholesky(matrix).T)
+    except np.linalg.LinAlgError:
+        return None
 
 
 def is_accurate(

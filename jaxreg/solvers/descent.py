@@ -115,16 +115,10 @@ def _descend(rows: StandIn, scaling: Scaling | None, solver: GradientDescent) ->
                 f"below {2 / frame.smoothness():.2e}; lower the rate, or pass scale='zscore'"
             )
         w, b = frame.leave(theta)
-        rss, tss = rows.sums_of_squares(frame, theta)
-        floor = tss.min() / design.rows.total_weight
-        # The curve usually settles the question, and the full test costs as much as a tiny run.
-        is_falling = is_monotone and steps > 1 and curve[-2] - curve[-1] > 1e-6 * curve[-1]
-        if is_falling and curve[-1] > 1e-16 * floor:
-            converged = False
-        else:
-            converged = bool(curve[-1] < 1e-26 * floor) or rows.standard_frame().is_minimum(w, b)
+        converged = _has_converged(rows, w, b, curve, is_monotone)
         if converged or solver.steps is not None:
-            return Estimate(w, b, None, rss, tss, None, converged, np.concatenate(costs))
+            sums = rows.sums_of_squares(frame, theta) if converged else (b * np.nan,) * 2
+            return Estimate(w, b, None, *sums, None, converged, np.concatenate(costs))
     raise ConvergenceError(
         f"gradient descent has not converged after {MAX_STEPS:,} steps; use the exact solver "
         "(solver=None), pass scale='zscore', or pass steps= to stop early"
@@ -152,6 +146,17 @@ def _start(design: Design, init: Params | None) -> tuple[ndarray, ndarray]:
     if not (np.isfinite(w).all() and np.isfinite(b).all()):
         raise InputError("init holds NaN or infinity")
     return w.reshape(d, k), np.broadcast_to(b.ravel() * design.lead, k)
+
+
+def _has_converged(rows: StandIn, w: ndarray, b: ndarray, curve: ndarray, is_monotone: bool) -> bool:
+    # The curve usually settles the question, and the full test costs as much as a tiny run.
+    y = rows.Z[:, rows.design.inputs :]
+    variance, last = np.vecdot(y.T, y.T).min() / len(y), curve[-1]
+    if last < 1e-24 * variance:
+        return True
+    if is_monotone and len(curve) > 2 and curve[-2] - last > 1e-6 * last > 1e-25 * variance:
+        return False
+    return rows.standard_frame().is_minimum(w, b)
 
 
 def _has_diverged(rows: StandIn, first: float, curve: ndarray, is_monotone: bool) -> bool:

@@ -8,7 +8,7 @@ from jaxreg.data.arrays import EPS
 from jaxreg.solvers.cholesky import is_accurate, whiten_by_cholesky
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate, Geometry
-from jaxreg.solvers.orthogonal import whiten_by_qr
+from jaxreg.solvers.orthogonal import whiten_by_qr, whiten_past_dependence
 from jaxreg.solvers.refine import Whitener, polish, refine
 from jaxreg.solvers.summary import Summary, read_whole, residual_squares, sum_squares, summarise
 from jaxreg.solvers.wide import solve_wide
@@ -36,10 +36,11 @@ def solve_direct(design: Design, lam: float, unit: ndarray | None) -> Estimate:
         whitener = whiten_by_cholesky(design, gram, ridge)
 
     is_cholesky = whitener is not None
+    if whitener is None and not design.is_wide:
+        whitener = whiten_past_dependence(design, summary, ridge, unit)
     whitener = whitener or whiten_by_qr(design, ridge, unit)
-    # A ridge lets Cholesky succeed whatever the rank of X, which then needs a factor of its own.
-    unpenalised = whiten_by_cholesky(design, gram, 0 * ridge) if lam and is_cholesky else whitener
-    rank = None if unpenalised is None else unpenalised.matrix.shape[1] - lead
+    # A ridge lets Cholesky succeed whatever the rank of X.
+    rank = None if lam and is_cholesky else whitener.matrix.shape[1] - lead
     has_errors = not lam and whitener.matrix.shape[1] < design.rows.n_obs
     if has_errors and whitener.error > _STATISTICS_ERROR:
         whitener = polish(design, whitener)
@@ -55,7 +56,8 @@ def solve_direct(design: Design, lam: float, unit: ndarray | None) -> Estimate:
     else:
         w, b = design.coefficients(theta)
 
-    geometry = Geometry(B, theta, design.shift[:p], spread[:p], whitener.dependence)
+    floor = ridge + design.noise(whitener.norms) ** 2 if rank is None else None
+    geometry = Geometry(B, theta, design.shift[:p], spread[:p], whitener.dependence, floor)
     return Estimate(
         w, b, rank, rss, spread[p:], geometry if has_errors or not design.is_wide else None
     )

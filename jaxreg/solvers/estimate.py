@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from numpy import ndarray
 
 
@@ -23,6 +24,16 @@ class Geometry(NamedTuple):
     shift: ndarray
     spread: ndarray  # each input's weighted sum of squares, about its mean if there is an intercept
     dependence: Dependence | None
+    floor: ndarray | None  # ridge + noise² for each input, where the rank was left open
+
+    def evident_rank(self) -> int | None:
+        """The whitener's width, if every direction still stands out once the ridge is taken off."""
+        B = self.whitener
+        if self.floor is not None:
+            ridge_share = np.linalg.eigvalsh(B.T @ (self.floor[:, None] * B)).max(initial=0)
+            if ridge_share > 1 - 1e-4:
+                return None
+        return B.shape[1]
 
 
 class Estimate(NamedTuple):

@@ -4,20 +4,39 @@ import math
 
 import numpy as np
 from numpy import ndarray
-from scipy.linalg import solve_triangular
 
 from jaxreg.core import factor
+from jaxreg.core.namespace import invert_upper
 from jaxreg.data.arrays import EPS
+from jaxreg.solvers.cholesky import LARGEST_ERROR
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Dependence
 from jaxreg.solvers.refine import Whitener, refine
-from jaxreg.solvers.summary import triangulate
+from jaxreg.solvers.summary import Summary, triangulate
 
 
 def whiten_by_qr(design: Design, ridge: ndarray, unit: ndarray | None) -> Whitener:
     """A whitener that spans the solution of smallest ‖unit∘w‖."""
+    whitener = _whiten(design, triangulate(design, design.inputs), ridge, unit, is_rough=False)
+    assert whitener is not None
+    return whitener
+
+
+def whiten_past_dependence(
+    design: Design, summary: Summary, ridge: ndarray, unit: ndarray | None
+) -> Whitener | None:
+    """The same without the QR pass, if the only trouble is dependence, as in a set of dummies."""
+    rows = summary.root(tolerance=1e-11)[:-1, : design.inputs]
+    if len(rows) in (0, design.inputs):
+        return None
+    return _whiten(design, factor.triangle(rows), ridge, unit, is_rough=True)
+
+
+def _whiten(
+    design: Design, R: ndarray, ridge: ndarray, unit: ndarray | None, is_rough: bool
+) -> Whitener | None:
+    """A rough R comes from the cross-products. None means that it did not suffice."""
     lead, d = design.lead, design.inputs - design.lead
-    R = triangulate(design, design.inputs)
     A = R[lead:, lead:]  # eliminating the column of ones has centred the others
     noise = design.noise(factor.norms(R))[lead:]
     basis = factor.find_basis(A if len(A) else np.zeros((1, d)), noise)
@@ -27,31 +46,44 @@ def whiten_by_qr(design: Design, ridge: ndarray, unit: ndarray | None) -> Whiten
     if rank < d:
         basis = factor.Basis(*(part[:rank] for part in basis))
         basis = basis._replace(inverse=basis.inverse[:, :rank])
-        mix, dependence = _relate_columns(design, R, basis, noise)
+        inputs = np.append(np.arange(lead), basis.columns + lead)
+        independent = _with_intercept(R[:, inputs], lead, basis.inverse, is_rough)
+        if is_rough and not independent.error < LARGEST_ERROR:
+            return None
+        mix, dependence, is_null = _relate_columns(design, R, basis, inputs, independent, noise)
+        if is_rough and not is_null:
+            return None
     if 0 < rank < d:
         unit = np.ones(d) if unit is None else unit
         span = factor.row_space(mix / unit, basis.kept) / unit[:, None]
     stack = A @ span
     if ridge.any():
         stack = np.vstack([np.sqrt(ridge[lead:, None]) * span, stack])
-    B = solve_triangular(np.linalg.qr(stack, mode="r"), span.T, trans="T").T if rank else span
-    return _with_intercept(R, lead, B)._replace(dependence=dependence)
+    B = span @ invert_upper(np.linalg.qr(stack, mode="r"))
+    return _with_intercept(R, lead, B, is_rough)._replace(dependence=dependence)
 
 
 def _relate_columns(
-    design: Design, R: ndarray, basis: factor.Basis, noise: ndarray
-) -> tuple[ndarray, Dependence]:
-    """Regress the dependent columns on the independent ones, to full precision."""
+    design: Design,
+    R: ndarray,
+    basis: factor.Basis,
+    inputs: ndarray,
+    whitener: Whitener,
+    noise: ndarray,
+) -> tuple[ndarray, Dependence, bool]:
+    """Regress the dependent columns on the independent `inputs`, to full precision.
+
+    The last result says whether the rows bear out that nothing but rounding is left of them.
+    """
     lead = design.lead
     dependent = np.setdiff1d(np.arange(len(noise)), basis.columns)
-    inputs, targets = np.append(np.arange(lead), basis.columns + lead), dependent + lead
-    whitener = _with_intercept(R[:, inputs], lead, basis.inverse)
+    targets = dependent + lead
 
     def with_constant(mix: ndarray) -> ndarray:
         return np.vstack([(R[:lead, targets] - R[:lead, inputs[lead:]] @ mix) / R[:lead, :1], mix])
 
     mix, misfit = basis.mix.copy(), np.zeros(len(noise))
-    if len(basis.columns):
+    if len(inputs):
         start, lengths = with_constant(mix[:, dependent]), factor.norms(R[:, targets])
         refined, rss = refine(design, whitener, start, lengths, 0.0 * inputs, inputs, targets)
         mix[:, dependent], misfit[dependent] = refined.hi[lead:], np.sqrt(rss)
@@ -66,13 +98,18 @@ def _relate_columns(
         is_real = np.abs(constant) > np.linalg.norm(to_constant @ whitener.matrix) * doubt
         involves_intercept = bool((is_real & relation[1:].any(axis=0)).any())
     per_row = doubt / math.sqrt(design.rows.total_weight)
-    return mix, Dependence(inputs, targets, relation, per_row, involves_intercept)
+    return (
+        mix,
+        Dependence(inputs, targets, relation, per_row, involves_intercept),
+        bool((misfit[dependent] <= doubt).all()),
+    )
 
 
-def _with_intercept(R: ndarray, lead: int, B: ndarray) -> Whitener:
+def _with_intercept(R: ndarray, lead: int, B: ndarray, is_rough: bool) -> Whitener:
     """Extend a whitener of the centred columns to the column of ones."""
     if lead:
         top = np.append(1, -R[0, 1:] @ B) / R[0, 0]
         B = np.vstack([top, np.pad(B, ((0, 0), (1, 0)))])
     whitener = Whitener(B, factor.norms(R), 0.0)
-    return whitener._replace(error=min(16 * EPS * whitener.condition, 1.0))
+    error = 4 * EPS * whitener.condition**2 if is_rough else 16 * EPS * whitener.condition
+    return whitener._replace(error=min(error, 1.0))

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from scipy.linalg import solve_triangular
 
 from jaxreg.core.factor import norms
+from jaxreg.core.namespace import invert_upper
 from jaxreg.core.twofloat import Sliced, TwoFloat
 from jaxreg.data.arrays import EPS
 from jaxreg.data.rows import Block
@@ -102,7 +102,7 @@ def polish(design: Design, whitener: Whitener) -> Whitener:
         return white.T @ white
 
     lower = np.linalg.cholesky(design.rows.reduce(products, np.add))
-    polished = solve_triangular(lower, B.T, lower=True, check_finite=False).T
+    polished = B @ invert_upper(lower.T)
     return whitener._replace(matrix=polished, error=min(4 * EPS * whitener.condition, 1.0))
 
 

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from scipy.linalg import lapack, solve_triangular
 
 from jaxreg.core.factor import norms
 from jaxreg.core.scaling import Scaling
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.summary import Summary, read_whole, sum_squares, summarise, triangulate
+from jaxreg.solvers.summary import read_whole, sum_squares, summarise, triangulate
 
 
 class Frame(NamedTuple):
@@ -123,28 +122,10 @@ def stand_in(design: Design, ridge: ndarray, exact: bool) -> StandIn:
         R = triangulate(design, design.width)
         R = np.vstack([R[:p], norms(R[p:])])  # the cost adds up the targets one by one
     else:
-        R = _root(summarise(design))
+        R = summarise(design).root()
 
     # A few sizes, padded with rows of zeros, so that a new row count compiles nothing.
     m = min(p + 1, max(4, 1 << (len(R) - 1).bit_length()))
     Z = np.zeros((m, design.width))
     np.multiply(R, math.sqrt(m / design.rows.total_weight), out=Z[: len(R)])
     return StandIn(Z, design, ridge, exact)
-
-
-def _root(summary: Summary) -> ndarray:
-    """Rows with these cross-products, by a Cholesky factor that pivots past dependent columns."""
-    gram, cross, squares = summary
-    p = len(gram)
-    scale = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
-    upper, pivots, rank, _ = lapack.dpstrf(gram / scale / scale[:, None])
-    upper, order = np.triu(upper[:rank]), pivots - 1
-    R = np.zeros((rank + 1, p + len(squares)))
-    R[:rank, order] = upper * scale[order]
-    if rank:
-        scaled_cross = (cross / scale[:, None])[order[:rank]]
-        R[:rank, p:] = solve_triangular(
-            upper[:, :rank], scaled_cross, trans="T", check_finite=False
-        )
-    R[rank, p:] = np.sqrt(np.maximum(squares - sum_squares(R[:, p:]), 0))
-    return R

@@ -6,6 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core import factor
+from jaxreg.core.namespace import solve_upper
 from jaxreg.core.scaling import Method, Scaling, from_statistics
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
@@ -22,6 +23,27 @@ class Summary(NamedTuple):
 
     def merge(self, other: "Summary") -> "Summary":
         return Summary(*map(np.add, self, other))
+
+    def root(self, tolerance: float = -1) -> ndarray:
+        """Rows with these cross-products, by a Cholesky factor that pivots past dependent columns.
+
+        It stops where the columns left have less than `tolerance` of their squared length
+        to add; by default, no more than rounding.
+        """
+        from scipy.linalg import lapack  # slow to import, and most fits never need it
+
+        gram, cross, squares = self
+        p = len(gram)
+        scale = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+        upper, pivots, rank, _ = lapack.dpstrf(gram / scale / scale[:, None], tolerance)
+        upper, order = np.triu(upper[:rank]), pivots - 1
+        R = np.zeros((rank + 1, p + len(squares)))
+        R[:rank, order] = upper * scale[order]
+        # Read backwards, the lower triangular system is an upper triangular one.
+        right = (cross / scale[:, None])[order[:rank]]
+        R[:rank, p:] = solve_upper(upper[:, :rank].T[::-1, ::-1], right[::-1])[::-1]
+        R[rank, p:] = np.sqrt(np.maximum(squares - sum_squares(R[:, p:]), 0))
+        return R
 
 
 def summarise(design: Design) -> Summary:

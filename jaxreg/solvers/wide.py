@@ -1,13 +1,14 @@
 """More columns than rows: solve in row space, with an n×n matrix in place of a d×d one."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy import ndarray
-from scipy.linalg import cho_solve, lapack
 
 from jaxreg.core.twofloat import Sliced, TwoFloat
 from jaxreg.data.arrays import EPS
+from jaxreg.solvers.cholesky import inverse_factor
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate
 from jaxreg.solvers.summary import sum_squares
@@ -29,14 +30,22 @@ def solve_wide(
     kernel = X @ X.T
     # Centred rows leave the kernel singular along the ones, where Σα = 0 lets us lift it.
     lift = kernel.trace() / n
-    kernel += lift * ones @ ones.T
+    kernel += lift * ones * ones.T if lead else 0
     lengths = np.sqrt(sum_squares(Z[:, :p]))
     varies = lengths[lead:] > 0
     floor = (design.noise(lengths)[lead:] / unit * varies).max() ** 2 * n  # the rank rule
-    upper, condition = _factor(kernel, lam, floor)
-    if upper is None:
+    kernel.flat[:: n + 1] += lam
+    B = inverse_factor(kernel)
+    if B is None:
         return None
-    rank = n - lead if not lam or _factor(kernel, 0.0, floor)[0] is not None else None
+
+    def solve(right: ndarray) -> ndarray:
+        return B @ (B.T @ right)
+
+    smallest = 1 / _largest_eigenvalue(solve, n)
+    condition = max(_largest_eigenvalue(kernel.dot, n) / smallest, 1)
+    if not (smallest > floor and condition < _LARGEST_CONDITION):
+        return None
 
     sizes = lengths[lead:] / unit
     disparity = sizes.max() / sizes.min(where=varies, initial=np.inf)
@@ -47,13 +56,13 @@ def solve_wide(
         exact, bits = design.exact(block), math.log2(condition)
     A, y = Sliced(exact[:, :p], bits), exact[:, p:]
     softness = lam / (np.ones((n, 1)) if block.weights is None else block.weights[:, None])
-    towards_ones = root * cho_solve((upper, False), root[:, :lead], check_finite=False)
+    towards_ones = root * solve(root[:, :lead])
 
     alpha, residual = TwoFloat.of(np.zeros(y.hi.shape)), y.hi
     theta = TwoFloat.of(np.zeros((p, y.hi.shape[1])))
     level, imbalance = theta[:lead], theta.hi[:lead]
-    for _ in range(max(2, math.ceil(math.log(EPS) / math.log(8 * EPS * condition)))):
-        step = root * cho_solve((upper, False), root * residual, check_finite=False)
+    for _ in range(max(2, math.ceil(math.log(EPS) / math.log(64 * EPS * condition)))):
+        step = root * solve(root * residual)
         rise = (step.sum(axis=0) + imbalance) / towards_ones.sum(axis=0)[:, None]
         alpha = alpha + (step - towards_ones @ rise)
         level = level + (rise - lift * imbalance / design.rows.total_weight)
@@ -62,16 +71,13 @@ def solve_wide(
         theta[:lead], theta[lead:] = level, theta[lead:] * unit[:, None] ** -2
         residual = (y - A.times(theta) - alpha * softness).hi
     rss = sum_squares(root * alpha.hi * softness)
-    return Estimate(*design.coefficients(theta), rank, rss, tss)
+    return Estimate(*design.coefficients(theta), None if lam else n - lead, rss, tss)
 
 
-def _factor(kernel: ndarray, lam: float, floor: float) -> tuple[ndarray | None, float]:
-    """The Cholesky factor of kernel + λI, if its eigenvalues clear `floor`, and its condition."""
-    matrix = kernel.copy()
-    matrix.flat[:: len(matrix) + 1] += lam
-    size = lapack.dlange("1", matrix.T)
-    upper, failed = lapack.dpotrf(matrix.T, overwrite_a=True)
-    smallest = 0.0 if failed else lapack.dpocon(upper, size)[0] * size
-    if smallest <= max(floor, size / _LARGEST_CONDITION):
-        return None, math.inf
-    return upper, size / smallest
+def _largest_eigenvalue(times: Callable[[ndarray], ndarray], n: int) -> float:
+    """An estimate from below, by a few steps of the power method."""
+    vector = np.cos(np.arange(n) ** 2.0)
+    for _ in range(4):
+        vector = times(vector / np.linalg.norm(vector))
+        vector /= (size := np.abs(vector).max())
+    return float(size * np.linalg.norm(vector))
