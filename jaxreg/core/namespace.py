@@ -12,7 +12,7 @@ Matrix = Any  # a NumPy or a JAX array
 
 def namespace(array: Matrix) -> Any:
     """The `numpy` that goes with this array."""
-    return jnp if isinstance(array, jax.Array) else np
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
 def pivoted_qr(A: Matrix) -> tuple[Matrix, Matrix]:

@@ -17,6 +17,7 @@ from jaxreg.solvers.summary import sum_squares
 
 _LEVERAGE_POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0}
 KINDS = ("classical", *_LEVERAGE_POWERS, "cluster")
+_SPELLINGS = {kind.lower(): kind for kind in KINDS} | {"clustered": "cluster"}
 
 
 class Request(NamedTuple):
@@ -28,8 +29,7 @@ class Request(NamedTuple):
 
 
 def check_request(cov: Any, clusters: Any, rows: Rows) -> Request:
-    spellings = {kind.lower(): kind for kind in KINDS} | {"clustered": "cluster"}
-    kind = spellings.get(cov.lower()) if isinstance(cov, str) else None
+    kind = _SPELLINGS.get(cov.lower()) if isinstance(cov, str) else None
     if kind is None:
         raise InputError(f"cov must be one of {KINDS}, not {cov!r}")
     if clusters is None:

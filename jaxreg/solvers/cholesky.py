@@ -1,5 +1,7 @@
 """The route for well-conditioned columns: a Cholesky factor of the cross-products."""
 
+import math
+
 import numpy as np
 from numpy import ndarray
 
@@ -8,9 +10,11 @@ from jaxreg.data.arrays import EPS
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Dependence
 from jaxreg.solvers.refine import Whitener
-from jaxreg.solvers.summary import Summary
+from jaxreg.solvers.summary import Summary, residual_squares
 
 LARGEST_ERROR = 1e-5  # beyond this, a QR pass is cheaper than the extra refinement
+STATISTICS_ERROR = 1e-10  # allowed in the variances and in the residual sum of squares
+
 _TOLERANCE = 2e-13  # on estimated errors, which the true ones exceed by a few times at most
 
 
@@ -18,14 +22,14 @@ def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> Whitene
     """The inverse Cholesky factor, unless it is too inaccurate or a direction may be null."""
     squares = gram.diagonal()
     constant = squares == 0
-    scale = 1 / np.sqrt(np.where(constant, 1, squares + ridge))
+    scale = (squares + ridge + constant) ** -0.5
     scaled = gram * scale
     scaled *= scale[:, None]
     scaled.flat[:: len(gram) + 1] = 1  # what adding the ridge comes to, in these units
     inverse = inverse_factor(scaled)
     if inverse is None:
         return None
-    error = 4 * EPS * float(np.einsum("ij,ij->", inverse, inverse))
+    error = 4 * EPS * _sum_of_squares(inverse)
     if not error < LARGEST_ERROR:
         return None
     inverse *= scale[:, None]
@@ -48,27 +52,39 @@ def inverse_factor(matrix: ndarray) -> ndarray | None:
         return None
 
 
-def is_accurate(
-    design: Design,
-    summary: Summary,
-    whitener: Whitener,
-    theta: ndarray,
-    size: ndarray,
-    rss: ndarray,
-) -> bool:
-    """Whether θ, of scaled length `size`, survives an error of eps in each cross-product."""
-    B, weight = whitener.matrix, design.rows.total_weight
-    rounding = EPS * (size + np.sqrt(summary.squares))
-    scaled = whitener.norms[:, None] * B
-    slopes = np.sqrt(np.abs(size**2 - design.lead * weight * theta[0] ** 2))
-    if (rounding * np.linalg.norm(scaled @ scaled.T) > _TOLERANCE * slopes).any():
-        return False
-    if not design.lead:
-        return True
+def rss_if_accurate(
+    design: Design, summary: Summary, whitener: Whitener, theta: ndarray, ridge: ndarray
+) -> ndarray | None:
+    """The residual sum of squares, or None if θ or that sum needs extended precision.
 
-    # b = ȳ − x̄·w may be the small difference of large terms.
-    mean = design.shift[: design.inputs] + summary.gram[0] / weight
-    mean[0] = 0
-    b_error = rounding * np.linalg.norm(scaled @ (mean @ B))
-    b_size = np.maximum(np.abs(design.coefficients(theta)[1]), np.sqrt(np.abs(rss) / weight))
-    return bool((b_error <= _TOLERANCE / 4 * b_size).all())
+    The estimates suppose that each cross-product is off by about eps times its columns' norms.
+    """
+    B, weight, lead = whitener.matrix, design.rows.total_weight, design.lead
+    scaled = whitener.norms[:, None] * B
+    slope_gain, b_gain = math.sqrt(_sum_of_squares(scaled @ scaled.T)), 0.0
+    if lead:  # b = ȳ − x̄·w may be the small difference of large terms
+        mean = design.shift[: design.inputs] + summary.gram[0] / weight
+        mean[0] = 0
+        b_gain = math.sqrt(_sum_of_squares(scaled @ (mean @ B)))
+
+    rss = summary.squares - np.vecdot(theta.T, summary.cross.T + ridge * theta.T)
+    sizes = summary.gram.diagonal()[lead:] @ theta[lead:] ** 2
+    targets = sizes, summary.squares, rss, design.coefficients(theta)[1]
+    is_resolved = True
+    for size, square, left, b in zip(*map(ndarray.tolist, targets), strict=True):
+        rounding = EPS * (math.sqrt(size) + math.sqrt(square))
+        # Near a perfect fit, the sum is the small difference of two large ones.
+        rss_rounding = 2 * EPS * (size + square)
+        if (
+            rounding * slope_gain > _TOLERANCE * math.sqrt(size)
+            or rounding * b_gain > _TOLERANCE / 4 * max(abs(b), math.sqrt(abs(left) / weight))
+            or rss_rounding > 1e-4 * left
+        ):
+            return None
+        is_resolved &= rss_rounding <= STATISTICS_ERROR * left
+    return rss if is_resolved else residual_squares(design, theta)
+
+
+def _sum_of_squares(array: ndarray) -> float:
+    flat = array.ravel("K")
+    return float(flat @ flat)

@@ -148,7 +148,9 @@ def _start(design: Design, init: Params | None) -> tuple[ndarray, ndarray]:
     return w.reshape(d, k), np.broadcast_to(b.ravel() * design.lead, k)
 
 
-def _has_converged(rows: StandIn, w: ndarray, b: ndarray, curve: ndarray, is_monotone: bool) -> bool:
+def _has_converged(
+    rows: StandIn, w: ndarray, b: ndarray, curve: ndarray, is_monotone: bool
+) -> bool:
     # The curve usually settles the question, and the full test costs as much as a tiny run.
     y = rows.Z[:, rows.design.inputs :]
     variance, last = np.vecdot(y.T, y.T).min() / len(y), curve[-1]

@@ -14,8 +14,6 @@ from jaxreg.errors import InputError
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
 LARGEST_EXPANSION = 250_000_000  # cells that a feature map may make a fit hold: 2 GB
 
-_SAMPLE_ROWS = 128
-
 
 class Design:
     """Rows moved close to their mean, so that a large offset costs no digits.
@@ -46,7 +44,7 @@ class Design:
             )
         self.shift = np.zeros(self.width)
         if intercept:
-            self._centre_on(rows.sample(_SAMPLE_ROWS))
+            self.shift[1:] = self._sample_mean(rows.sample(min(32 + terms, 256)))
 
     def unweighted(self, block: Block) -> ndarray:
         """The block's rows of Z."""
@@ -91,7 +89,8 @@ class Design:
         """w (d, k) and b (k,) for the unshifted data."""
         x_shift, y_shift = self.shift[: self.inputs], self.shift[self.inputs :]
         if isinstance(theta, ndarray):
-            return theta[self.lead :], theta[: self.lead].sum(axis=0) + y_shift - x_shift @ theta
+            b = y_shift - x_shift @ theta
+            return theta[self.lead :], b + theta[0] if self.lead else b
         moved = theta * -x_shift[:, None]
         terms = np.vstack(
             [moved.hi, moved.lo, theta.hi[: self.lead], theta.lo[: self.lead], y_shift]
@@ -102,8 +101,9 @@ class Design:
         """The rank rule's noise in each input column, given its weighted norm in Z."""
         terms, root_weight = self.rows.terms, math.sqrt(self.rows.total_weight)
         rounding = terms.rounding * np.hypot(norms, self.shift[: self.inputs] * root_weight)
+        if terms.features is not None:
+            rounding[self.lead :] += terms.blur * root_weight
         rounding[: self.lead] = 0
-        rounding[self.lead :] += terms.blur * root_weight
         return factor.column_noise(rounding, norms, min(self.inputs, self.rows.n_obs))
 
     def check_values(self, squares: ndarray) -> None:
@@ -135,10 +135,17 @@ class Design:
         np.subtract(block.y, shift[p:], out=Z[:, p:])
         return Z
 
-    def _centre_on(self, sample: Block) -> None:
+    def _sample_mean(self, sample: Block) -> ndarray:
         with np.errstate(invalid="ignore", over="ignore"):
-            Z = self.unweighted(sample)
-            weights = np.ones(len(Z)) if sample.weights is None else sample.weights
+            y = (
+                sample.y
+                if sample.offset is None
+                else np.subtract(sample.y, sample.offset, dtype=float)
+            )
+            X = self.rows.terms.expand(sample.X, sample.numbers)
+            rows, weights = np.concatenate([X, y], axis=1, dtype=np.float64), sample.weights
             # Taken about one row, the mean of a constant column is exactly that constant.
-            origin = Z[weights.argmax()]
-            self.shift[1:] = (origin + weights @ (Z - origin) / weights.sum())[1:]
+            origin = rows[0 if weights is None else weights.argmax()]
+            if weights is None:
+                return origin + np.add.reduce(rows - origin) / len(rows)
+            return origin + weights @ (rows - origin) / weights.sum()
