@@ -1,0 +1,28 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import jaxreg
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+@pytest.mark.parametrize("name", sorted(name for name in PAGES if "```python" in PAGES[name]))
+def test_the_examples_of_a_page_run(name, capsys):
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)), {})
+    assert capsys.readouterr().out
+
+
+def test_every_public_name_is_documented():
+    text = "".join(PAGES.values())
+    assert [name for name in jaxreg.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
+
+
+def test_the_demo(capsys):
+    runpy.run_path(str(ROOT / "examples/diabetes.py"))
+    assert "The two fits agree" in capsys.readouterr().out
