@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -137,7 +138,14 @@ def float32_sum(rng, n):
     return np.column_stack([a, b, a + b]), a - b
 
 
-@pytest.mark.parametrize("make", [timestamps, temperatures, float32_sum])
+def float32_sum_in_a_mixed_table(rng, n):
+    X, signal = float32_sum(rng, n)
+    return pd.DataFrame(X).astype({0: float}), signal
+
+
+@pytest.mark.parametrize(
+    "make", [timestamps, temperatures, float32_sum, float32_sum_in_a_mixed_table]
+)
 @pytest.mark.parametrize("n", [5, 300, 300_000])
 def test_dependence_up_to_rounding_costs_one_rank(rng, make, n):
     X, signal = make(rng, n)

@@ -57,6 +57,7 @@ def test_json_stays_valid_and_notes_go_to_standard_error(run):
         CLEAN.replace("1000.5", '"1,000.5"'),
         CLEAN.replace("\n", "\r\n", 2),
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\r\r\n"),
         CLEAN.replace("\n", "\n\n,,\n  \n"),
         CLEAN.replace("y", "Y"),
         "\ufeff" + CLEAN,
@@ -74,7 +75,10 @@ def test_files_as_people_save_them(run, text):
         (CLEAN.replace("b", "a"), "2 columns are named 'a'"),
         (CLEAN.replace("0.25", "few"), "column 'a' holds 'few' in data row 4"),
         (CLEAN.replace("0.25", "inf"), "column 'a' holds 'inf'"),
-        ("a;y\n1,500;2\n3,100;4\n", "column 'a' holds '1,500'"),
+        ("a;y\n1,500;2\n3,100;4\n", "'1,500' may hold a decimal mark"),
+        ("a;y\n1;1.200\n2;950\n", "'1.200' may hold a decimal mark"),
+        (CLEAN.replace("0.25", "1_2"), "column 'a' holds '1_2'"),
+        ("a,y\n1,2\n2,4\n3,7\nTotal,13\n", "holds 'Total'"),
         (CLEAN.replace("4,3,16", "4,16"), "'4,16' does not have 3 cells"),
         (CLEAN.replace("4,3,16", "4,3,16,,1"), "does not have 3 cells"),
         (CLEAN.replace("9", '"9'), "opens a quote"),
@@ -99,6 +103,18 @@ def test_a_missing_file():
 def test_exclude(run):
     result = run("name,x,y\nann,1,3\nbo,2,5\ncy,4,9\n", "--exclude", "name", "--json")
     assert json.loads(result.stdout)["coef"] == {"x": 2}
+
+
+@pytest.mark.parametrize(("mark", "slope"), [(",", 1200), (".", 1.2)])
+def test_the_decimal_mark_can_be_stated(run, mark, slope):
+    result = run("x;y\n0;0\n1;1.200\n2;2.400\n", "--decimal", mark, "--json")
+    assert_allclose(json.loads(result.stdout)["coef"]["x"], slope)
+
+
+def test_a_total_is_told_from_a_firm_of_that_name(run):
+    rows = "x,firm,y\n1,a,2\n2,b,4\n3,c,7\n"
+    assert "sums up others" in run(rows + "6,Total:,13\n", "--exclude", "firm").stderr
+    assert run(rows + "4,Total,8\n", "--exclude", "firm").exit_code == 0
 
 
 def test_names_stay_text(run):

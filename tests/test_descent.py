@@ -30,6 +30,28 @@ def test_an_unfinished_run_is_an_error(houses, rng):
         jaxreg.fit(X, X @ [1, -3], solver=GradientDescent())
 
 
+def test_a_direction_too_flat_to_follow_is_not_convergence(rng):
+    x, u = rng.standard_normal((2, 40))
+    X, y = np.column_stack([x, x + 1e-9 * u]), x + u
+    with pytest.raises(ConvergenceError, match="stalled"):
+        jaxreg.fit(X, y, solver=GradientDescent())
+    assert not jaxreg.fit(X, y, solver=GradientDescent(0.3, steps=1000)).converged
+
+
+def test_overshoot_is_told_from_divergence(rng):
+    X, y = problem(rng)
+    assert not jaxreg.fit(
+        X * 1e4, y, solver=GradientDescent(optimizer=optax.adam(1.0), steps=5)
+    ).converged
+    near = jaxreg.fit(X, y + 1e6).params
+    for solver in (
+        GradientDescent(optimizer=optax.sgd(5.0), steps=30),
+        GradientDescent(3.0, steps=5, init=Params(near.w + 0.01, near.b)),
+    ):
+        with pytest.raises(ConvergenceError, match="diverged"):
+            jaxreg.fit(X, y + 1e6, solver=solver)
+
+
 def test_the_default_fits_the_three_houses(houses):
     fit = jaxreg.fit(*houses, solver=GradientDescent())
     assert_allclose(fit.predict(houses[0]), houses[1], rtol=1e-9)

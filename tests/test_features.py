@@ -44,6 +44,19 @@ def test_float32_inputs_keep_a_polynomial_its_rank(rng):
     assert jaxreg.fit(x, np.sin(6 * x), features=Polynomial(12)).rank == 12
 
 
+@pytest.mark.parametrize(
+    ("start", "count", "degree"), [(1990, 31, 6), (1.7e9, 1000, 2), (1e13, 99, 2)]
+)
+def test_powers_far_from_zero_fit_and_predict_as_those_near_it(rng, start, count, degree):
+    x = np.arange(float(count))
+    y = (x / count) ** 2 + 1e-4 * rng.standard_normal(count)
+    near, far = (jaxreg.fit(each, y, features=Polynomial(degree)) for each in (x, x + start))
+    assert far.rank == degree
+    assert_allclose(far.coef[-1], near.coef[-1], rtol=1e-9)
+    assert_allclose(far.predict(x + start), near.predict(x), atol=1e-9)
+    assert_allclose(far.interval(x + start), near.interval(x), atol=1e-6)
+
+
 def test_fourier_recovers_waves_at_large_timestamps(rng):
     seconds = rng.integers(0, 86400, 200)
     angle = 2 * np.pi * seconds / 86400

@@ -86,6 +86,10 @@ def test_a_dataframe_is_matched_by_name(rng):
     assert_allclose(fit.predict(frame[["c", "a", "b"]]), fit.predict(X), rtol=1e-13)
     with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
         fit.predict(frame[["a", "c"]])
+    targets = pd.DataFrame({"u": y, "v": -y})
+    both = jaxreg.fit(frame["a"], targets)
+    assert both.names == ["a"]
+    assert both.score(frame, targets[["v", "u"]]) == both.score(frame, targets)
 
 
 @pytest.mark.parametrize("solver", [None, GradientDescent()])

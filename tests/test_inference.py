@@ -197,6 +197,24 @@ def test_gradient_descent_has_statistics_only_once_converged(rng):
             ask()
 
 
+def test_gradient_descent_on_dependent_columns(rng):
+    X, y = problem(rng)
+    X[:, 0] = 5
+    exact, descent = (
+        jaxreg.fit(X, y, cov="HC1", solver=each).summary() for each in (None, GradientDescent(0.02))
+    )
+    assert descent.identified.tolist() == [False, False, True, True, True]
+    assert_allclose(descent.t_value[2:], exact.t_value[2:], rtol=1e-7)
+    assert_allclose(descent.f_statistic, exact.f_statistic, rtol=1e-7)
+
+
+@pytest.mark.parametrize("unit", [1e-90, 1e90])
+def test_extreme_units_keep_their_standard_errors(rng, unit):
+    X, y = problem(rng)
+    extreme = jaxreg.fit(X * unit, y / unit).summary()
+    assert_allclose(extreme.t_value, jaxreg.fit(X, y).summary().t_value, rtol=1e-11)
+
+
 @pytest.mark.parametrize("cov", ["classical", "HC2", "cluster"])
 def test_several_targets_and_an_offset(rng, cov):
     X, y = problem(rng, k=2)

@@ -3,6 +3,7 @@ import re
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
@@ -80,6 +81,46 @@ def test_derivatives_match_finite_differences(rng, x64, n, d, lam, order):
 
     arguments = X, y, rng.uniform(0.5, 2, n), rng.random(n), lam or 0.0
     check_grads(solution, arguments, order, modes=["rev"], eps=1e-6)
+
+
+@pytest.mark.parametrize(("double", "faint"), [(False, 1e-7), (True, 1e-16)])
+@pytest.mark.parametrize("n", [6, 30])
+def test_derivatives_under_a_faint_ridge_on_dependent_columns(rng, double, faint, n):
+    X, y = problem(rng, n, 9)
+    X[:, 1] = X[:, 0]
+    change = rng.standard_normal(X.shape)
+    change[:, 1] = change[:, 0]
+
+    def first(t, lam):
+        return jaxreg.solve(X + t * change, y + t, penalty=L2(lam)).params.w[0]
+
+    def right(t, lam):
+        return exact_fit(X + t * change, y + t, lam=faint + lam)[0][0]
+
+    with jax.enable_x64(double):
+        by_x, by_lam = jax.grad(first, (0, 1))(0.0, faint)
+    assert_allclose(by_lam, (right(0, 1e-8) - right(0, 0)) / 1e-8, rtol=1e-3)
+    if n < 9:  # with a residual, parting the copies by a rounding error already moves w
+        assert_allclose(by_x, (right(1e-6, 0) - right(-1e-6, 0)) / 2e-6, rtol=1e-3)
+
+
+def test_parting_two_copies_under_a_faint_ridge(rng, x64):
+    X, y = problem(rng)
+    X[:, 1], change = X[:, 0], rng.standard_normal(X.shape)
+
+    def first(t):
+        return jaxreg.solve(X + t * change, y, penalty=L2(1e-7)).params.w[0]
+
+    low, high = (exact_fit(X + t * change, y, lam=1e-7)[0][0] for t in (-1e-8, 1e-8))
+    assert_allclose(jax.grad(first)(0.0), (high - low) / 2e-8, rtol=1e-5)
+    assert np.isnan(jax.grad(jax.grad(first))(0.0))
+
+
+def test_large_integers_and_dataframes():
+    milliseconds = (1_700_000_000 + 86400 * np.arange(100)) * 1000
+    days = pd.Series(np.arange(100))
+    assert_allclose(jaxreg.solve(milliseconds, days).params.w, 1 / 86.4e6, rtol=1e-4)
+    assert_allclose(jaxreg.predict(jaxreg.Params(1.0, 0.0), milliseconds), milliseconds, rtol=1e-7)
 
 
 def test_derivatives_at_a_weight_and_a_lambda_of_zero(rng, x64):

@@ -27,13 +27,19 @@ def fit(
         list[str] | None,
         typer.Option(help="A column to leave out. May be repeated.", metavar="COLUMN"),
     ] = None,
+    decimal: Annotated[
+        str | None,
+        typer.Option(
+            help="The decimal mark, . or , for a file that leaves it open.", metavar="MARK"
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only a JSON object.")] = False,
 ) -> None:
     """Fit the target on the other columns by least squares."""
     from jaxreg.data.files import read_table
 
     try:
-        table = read_table(data, target, exclude or ())
+        table = read_table(data, target, exclude or (), decimal)
         model = jaxreg.fit(table.X, table.y)
         r_squared = model.score(table.X, table.y)
     except (InputError, ConvergenceError) as error:

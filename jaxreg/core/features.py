@@ -106,8 +106,14 @@ class Polynomial(FeatureMap):
         return (hi.T - terms) + lo.T
 
     def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
-        # However one input was rounded, its powers are those of the stored values.
-        return (float(np.finfo(X.dtype).eps) if X.shape[1] == 1 else eps), 0.0
+        if not X.size:
+            return eps, 0.0
+        size, spread, double = np.abs(X).max(), np.ptp(X), float(np.finfo(X.dtype).eps)
+        if X.shape[1] != 1 or spread < 1e3 * eps * size:
+            return eps, 0.0
+        # However one input was rounded, its powers are those of the stored values. Far from
+        # zero, as years are, the powers differ only in digits that take two floats to hold.
+        return (16 * double**2 if size > 8 * spread else double), 0.0
 
     def _by_degree(self, columns: Any, inputs: int) -> Iterator[Any]:
         """The terms of each degree as rows: those one degree lower, each times an input."""

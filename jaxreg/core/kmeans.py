@@ -1,6 +1,5 @@
 """Seeded k-means."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreg.core.model import as_floats, matmul
+from jaxreg.core.compiled import compiled
+from jaxreg.core.model import as_floats, as_key, matmul
 from jaxreg.core.namespace import Matrix, namespace
 from jaxreg.errors import InputError, require_count
 
@@ -21,7 +21,7 @@ class Clusters(NamedTuple):
     inertia: Array  # the weighted sum of squared distances to those centres
 
 
-@partial(jax.jit, static_argnames="k")
+@compiled("k")
 def kmeans(
     X: ArrayLike, k: int, seed: Any = 0, *, weights: ArrayLike | None = None, steps: Any = 300
 ) -> Clusters:
@@ -38,8 +38,6 @@ def kmeans(
     share = jnp.ones_like(rows[:, 0]) if share is None else share
     if share.shape != rows.shape[:1]:
         raise InputError(f"weights has shape {share.shape}, but X has {len(rows)} rows")
-    is_number = jnp.ndim(seed) == 0 and jnp.issubdtype(jnp.asarray(seed).dtype, jnp.integer)
-    key = jax.random.key(seed) if is_number else seed
 
     origin = (matmul(share, rows) / share.sum())[None]
     rows = rows - origin
@@ -55,7 +53,7 @@ def kmeans(
         relabelled = nearest(centres)
         return centres, relabelled, ((relabelled != labels) & (share > 0)).any(), step + 1
 
-    start = _seed_centres(rows, share, k, key)
+    start = _seed_centres(rows, share, k, as_key(seed))
     centres, labels, _, _ = jax.lax.while_loop(
         lambda state: state[2] & (state[3] < steps), move, (start, nearest(start), True, 0)
     )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreg.core.compiled import compiled
 from jaxreg.errors import InputError
 
 
@@ -21,7 +22,7 @@ class Params(NamedTuple):
     b: Any
 
 
-@jax.jit
+@compiled()
 def predict(params: Params, X: ArrayLike) -> Array:
     """ŷ = Xw + b, with one entry or row for each row of X.
 
@@ -31,7 +32,7 @@ def predict(params: Params, X: ArrayLike) -> Array:
     rows = row_shape(w, X)
     if b is not None and b.shape not in ((), w.shape[1:]):
         raise InputError(f"b has shape {b.shape}, which does not suit w of shape {w.shape}")
-    product = X.reshape(rows) * w if w.ndim == 0 else matmul(X, w)
+    product = X.reshape(rows) * w if w.ndim == 0 else matmul(X.reshape(*rows, len(w)), w)
     return product if b is None else product + jnp.broadcast_to(b, product.shape)
 
 
@@ -50,6 +51,8 @@ def row_shape(w: Array, X: Array) -> tuple[int, ...]:
         return X.shape[:1]
     if w.ndim in (1, 2) and X.ndim in (1, 2) and X.shape[-1] == len(w):
         return X.shape[:-1]
+    if w.ndim in (1, 2) and len(w) == X.ndim == 1:  # one feature, as `fit` gives it
+        return X.shape
     raise InputError(
         f"X has shape {X.shape}, which does not suit w of shape {w.shape}: "
         "X needs a column for each coefficient, and a 1-D X of many rows needs a scalar w"
@@ -63,3 +66,11 @@ def as_floats(*values: Any) -> list[Any]:
         dtype = jnp.result_type(float, *(array for array in arrays if array is not None))
         dtype = jnp.promote_types(dtype, jnp.float32)
     return [None if array is None else jnp.asarray(array, dtype) for array in arrays]
+
+
+def as_key(seed: Any) -> Array:
+    """A JAX key, from a whole number or from a key."""
+    seed = jnp.asarray(seed)
+    return (
+        jax.random.key(seed) if seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer) else seed
+    )

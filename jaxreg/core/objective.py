@@ -8,13 +8,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreg.core.blocked import sum_over_rows
+from jaxreg.core.compiled import compiled
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.model import Params, as_floats, matmul, predict, row_shape
 from jaxreg.core.penalties import Penalty
 from jaxreg.errors import InputError
 
 
-@jax.jit
+@compiled()
 def cost(
     params: Params,
     X: ArrayLike,
@@ -33,7 +34,7 @@ def cost(
     return Objective(batch, loss, penalty).value(params)
 
 
-@jax.jit
+@compiled()
 def gradient(
     params: Params,
     X: ArrayLike,

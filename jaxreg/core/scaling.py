@@ -1,12 +1,11 @@
 """Putting columns on one scale."""
 
-from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxreg.core.compiled import compiled, for_jax
 from jaxreg.core.model import Params, as_floats
 from jaxreg.core.namespace import Matrix, namespace
 from jaxreg.errors import InputError
@@ -22,7 +21,10 @@ class Scaling(NamedTuple):
 
     def apply(self, X: Matrix) -> Matrix:
         xp = namespace(self.unit)
-        X = xp.asarray(X)
+        X = xp.asarray(for_jax(X))
+        width = self.unit.size
+        if X.shape[-1:] != (width,) and (X.ndim > 1 or width > 1):
+            raise InputError(f"X has shape {X.shape}, but the scaling is for {width} column(s)")
         return (X - xp.broadcast_to(self.centre, X.shape)) / xp.broadcast_to(self.unit, X.shape)
 
     def to_user_units(self, params: Params) -> Params:
@@ -35,7 +37,7 @@ class Scaling(NamedTuple):
         return Params(w, -level if params.b is None else params.b - level)
 
 
-@partial(jax.jit, static_argnames=("method", "centre"))
+@compiled("method", "centre")
 def learn_scaling(
     X: ArrayLike,
     method: Method = "zscore",
@@ -65,7 +67,7 @@ def learn_scaling(
 
 
 def from_statistics(
-    method: Method, centre: bool, mean: Matrix, variance: Matrix, low: Any, high: Any, eps: float
+    method: Method, centre: bool, mean: Matrix, variance: Matrix, low: Any, high: Any, eps: Any
 ) -> Scaling:
     """The scaling that goes with these statistics. "zscore" reads neither `low` nor `high`."""
     xp = namespace(mean)

@@ -44,8 +44,30 @@ def as_columns(name: str, values: Any) -> ndarray:
 
 
 def column_names(table: Any) -> tuple[str, ...] | None:
-    """A dataframe's column names, or None for an array."""
-    return tuple(map(str, table.columns)) if hasattr(table, "columns") else None
+    """A dataframe's column names, a series' name, or None for an array."""
+    if hasattr(table, "columns"):
+        return tuple(map(str, table.columns))
+    name = getattr(table, "name", None)
+    return (name,) if name and isinstance(name, str) else None
+
+
+def in_order(name: str, table: Any, columns: tuple[str, ...] | None) -> Any:
+    """The table with these columns in this order, if both it and they have names."""
+    given = column_names(table)
+    if not columns or not given or given == columns:
+        return table
+    if missing := [column for column in columns if column not in given]:
+        raise InputError(f"{name} lacks the columns {missing}")
+    labels = dict(zip(given, table.columns, strict=True))
+    return table[[labels[column] for column in columns]]
+
+
+def column_rounding(table: Any, array: ndarray) -> ndarray | float:
+    """The rounding of each column. A dataframe's may be coarser than its array shows."""
+    if not hasattr(table, "columns") or not hasattr(table, "dtypes"):
+        return rounding_of(array.dtype)
+    short = {"float32": 2.0**-23, "float[pyarrow]": 2.0**-23, "float16": 2.0**-10}
+    return np.array([short.get(str(dtype).lower(), EPS) for dtype in table.dtypes])
 
 
 def rounding_of(dtype: np.dtype) -> float:

@@ -15,8 +15,9 @@ from jaxreg.errors import InputError
 
 _MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', '?')"
 _SPARE_COLUMNS = 8  # read past the header, to notice a row that is too long
-_TOTALS = "('total', 'totals', 'subtotal', 'grand total')"
-_INDEX_NAME = re.compile(r"|Unnamed: \d+|row\.names")  # as pandas and R write them
+_TOTAL = r"(?i)\s*((grand |sub)?totals?|sum|all):?\s*"
+_BLANKS = " \t\r\n"
+_INDEX_NAME = re.compile(r"|Unnamed: [\d.]+|row\.names")  # as pandas and R write them
 
 
 class Table(NamedTuple):
@@ -29,8 +30,12 @@ class Table(NamedTuple):
     notes: list[str]
 
 
-def read_table(path: Path, target: str, exclude: Sequence[str] = ()) -> Table:
+def read_table(
+    path: Path, target: str, exclude: Sequence[str] = (), decimal: str | None = None
+) -> Table:
     """Read `target` and every other named column. Names from the file never enter the SQL."""
+    if decimal not in (None, ".", ","):
+        raise InputError(f"the decimal mark must be . or , and not {decimal!r}")
     if not path.is_file():
         raise InputError(f"{path} is not a file")
     try:
@@ -38,7 +43,9 @@ def read_table(path: Path, target: str, exclude: Sequence[str] = ()) -> Table:
         used, notes = _choose_columns(header, target, exclude)
         with duckdb.connect() as connection:
             connection.execute("SET enable_progress_bar = false")
-            values = _read_numbers(_cells(connection, path, header), header, used)
+            cells = _cells(connection, path, header)
+            values = _read_numbers(cells, header, used, decimal)
+            _refuse_totals(cells, header, values[:, -1])
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as a UTF-8 CSV file") from error
     except (duckdb.Error, OSError) as error:
@@ -91,15 +98,14 @@ def _cells(
         hive_partitioning=False,
     )
     sep = header.separator
-    row = f"concat_ws('{sep}', {', '.join(cells.columns)})"
-    is_short = f"c{width - 1} IS NULL AND trim({row}, '{sep} \t') <> ''"
+    row = f"trim(concat_ws('{sep}', {', '.join(cells.columns)}), chr(10))"
+    is_short = f"c{width - 1} IS NULL AND trim({row}, '{sep}{_BLANKS}') <> ''"
     is_long = f"trim(concat({', '.join(cells.columns[width:])})) <> ''"
     widths = f"[len(string_split(line, '{sep}')) FOR line IN string_split({row}, chr(10))[2:]]"
     swallowed = f"contains({row}, chr(10)) AND list_contains({widths}, {width})"
     problem = (
         f"CASE WHEN {is_short} OR {is_long} THEN 'does not have {width} cells' "
-        f"WHEN {width} > 1 AND {swallowed} THEN 'opens a quote that runs over other rows' "
-        f"WHEN lower(trim(c0)) IN {_TOTALS} THEN 'sums up others; remove it' END"
+        f"WHEN {width} > 1 AND {swallowed} THEN 'opens a quote that runs over other rows' END"
     )
     odd = cells.select(f"{row} AS text, {problem} AS problem").filter("problem IS NOT NULL")
     for text, found in odd.limit(1).fetchall():
@@ -107,12 +113,18 @@ def _cells(
     return cells
 
 
-def _read_numbers(cells: duckdb.DuckDBPyRelation, header: Header, used: list[int]) -> ndarray:
+def _read_numbers(
+    cells: duckdb.DuckDBPyRelation, header: Header, used: list[int], decimal: str | None
+) -> ndarray:
     """The columns as floats, with NaN for what is missing."""
-    texts = [f"trim(c{at})" for at in used]
+    texts = [f"trim(c{at}, '{_BLANKS}')" for at in used]
     values = _cast(cells, texts)
-    if np.isinf(values).any() and (marks := _number_marks(cells, texts)):
-        decimal, thousands = marks
+    is_plain = not np.isinf(values).any()
+    # Semicolons go with decimal commas, so there even a plain 1.200 needs a second look.
+    if decimal is None and (not is_plain or header.separator == ";"):
+        decimal = _decimal_mark(cells, texts)
+    if decimal == "," or not is_plain:
+        thousands = ("." if decimal == "," else ",") + " \u00a0\u202f"
         pattern = rf"[-+]?(\d{{1,3}}([{thousands}]\d{{3}})+|\d*)([{decimal}]\d*)?([eE][-+]?\d+)?"
         plain = [
             f"CASE WHEN regexp_full_match({text}, '{pattern}') "
@@ -137,7 +149,8 @@ def _cast(cells: duckdb.DuckDBPyRelation, texts: list[str]) -> ndarray:
     """Floats, with NaN for a missing value and infinity for anything else that is no number."""
     columns = cells.select(
         ", ".join(
-            f"coalesce(TRY_CAST({text} AS DOUBLE), CASE WHEN lower({text}) NOT IN {_MISSING} "
+            f"coalesce(TRY_CAST(replace({text}, '_', '!') AS DOUBLE), "
+            f"CASE WHEN lower({text}) NOT IN {_MISSING} "
             f"THEN 'inf' ELSE 'nan' END::DOUBLE) AS v{at}"
             for at, text in enumerate(texts)
         )
@@ -145,20 +158,34 @@ def _cast(cells: duckdb.DuckDBPyRelation, texts: list[str]) -> ndarray:
     return np.array(list(columns.values()), dtype=np.float64).T
 
 
-def _number_marks(cells: duckdb.DuckDBPyRelation, texts: list[str]) -> tuple[str, str] | None:
-    """The decimal mark and the thousands marks, if the file's own numbers settle them."""
-
-    def is_decimal(mark: str) -> str:  # some number has it where it cannot part thousands
-        number, grouped = rf"[-+]?[\d., ]*[{mark}]\d+", rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
-        return (
-            f"coalesce(bool_or(regexp_full_match(cell, '{number}') "
-            f"AND NOT regexp_full_match(cell, '{grouped}')), false)"
-        )
-
+def _decimal_mark(cells: duckdb.DuckDBPyRelation, texts: list[str]) -> str:
+    """The decimal mark that the file's own numbers show. A point, where that changes nothing."""
+    grouped = r"regexp_full_match(cell, '[-+]?[1-9]\d{{0,2}}([{0}]\d{{3}})+')"
+    proof = (
+        rf"bool_or(regexp_full_match(cell, '[-+]?[\d., ]*[{{0}}]\d+([eE].*)?') AND NOT {grouped})"
+    )
+    questions = (
+        f"{proof.format('.')}, {proof.format(',')}, min(cell) FILTER ({grouped.format('.,')})"
+    )
     every = cells.select(f"unnest([{', '.join(texts)}]) AS cell")
-    point, comma = every.aggregate(f"{is_decimal('.')}, {is_decimal(',')}").fetchall()[0]
-    spaces = " \u00a0\u202f"
-    return None if point == comma else (".", "," + spaces) if point else (",", "." + spaces)
+    point, comma, doubtful = every.aggregate(questions).fetchall()[0]
+    if doubtful and point == comma:
+        raise InputError(
+            f"{doubtful!r} may hold a decimal mark or a thousands mark; "
+            "say which with --decimal=. or --decimal=,"
+        )
+    return "," if comma and not point else "."
+
+
+def _refuse_totals(cells: duckdb.DuckDBPyRelation, header: Header, y: ndarray) -> None:
+    """Refuse a row labelled as a total, in the index or on a last row that adds the others up."""
+    y = y[~np.isnan(y)]
+    adds_up = len(y) > 2 and abs(y[:-1].sum() - y[-1]) <= 0.01 * abs(y[-1])
+    labels = cells.columns if adds_up else ["c0"] * bool(_INDEX_NAME.fullmatch(header.names[0]))
+    if labels:
+        found = cells.select(f"unnest([{', '.join(labels)}]) AS label")
+        for (label,) in found.filter(f"regexp_full_match(label, '{_TOTAL}')").limit(1).fetchall():
+            raise InputError(f"the row labelled {label!r} sums up others; remove it")
 
 
 def _complete_rows(values: ndarray, names: list[str], notes: list[str]) -> ndarray:

@@ -12,9 +12,9 @@ from jaxreg.data.arrays import (
     LARGEST_WEIGHT,
     as_columns,
     column_names,
+    column_rounding,
     refuse_bad_values,
     refuse_cells,
-    rounding_of,
 )
 from jaxreg.data.parallel import map_reduce
 from jaxreg.data.terms import Terms, as_feature_map
@@ -118,8 +118,8 @@ def check_rows(
     X: Any, y: Any, weights: Any = None, offset: Any = None, terms: Terms | None = None
 ) -> Rows:
     """Check types, shapes and weights. A 1-D X is one feature, and a 1-D y one target."""
-    names, X, y = column_names(X), as_columns("X", X), as_columns("y", y)
-    terms = terms or Terms(X.shape[1], names, rounding_of(X.dtype))
+    table, X, y = X, as_columns("X", X), as_columns("y", y)
+    terms = terms or Terms(X.shape[1], column_names(table), column_rounding(table, X))
     n = len(X)
     if n == 0:
         raise InputError("X has no rows")

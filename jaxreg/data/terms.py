@@ -10,7 +10,15 @@ from numpy import ndarray
 
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.namespace import Matrix
-from jaxreg.data.arrays import as_columns, column_names, refuse_bad_values, rounding_of
+from jaxreg.core.twofloat import TwoFloat, exact_sum
+from jaxreg.data.arrays import (
+    EPS,
+    as_columns,
+    column_names,
+    in_order,
+    refuse_bad_values,
+    rounding_of,
+)
 from jaxreg.errors import InputError
 
 
@@ -20,13 +28,18 @@ class Terms:
 
     inputs: int
     columns: tuple[str, ...] | None  # a dataframe's names
-    rounding: float  # of the terms, relative to their size
+    rounding: ndarray | float  # of the terms, relative to their size
     blur: ndarray | float = 0.0  # and absolute
     features: FeatureMap | None = None
 
     @property
     def count(self) -> int:
         return self.inputs if self.features is None else self.features.count(self.inputs)
+
+    @property
+    def needs_remainder(self) -> bool:
+        """Whether the terms are known more finely than float64 holds them."""
+        return self.features is not None and bool(np.all(self.rounding + self.blur < EPS / 2))
 
     @property
     def names(self) -> list[str]:
@@ -38,18 +51,12 @@ class Terms:
         X = X.astype(np.float64)
         features = features.learn(X, weights)
         features.require_room(self.inputs)
-        rounding, blur = features.rounding(X, self.rounding)
+        rounding, blur = features.rounding(X, float(np.max(self.rounding, initial=0)))
         return replace(self, features=features, rounding=rounding, blur=blur)
 
     def match(self, X: Any) -> ndarray:
         """New rows as an array, with their columns in the order of the fit."""
-        given = column_names(X)
-        if self.columns and given and given != self.columns:
-            if missing := [name for name in self.columns if name not in given]:
-                raise InputError(f"X lacks the columns {missing}")
-            labels = dict(zip(given, X.columns, strict=True))
-            X = X[[labels[name] for name in self.columns]]
-        X = as_columns("X", X)
+        X = as_columns("X", in_order("X", X, self.columns))
         if X.shape[1] != self.inputs:
             raise InputError(
                 f"X has {X.shape[1]} column(s), but the fit has {self.inputs}. "
@@ -68,6 +75,20 @@ class Terms:
             refuse_bad_values("X", X, numbers)
         with np.errstate(all="ignore"):
             return self.features.expand(X)
+
+    def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
+        """What rounding took from the `terms` of X, if the feature map can tell."""
+        if self.features is None or not len(X):
+            return None
+        return self.features.remainder(X.astype(np.float64), terms)
+
+    def shifted(self, X: ndarray, numbers: Sequence[int], shift: ndarray) -> TwoFloat:
+        """The checked terms less `shift`, with nothing lost to rounding."""
+        terms = self.expand(X, numbers).astype(np.float64, copy=False)
+        if not np.isfinite(terms).all():
+            self.refuse_bad_values(X, numbers)
+        exact, remainder = exact_sum(terms, -shift), self.remainder(X, terms)
+        return exact if remainder is None else exact + remainder
 
     def refuse_bad_values(self, X: ndarray, numbers: Sequence[int]) -> None:
         refuse_bad_values(

@@ -7,6 +7,7 @@ import numpy as np
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.penalties import Penalty, ridge_strength
 from jaxreg.core.scaling import Method, require_method
+from jaxreg.data.arrays import column_names
 from jaxreg.data.rows import check_rows
 from jaxreg.errors import InputError
 from jaxreg.fitting.covariance import check_request
@@ -73,6 +74,7 @@ def fit(
         scaling=scaling,
         _terms=rows.terms,
         _inference=Inference.of(design, estimate, lam, request),
+        _target_names=None if one_target else column_names(y),
         _has_offset=offset is not None,
     )
 

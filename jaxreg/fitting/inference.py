@@ -45,6 +45,11 @@ class Inference:
         )
 
     @property
+    def geometry(self) -> Geometry:
+        assert self.estimate.geometry is not None, "callers go through `require` or `has_errors`"
+        return self.estimate.geometry
+
+    @property
     def df_resid(self) -> float:
         """Rows less identified parameters. NaN under a penalty, where it is no whole number."""
         if self.is_penalised or self.estimate.rank is None:
@@ -83,7 +88,7 @@ class Inference:
 
     def root(self) -> ndarray:
         """L with LLᵀ = (XᵀWX)⁻¹ in the user's units, intercept first."""
-        geometry = self.require("this", errors=False)
+        geometry = self.geometry
         L = geometry.whitener.copy()
         L[: self.lead] -= geometry.shift @ geometry.whitener
         return L
@@ -102,11 +107,6 @@ class Inference:
             return sum_squares(white.T)[:, None] * self.variance
         return np.maximum([((white @ M) * white).sum(axis=1) for M in self.middle], 0).T
 
-    def shifted(self, terms: ndarray) -> ndarray:
-        """New rows in the design's coordinates."""
-        shift = self.require("this", errors=False).shift
-        return np.hstack([np.ones((len(terms), self.lead)), terms - shift[self.lead :]])
-
     def identified(self) -> ndarray:
         """Whether the rows alone determine each parameter, intercept first."""
         geometry, size = self.estimate.geometry, self.lead + len(self.estimate.w)
@@ -116,12 +116,15 @@ class Inference:
         if dependence := geometry.dependence:
             known[dependence.dependent] = False
             known[dependence.basis] = ~dependence.mix.any(axis=1)
-            known[: self.lead] = not dependence.involves_intercept
+            # Gradient descent may have given part of the intercept to a constant column.
+            constant = dependence.dependent[~dependence.mix[self.lead :].any(axis=0)]
+            shared = (geometry.shift[constant, None] * self.estimate.w[constant - self.lead]).any()
+            known[: self.lead] = not (dependence.involves_intercept or shared)
         return known
 
     def estimable(self, Z: ndarray) -> ndarray:
         """Whether each shifted row obeys the dependences of the training rows."""
-        dependence = self.require("this").dependence
+        dependence = self.geometry.dependence
         if dependence is None:
             return np.ones(len(Z), bool)
         basis, dependent = Z[:, dependence.basis], Z[:, dependence.dependent]

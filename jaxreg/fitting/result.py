@@ -11,7 +11,8 @@ from numpy import ndarray
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.model import Params
 from jaxreg.core.scaling import Scaling
-from jaxreg.data.arrays import refuse_bad_values
+from jaxreg.core.twofloat import Sliced
+from jaxreg.data.arrays import in_order, refuse_bad_values
 from jaxreg.data.rows import Block, Rows, check_rows, check_weights, per_row, split
 from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
@@ -45,6 +46,7 @@ class Fit:
     scaling: Scaling | None = field(repr=False)
     _terms: Terms = field(repr=False)
     _inference: Inference = field(repr=False)
+    _target_names: tuple[str, ...] | None = field(repr=False)
     _has_offset: bool = field(repr=False)
 
     @property
@@ -192,6 +194,7 @@ class Fit:
         return None if offset is None else per_row("offset", offset, n, self._targets)
 
     def _check_rows(self, X: Any, y: Any, weights: Any, offset: Any) -> Rows:
+        y = in_order("y", y, self._target_names)
         rows = check_rows(self._terms.match(X), y, weights, offset, self._terms)
         if rows.y.shape[1] != self._targets:
             raise InputError(f"y has {rows.y.shape[1]} columns, but the fit has {self._targets}")
@@ -201,21 +204,23 @@ class Fit:
     def _map_rows(self, X: Any, function: Callable[[ndarray], ndarray]) -> ndarray:
         """A function of the design's rows, taken a block at a time."""
         X, results = self._terms.match(X), []
+        lead, shift = self._inference.lead, self._inference.geometry.shift
         for numbers in split(len(X), max(X.shape[1], len(self.coef))) or [range(0)]:
-            block = X[numbers.start : numbers.stop]
-            terms = self._terms.expand(block, numbers)
-            if not np.isfinite(terms).all():
-                self._terms.refuse_bad_values(block, numbers)
-            results.append(function(self._inference.shifted(terms)))
+            Z = self._terms.shifted(X[numbers.start : numbers.stop], numbers, shift[lead:]).hi
+            results.append(function(np.hstack([np.ones((len(Z), lead)), Z])))
         return np.concatenate(results)
 
     def _predict(self, X: ndarray, offset: ndarray | None, numbers: Sequence[int]) -> ndarray:
-        with np.errstate(invalid="ignore", over="ignore"):
-            terms = self._terms.expand(X, numbers).astype(np.float64, copy=False)
-            predictions = (terms @ self.coef).reshape(len(X), self._targets) + self.intercept
-        # BLAS may skip a column whose coefficient is zero, and any NaN in it.
-        if not np.isfinite(predictions if self.coef.all() else terms).all():
-            self._terms.refuse_bad_values(X, numbers)
+        if shifted := self._inference.estimate.shifted:
+            exact = Sliced(self._terms.shifted(X, numbers, shifted.x_shift), extra_bits=36)
+            predictions = (exact.times(shifted.w) + shifted.level).hi
+        else:
+            with np.errstate(invalid="ignore", over="ignore"):
+                terms = self._terms.expand(X, numbers).astype(np.float64, copy=False)
+                predictions = (terms @ self.coef).reshape(len(X), self._targets) + self.intercept
+            # BLAS may skip a column whose coefficient is zero, and any NaN in it.
+            if not np.isfinite(predictions if self.coef.all() else terms).all():
+                self._terms.refuse_bad_values(X, numbers)
         if offset is None:
             return predictions
         refuse_bad_values("offset", offset, numbers)

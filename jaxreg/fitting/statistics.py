@@ -74,7 +74,9 @@ def summarise_fit(inference: Inference, names: list[str], target: int, level: fl
 
     std_error, f_statistic = np.full(len(estimate), np.nan), math.nan
     if inference.has_errors:
-        std_error[identified] = np.sqrt(inference.variances(inference.root())[identified, target])
+        L = inference.root()[identified]
+        size = norms(L.T)  # taken out first, since a variance may overflow where its root does not
+        std_error[identified] = size * np.sqrt(inference.variances(L / size[:, None])[:, target])
         f_statistic = _f_statistic(inference, target)
     t_value, margin = estimate / std_error, critical_t(level, df_test) * std_error
     unexplained = rss / tss if tss > 0 else math.nan
@@ -119,7 +121,9 @@ def _f_statistic(inference: Inference, target: int) -> float:
     # The whitener's first column moves only the intercept, so the rest span the slopes.
     B = inference.root()[lead:, lead:]
     scale = np.where(B.any(axis=1), norms(B.T), 1)
-    white = np.linalg.lstsq(B / scale[:, None], found.w[:, target] / scale, rcond=1e-15)[0]
+    white = np.linalg.lstsq(
+        B / scale[:, None], inference.geometry.theta[lead:, target] / scale, rcond=1e-15
+    )[0]
     middle = inference.middle[target, lead:, lead:]
     if np.linalg.matrix_rank(middle, hermitian=True, rtol=1e-12) < len(middle):
         return math.nan  # fewer clusters than coefficients

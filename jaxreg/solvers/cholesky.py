@@ -68,8 +68,8 @@ def rss_if_accurate(
         b_gain = math.sqrt(_sum_of_squares(scaled @ (mean @ B)))
 
     rss = summary.squares - np.vecdot(theta.T, summary.cross.T + ridge * theta.T)
-    sizes = summary.gram.diagonal()[lead:] @ theta[lead:] ** 2
-    targets = sizes, summary.squares, rss, design.coefficients(theta)[1]
+    slopes = whitener.norms[lead:] * theta[lead:].T
+    targets = np.vecdot(slopes, slopes), summary.squares, rss, design.coefficients(theta)[1]
     is_resolved = True
     for size, square, left, b in zip(*map(ndarray.tolist, targets), strict=True):
         rounding = EPS * (math.sqrt(size) + math.sqrt(square))

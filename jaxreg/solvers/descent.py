@@ -76,12 +76,22 @@ def solve_by_descent(
     rows = stand_in(design, design.ridge(lam, unit), exact=False)
     found = _descend(rows, scaling, solver)
     assert found.history is not None
+    first = found.history[0]
     if not rows.is_exact and found.history.min() < _RESOLVED * rows.cost_scale(found.w):
         found = _descend(stand_in(design, rows.ridge, exact=True), scaling, solver)
-    if not found.converged or design.rows.n_obs <= design.inputs:
+    if not found.converged or design.is_wide:
         return found
-    # At the minimum the statistics are those of the exact fit.
-    return solve_direct(design, lam, unit)._replace(w=found.w, b=found.b, history=found.history)
+    # The exact fit supplies the statistics. It also sees directions too flat for the summary.
+    exact = solve_direct(design, lam, unit)
+    slack = 1e-8 * exact.tss + 1e-12 * first * design.rows.total_weight
+    if lam or (found.rss <= exact.rss + slack).all():
+        return exact._replace(w=found.w, b=found.b, history=found.history, shifted=None)
+    if solver.steps is None:
+        raise ConvergenceError(
+            "gradient descent has stalled short of the minimum, because the columns are almost "
+            "dependent; use the exact solver (solver=None)"
+        )
+    return found._replace(converged=False)
 
 
 def _descend(rows: StandIn, scaling: Scaling | None, solver: GradientDescent) -> Estimate:
@@ -117,8 +127,8 @@ def _descend(rows: StandIn, scaling: Scaling | None, solver: GradientDescent) ->
         w, b = frame.leave(theta)
         converged = _has_converged(rows, w, b, curve, is_monotone)
         if converged or solver.steps is not None:
-            sums = rows.sums_of_squares(frame, theta) if converged else (b * np.nan,) * 2
-            return Estimate(w, b, None, *sums, None, converged, np.concatenate(costs))
+            rss, tss = rows.sums_of_squares(frame, theta) if converged else (b * np.nan,) * 2
+            return Estimate(w, b, None, rss, tss, None, converged, np.concatenate(costs))
     raise ConvergenceError(
         f"gradient descent has not converged after {MAX_STEPS:,} steps; use the exact solver "
         "(solver=None), pass scale='zscore', or pass steps= to stop early"
@@ -158,13 +168,17 @@ def _has_converged(
         return True
     if is_monotone and len(curve) > 2 and curve[-2] - last > 1e-6 * last > 1e-25 * variance:
         return False
-    return rows.standard_frame().is_minimum(w, b)
+    return rows.standard_frame().is_minimum(w, b, 1e-26 if rows.design.is_wide else 1e-14)
 
 
 def _has_diverged(rows: StandIn, first: float, curve: ndarray, is_monotone: bool) -> bool:
     """A stable plain step never raises the cost; momentum and minibatches may, for a while."""
     last, least = curve[-1], curve.min()
-    if last <= least < math.inf:
+    if not last < math.inf:
+        return True
+    if last <= least:
         return False
-    scale = first + float(np.mean(rows.user_frame().y ** 2))
-    return not last <= (least + 1e-9 * scale if is_monotone else 1e6 * scale) < math.inf
+    y_size = float(np.mean(rows.user_frame().y ** 2))
+    if is_monotone:  # the slack covers the rounding of a cost with large terms
+        return last > least + 1e-9 * first + 1e-12 * math.sqrt(least * y_size) + 1e-24 * y_size
+    return last > 1e6 * max(first + y_size, curve[: len(curve) // 2 + 1].max())

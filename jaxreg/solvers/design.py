@@ -48,6 +48,8 @@ class Design:
 
     def unweighted(self, block: Block) -> ndarray:
         """The block's rows of Z."""
+        if self.rows.terms.needs_remainder:
+            return self.exact(block).hi
         Z = self._assemble(block, self.shift)
         if block.offset is not None:
             Z[:, self.inputs :] -= block.offset
@@ -64,11 +66,8 @@ class Design:
         """The block's unweighted rows of Z, with nothing lost to rounding."""
         plain, terms = self._assemble(block, np.zeros(self.width)), slice(self.lead, self.inputs)
         Z = exact_sum(plain, -self.shift)
-        features = self.rows.terms.features
-        if features is not None:
-            remainder = features.remainder(block.X.astype(np.float64), plain[:, terms])
-            if remainder is not None:
-                Z[:, terms] += remainder
+        if (remainder := self.rows.terms.remainder(block.X, plain[:, terms])) is not None:
+            Z[:, terms] += remainder
         if block.offset is not None:
             Z[:, self.inputs :] -= block.offset.astype(np.float64)
         return Z
@@ -100,10 +99,11 @@ class Design:
     def noise(self, norms: ndarray) -> ndarray:
         """The rank rule's noise in each input column, given its weighted norm in Z."""
         terms, root_weight = self.rows.terms, math.sqrt(self.rows.total_weight)
-        rounding = terms.rounding * np.hypot(norms, self.shift[: self.inputs] * root_weight)
+        rounding = np.hypot(norms, self.shift[: self.inputs] * root_weight)
+        rounding[: self.lead] = 0
+        rounding[self.lead :] *= terms.rounding
         if terms.features is not None:
             rounding[self.lead :] += terms.blur * root_weight
-        rounding[: self.lead] = 0
         return factor.column_noise(rounding, norms, min(self.inputs, self.rows.n_obs))
 
     def check_values(self, squares: ndarray) -> None:

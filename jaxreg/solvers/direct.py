@@ -1,15 +1,20 @@
 """Exact least squares and ridge: the cheapest route whose estimated error is small enough."""
 
+import math
+
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.twofloat import TwoFloat
 from jaxreg.solvers.cholesky import STATISTICS_ERROR, rss_if_accurate, whiten_by_cholesky
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.estimate import Estimate, Geometry
+from jaxreg.solvers.estimate import Estimate, Geometry, Shifted
 from jaxreg.solvers.orthogonal import whiten_by_qr, whiten_past_dependence
 from jaxreg.solvers.refine import polish, refine
 from jaxreg.solvers.summary import read_whole, sum_squares, summarise
 from jaxreg.solvers.wide import solve_wide
+
+_CANCELLATION = 1e6  # of x·w's terms against y's spread; beyond it, predictions use two floats
 
 
 def solve_direct(design: Design, lam: float, unit: ndarray | None) -> Estimate:
@@ -44,16 +49,20 @@ def solve_direct(design: Design, lam: float, unit: ndarray | None) -> Estimate:
     B = whitener.matrix
     theta = B @ (B.T @ cross)
     rss = rss_if_accurate(design, summary, whitener, theta, ridge) if is_cholesky else None
+    refined = None
     if rss is None:
-        refined, rss = refine(
-            design, whitener, theta, squares**0.5, ridge, slice(p), slice(p, None)
-        )
-        (w, b), theta = design.coefficients(refined), refined.hi
-    else:
-        w, b = design.coefficients(theta)
+        y_norms = np.sqrt(squares)
+        refined, rss = refine(design, whitener, theta, y_norms, ridge, slice(p), slice(p, None))
+        theta = refined.hi
+    w, b = design.coefficients(refined or theta)
 
     floor = ridge + design.noise(whitener.norms) ** 2 if rank is None else None
     geometry = Geometry(B, theta, design.shift[:p], spread[:p], whitener.dependence, floor)
-    return Estimate(
-        w, b, rank, rss, spread[p:], geometry if has_errors or not design.is_wide else None
-    )
+    kept = geometry if has_errors or not design.is_wide else None  # a wide B is as large as X
+    shifted = None
+    sizes = np.abs(design.shift[:p]) * math.sqrt(design.rows.total_weight) + whitener.norms
+    if (sizes @ np.abs(theta) > _CANCELLATION * np.sqrt(spread[p:])).any():
+        exact = refined or TwoFloat.of(theta)
+        level = exact[0] + design.shift[p:] if lead else TwoFloat.of(0 * b)
+        shifted = Shifted(design.shift[lead:p], exact[lead:], level)
+    return Estimate(w, b, rank, rss, spread[p:], kept, shifted=shifted)

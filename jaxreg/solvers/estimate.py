@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.twofloat import TwoFloat
+
 
 class Dependence(NamedTuple):
     """Z[:, dependent] = Z[:, basis] @ mix, up to rounding."""
@@ -36,6 +38,14 @@ class Geometry(NamedTuple):
         return B.shape[1]
 
 
+class Shifted(NamedTuple):
+    """The model as ŷ = level + (x − x_shift)·w, for when x·w + b would cancel."""
+
+    x_shift: ndarray
+    w: TwoFloat
+    level: TwoFloat
+
+
 class Estimate(NamedTuple):
     """Coefficients, with what statistics the solver has come by."""
 
@@ -47,3 +57,4 @@ class Estimate(NamedTuple):
     geometry: Geometry | None = None
     converged: bool = True
     history: ndarray | None = None
+    shifted: Shifted | None = None

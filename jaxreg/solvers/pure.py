@@ -1,6 +1,5 @@
 """`solve`: exact least squares and ridge as a pure, differentiable JAX function."""
 
-from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,15 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from jaxreg.core import factor
+from jaxreg.core.compiled import compiled
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.model import Params, as_floats, matmul
+from jaxreg.core.namespace import invert_upper, solve_upper
 from jaxreg.core.objective import Batch, prepare
 from jaxreg.core.penalties import Penalty, ridge_strength
 from jaxreg.errors import InputError
+from jaxreg.solvers.derivative import Ridge, Space, change_of_solution
 
 
 class Status(IntEnum):
@@ -35,7 +36,7 @@ class Solution(NamedTuple):
     steps: Array
 
 
-@partial(jax.jit, static_argnames="intercept")
+@compiled("intercept")
 def solve(
     X: ArrayLike,
     y: ArrayLike,
@@ -61,9 +62,9 @@ def solve(
     problem, x_mean, y_mean = _centre(batch, lam, intercept)
 
     stored = X.dtype if jnp.issubdtype(X.dtype, jnp.floating) else batch.X.dtype
-    w, space = _minimise(float(jnp.finfo(stored).eps), problem, x_mean)
+    w, space = _minimise(float(jnp.finfo(stored).eps), int(intercept), problem, x_mean)
 
-    valid = jnp.isfinite(space.whitener).all() & jnp.isfinite(w).all() & (lam >= 0)
+    valid = jnp.isfinite(w).all() & (lam >= 0)
     if weights is not None:
         valid &= (as_floats(weights)[0] >= 0).all()
     unique = (space.rank == len(w)) | (lam > 0)
@@ -74,37 +75,7 @@ def solve(
     return Solution(Params(w, b), status.astype(jnp.int32), jnp.int32(1))
 
 
-class _Ridge(NamedTuple):
-    """Minimise ½Σᵢ shareᵢ‖yᵢ − xᵢw‖² + λ/2·‖w‖², on centred rows."""
-
-    X: Array  # (n, d)
-    y: Array  # (n, k)
-    share: Array  # (n, 1), summing to 1
-    lam: Array
-
-    def gradient(self, w: Array) -> Array:
-        return matmul(self.X.T, self.share * (matmul(self.X, w) - self.y)) + self.lam * w
-
-    def curvature(self, w: Array) -> Array:
-        return self._replace(y=jnp.zeros_like(self.y)).gradient(w)
-
-
-class _Space(NamedTuple):
-    """The directions that the data determine."""
-
-    span: Array  # (d, m), masked beyond the rank
-    whitener: Array  # (d, m): times its transpose, the inverse Hessian on that span
-    rank: Array
-
-    def outside(self, v: Array) -> Array:
-        """The part of v in the null space."""
-        gram = matmul(self.span.T, self.span)
-        gram += jnp.diag(jnp.arange(len(gram)) >= self.rank).astype(gram.dtype)
-        inside = matmul(self.span, jnp.linalg.solve(gram, matmul(self.span.T, v)))
-        return jnp.where(self.rank < len(v), v - inside, 0)
-
-
-def _centre(batch: Batch, lam: Array, intercept: bool) -> tuple[_Ridge, Array, Array]:
+def _centre(batch: Batch, lam: Array, intercept: bool) -> tuple[Ridge, Array, Array]:
     n = len(batch.y)
     y = (batch.y if batch.offset is None else batch.y - batch.offset).reshape(n, -1)
     share = (jnp.ones_like(y[:, :1]) if batch.weights is None else batch.weights.reshape(n, 1)) / n
@@ -119,11 +90,11 @@ def _centre(batch: Batch, lam: Array, intercept: bool) -> tuple[_Ridge, Array, A
         return values - mean[None], shift + mean
 
     (X, x_mean), (y, y_mean) = centred(batch.X), centred(y)
-    return _Ridge(X, y, share, lam), x_mean, y_mean
+    return Ridge(X, y, share, lam), x_mean, y_mean
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _minimise(input_eps: float, problem: _Ridge, x_mean: Array) -> tuple[Array, _Space]:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _minimise(input_eps: float, lead: int, problem: Ridge, x_mean: Array) -> tuple[Array, Space]:
     with jax.default_matmul_precision("highest"):
         root = jnp.sqrt(problem.share)
         A, target = _compress(root * problem.X, root * problem.y)
@@ -138,37 +109,22 @@ def _minimise(input_eps: float, problem: _Ridge, x_mean: Array) -> tuple[Array, 
         )
 
         # With the penalty's rows on top, a large λ costs no relative accuracy.
-        masked = jnp.diag(~basis.kept).astype(A.dtype)
-        stack = jnp.concatenate([jnp.sqrt(problem.lam) * span, masked, A @ span])
-        R, target = _compress(stack, jnp.pad(target, ((d + m, 0), (0, 0))))
-        w = span @ solve_triangular(R, target)
+        stack = jnp.concatenate([jnp.diag(~basis.kept).astype(A.dtype), A @ span])
+        penalised = jnp.concatenate([jnp.sqrt(problem.lam) * span, stack])
+        R, target = _compress(penalised, jnp.pad(target, ((d + m, 0), (0, 0))))
+        w = span @ solve_upper(R, target)
         # The rank rule would pass over a column that holds NaN or has overflowed.
         w = jnp.where(jnp.isfinite(spread).all(), w, jnp.nan)
-        return w, _Space(span, solve_triangular(R, span.T, trans="T").T, basis.kept.sum())
+        plain = span @ invert_upper(factor.triangle(stack))
+        return w, Space(span, span @ invert_upper(R), plain, basis.kept.sum())
 
 
 @_minimise.defjvp
-def _minimise_jvp(input_eps: float, primals: Any, tangents: Any) -> Any:
-    """Differentiate ∇J(w) = 0, which gives H·dw = −d(∇J)."""
-    (problem, x_mean), (change, _) = primals, tangents
-    w, space = _minimise(input_eps, problem, x_mean)
-    lam = jax.lax.stop_gradient(problem.lam)
-    per_lam = jnp.where(lam > 0, 1 / jnp.where(lam > 0, lam, 1), 0)
-
-    def invert(_: Any, v: Array) -> Array:
-        return matmul(space.whitener, matmul(space.whitener.T, v)) + per_lam * space.outside(v)
-
-    def vary(function: Callable[[_Ridge], Array]) -> Array:
-        return jax.jvp(function, (problem,), (change,))[1]
-
-    pull = vary(lambda varied: varied.gradient(w))
-    dw = -jax.lax.custom_linear_solve(problem.curvature, pull, invert, symmetric=True)
-    # Without a penalty the smallest-norm solution also turns with the row space of X.
-    dual = invert(None, w)
-    turn = space.outside(vary(lambda varied: varied.curvature(dual)))
+def _minimise_jvp(input_eps: float, lead: int, primals: Any, tangents: Any) -> Any:
+    w, space = _minimise(input_eps, lead, *primals)
     zero = jnp.zeros_like(space.span)
-    still = _Space(zero, zero, jnp.zeros((), jax.dtypes.float0))
-    return (w, space), (dw + jnp.where(lam > 0, 0, turn), still)
+    still = Space(zero, zero, zero, jnp.zeros((), jax.dtypes.float0))
+    return (w, space), (change_of_solution(primals[0], tangents[0], w, space, lead), still)
 
 
 def _compress(X: Array, y: Array) -> tuple[Array, Array]:

@@ -42,8 +42,11 @@ class Frame(NamedTuple):
             return float(np.linalg.eigvalsh(A @ A.T)[-1] + self.lam.max()) or 1.0
         return float(np.linalg.eigvalsh(A.T @ A + np.diag(self.lam[:, 0]))[-1]) or 1.0
 
-    def is_minimum(self, w: ndarray, b: ndarray) -> bool:
-        """Whether the gradient and Newton's step are negligible. Ask a standard frame."""
+    def is_minimum(self, w: ndarray, b: ndarray, flattest: float) -> bool:
+        """Whether the gradient and Newton's step are negligible. Ask a standard frame.
+
+        Directions whose curvature is below `flattest` count as null.
+        """
         root = math.sqrt(len(self.A))
         A, y, p = self.A / root, self.y / root, len(self.unit)
         theta = self.enter(w, b)
@@ -57,7 +60,7 @@ class Frame(NamedTuple):
             return False
         _, singular, V = np.linalg.svd(A, full_matrices=False)
         curvature = singular**2 + V**2 @ self.lam[:, 0]
-        visible = curvature > 1e-14
+        visible = curvature > flattest
         return bool((norms(V[visible] @ slope / curvature[visible, None]) <= 10 * tolerance).all())
 
 
@@ -100,7 +103,7 @@ class StandIn(NamedTuple):
         """The size of the terms that cancel in the cost at w."""
         lead, p = self.design.lead, self.design.inputs
         squares = sum_squares(self.Z) / len(self.Z)
-        return float(squares[p:].sum() + (squares[lead:p] @ w**2).sum())
+        return float(squares[p:].sum() + ((squares[lead:p, None] * w) * w).sum())
 
     def sums_of_squares(self, frame: Frame, theta: ndarray) -> tuple[ndarray, ndarray]:
         """Those of the residuals at θ and of the targets, as all the rows would give them."""

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreg.core.compiled import for_jax
 from jaxreg.core.losses import SQUARED, Loss
-from jaxreg.core.model import Params
+from jaxreg.core.model import Params, as_key
 from jaxreg.core.objective import Objective, prepare
 from jaxreg.core.penalties import Penalty
 from jaxreg.errors import InputError, require_count
@@ -24,7 +25,7 @@ def train(
     steps: int = 1000,
     *,
     batch_size: int | None = None,
-    key: Array | None = None,
+    key: Array | int | None = None,
     loss: Loss = SQUARED,
     penalty: Penalty | None = None,
     weights: ArrayLike | None = None,
@@ -40,10 +41,10 @@ def train(
     require_count("steps", steps, least=0)
     if batch_size is not None:
         require_count("batch_size", batch_size, least=1)
-    if callable(optimizer):
+    if callable(optimizer) or isinstance(optimizer, str | None):
         raise InputError("optimizer must be a rate or a built optimiser, such as optax.adam(0.1)")
     rule = Optax(optimizer) if is_optimizer(optimizer) else Plain(optimizer)
-    data = (X, y, weights, offset)
+    data = tuple(map(for_jax, (X, y, weights, offset)))
     params, _, history = descend(params, None, rule, data, loss, penalty, key, steps, batch_size)
     return params, history
 
@@ -105,7 +106,7 @@ def descend(
     data: tuple[Any, Any, Any, Any],
     loss: Loss,
     penalty: Penalty | None,
-    key: Array | None,
+    key: Array | int | None,
     steps: int,
     batch_size: int | None,
 ) -> tuple[Params, Any, Array]:
@@ -117,7 +118,7 @@ def descend(
 
     def draw(order: Array, index: Array) -> tuple[Objective, Array]:
         epoch, position = jnp.divmod(index, n // size)
-        seed = jax.random.key(0) if key is None else key
+        seed = as_key(0 if key is None else key)
 
         def shuffle() -> Array:
             return jax.random.permutation(jax.random.fold_in(seed, epoch), n)
