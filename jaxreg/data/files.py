@@ -2,7 +2,8 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.header import Header, find_header
+from jaxreg.data.numbers import BLANKS, read_numbers
 from jaxreg.errors import InputError
 
-_MISSING = "('', 'na', 'n/a', '#n/a', 'nan', 'null', '?')"
 _SPARE_COLUMNS = 8  # read past the header, to notice a row that is too long
 _TOTAL = r"(?i)\s*((grand |sub)?totals?|sum|all):?\s*"
-_BLANKS = " \t\r\n"
 _INDEX_NAME = re.compile(r"|Unnamed: [\d.]+|row\.names")  # as pandas and R write them
+
+Cells = duckdb.DuckDBPyRelation  # the rows below the header, in columns c0, c1, …
+Reader = Callable[..., Cells]
 
 
 class Table(NamedTuple):
@@ -43,8 +46,23 @@ def read_table(
         used, notes = _choose_columns(header, target, exclude)
         with duckdb.connect() as connection:
             connection.execute("SET enable_progress_bar = false")
-            cells = _cells(connection, path, header)
-            values = _read_numbers(cells, header, used, decimal)
+            # Left to guess, DuckDB passes over ragged rows at the top and rows that start with "#".
+            read = partial(
+                connection.read_csv,
+                glob.escape(str(path.resolve())),
+                auto_detect=False,
+                header=False,
+                skiprows=header.row,
+                sep=header.separator,
+                quotechar='"',
+                escapechar='"',
+                hive_partitioning=False,
+            )
+            # Semicolons go with decimal commas, so there even a plain 1.200 needs a second look.
+            has_points = decimal == "." if decimal else header.separator != ";"
+            cells, values = (has_points and _read_clean(read, header, used)) or _read_any(
+                read, header, used, decimal
+            )
             _refuse_totals(cells, header, values[:, -1])
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text; save it as a UTF-8 CSV file") from error
@@ -75,31 +93,35 @@ def _choose_columns(
     return [*used, last], notes
 
 
-def _cells(
-    connection: duckdb.DuckDBPyConnection, path: Path, header: Header
-) -> duckdb.DuckDBPyRelation:
-    """The rows below the header as text, in columns c0, c1, …"""
+def _read_clean(read: Reader, header: Header, used: list[int]) -> tuple[Cells, ndarray] | None:
+    """The cells and the used columns, quickly, if the file is regular and its numbers plain."""
+    cells = read(columns=_text_columns(len(header.names)), na_values=["", "NA"])
+    # DuckDB would read a code such as 2020_01 as a number.
+    numbers = ", ".join(f"replace(c{at}, '_', '!')::DOUBLE AS v{at}" for at in used)
+    try:
+        columns = cells.select(numbers).fetchnumpy()
+    except duckdb.Error:
+        return None
+    values = np.array([np.ma.filled(column, np.nan) for column in columns.values()]).T
+    return None if np.isinf(values).any() else (cells, values)
+
+
+def _read_any(
+    read: Reader, header: Header, used: list[int], decimal: str | None
+) -> tuple[Cells, ndarray]:
+    """The same through text, which copes with more and can say what is wrong."""
     width = len(header.names)
-    # Left to guess, DuckDB passes over ragged rows at the top and rows that start with "#".
-    # Its strict mode refuses mixed line ends and lines of spaces, so row lengths are checked here.
-    cells = connection.read_csv(
-        glob.escape(str(path.resolve())),
-        auto_detect=False,
-        header=False,
-        skiprows=header.row,
-        sep=header.separator,
-        quotechar='"',
-        escapechar='"',
-        columns={f"c{at}": "VARCHAR" for at in range(width + _SPARE_COLUMNS)},
+    # Strict mode refuses mixed line ends and lines of spaces, so row lengths are checked here.
+    cells = read(
+        columns=_text_columns(width + _SPARE_COLUMNS),
         na_values="\0",
         null_padding=True,
         strict_mode=False,
         parallel=False,
-        hive_partitioning=False,
     )
     sep = header.separator
     row = f"trim(concat_ws('{sep}', {', '.join(cells.columns)}), chr(10))"
-    is_short = f"c{width - 1} IS NULL AND trim({row}, '{sep}{_BLANKS}') <> ''"
+    is_short = f"c{width - 1} IS NULL AND trim({row}, '{sep}{BLANKS}') <> ''"
     is_long = f"trim(concat({', '.join(cells.columns[width:])})) <> ''"
     widths = f"[len(string_split(line, '{sep}')) FOR line IN string_split({row}, chr(10))[2:]]"
     swallowed = f"contains({row}, chr(10)) AND list_contains({widths}, {width})"
@@ -110,74 +132,14 @@ def _cells(
     odd = cells.select(f"{row} AS text, {problem} AS problem").filter("problem IS NOT NULL")
     for text, found in odd.limit(1).fetchall():
         raise InputError(f"the row {text[:80]!r} {found}")
-    return cells
+    return cells, read_numbers(cells, header, used, decimal)
 
 
-def _read_numbers(
-    cells: duckdb.DuckDBPyRelation, header: Header, used: list[int], decimal: str | None
-) -> ndarray:
-    """The columns as floats, with NaN for what is missing."""
-    texts = [f"trim(c{at}, '{_BLANKS}')" for at in used]
-    values = _cast(cells, texts)
-    is_plain = not np.isinf(values).any()
-    # Semicolons go with decimal commas, so there even a plain 1.200 needs a second look.
-    if decimal is None and (not is_plain or header.separator == ";"):
-        decimal = _decimal_mark(cells, texts)
-    if decimal == "," or not is_plain:
-        thousands = ("." if decimal == "," else ",") + " \u00a0\u202f"
-        pattern = rf"[-+]?(\d{{1,3}}([{thousands}]\d{{3}})+|\d*)([{decimal}]\d*)?([eE][-+]?\d+)?"
-        plain = [
-            f"CASE WHEN regexp_full_match({text}, '{pattern}') "
-            f"THEN replace(regexp_replace({text}, '[{thousands}]', '', 'g'), ',', '.') "
-            f"ELSE replace({text}, '.', '!') END"
-            for text in texts
-        ]
-        values = _cast(cells, plain)
-
-    if np.isinf(values).any():
-        row, column = np.argwhere(np.isinf(values))[0]
-        (sample,) = cells.select(texts[column]).limit(1, offset=int(row)).fetchall()[0]
-        remedy = "correct it" if column == len(used) - 1 else "correct it, or --exclude the column"
-        raise InputError(
-            f"column {header.names[used[column]]!r} holds {sample[:40]!r} in data row {row + 1}, "
-            f"which is not a plain, finite number; {remedy}"
-        )
-    return values
+def _text_columns(count: int) -> dict[str, str]:
+    return {f"c{at}": "VARCHAR" for at in range(count)}
 
 
-def _cast(cells: duckdb.DuckDBPyRelation, texts: list[str]) -> ndarray:
-    """Floats, with NaN for a missing value and infinity for anything else that is no number."""
-    columns = cells.select(
-        ", ".join(
-            f"coalesce(TRY_CAST(replace({text}, '_', '!') AS DOUBLE), "
-            f"CASE WHEN lower({text}) NOT IN {_MISSING} "
-            f"THEN 'inf' ELSE 'nan' END::DOUBLE) AS v{at}"
-            for at, text in enumerate(texts)
-        )
-    ).fetchnumpy()
-    return np.array(list(columns.values()), dtype=np.float64).T
-
-
-def _decimal_mark(cells: duckdb.DuckDBPyRelation, texts: list[str]) -> str:
-    """The decimal mark that the file's own numbers show. A point, where that changes nothing."""
-    grouped = r"regexp_full_match(cell, '[-+]?[1-9]\d{{0,2}}([{0}]\d{{3}})+')"
-    proof = (
-        rf"bool_or(regexp_full_match(cell, '[-+]?[\d., ]*[{{0}}]\d+([eE].*)?') AND NOT {grouped})"
-    )
-    questions = (
-        f"{proof.format('.')}, {proof.format(',')}, min(cell) FILTER ({grouped.format('.,')})"
-    )
-    every = cells.select(f"unnest([{', '.join(texts)}]) AS cell")
-    point, comma, doubtful = every.aggregate(questions).fetchall()[0]
-    if doubtful and point == comma:
-        raise InputError(
-            f"{doubtful!r} may hold a decimal mark or a thousands mark; "
-            "say which with --decimal=. or --decimal=,"
-        )
-    return "," if comma and not point else "."
-
-
-def _refuse_totals(cells: duckdb.DuckDBPyRelation, header: Header, y: ndarray) -> None:
+def _refuse_totals(cells: Cells, header: Header, y: ndarray) -> None:
     """Refuse a row labelled as a total, in the index or on a last row that adds the others up."""
     y = y[~np.isnan(y)]
     adds_up = len(y) > 2 and abs(y[:-1].sum() - y[-1]) <= 0.01 * abs(y[-1])

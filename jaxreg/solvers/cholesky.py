@@ -41,7 +41,7 @@ def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> Whitene
         dependence = Dependence(dependent[:0], dependent, np.zeros((0, len(doubt))), doubt, False)
     if (noise**2 @ inverse**2).max(initial=0) >= 1:
         return None
-    return Whitener(inverse, lengths, error, dependence)
+    return Whitener(inverse, lengths, error, dependence, is_cholesky=True)
 
 
 def inverse_factor(matrix: ndarray) -> ndarray | None:

@@ -10,7 +10,7 @@ from jaxreg.solvers.cholesky import STATISTICS_ERROR, rss_if_accurate, whiten_by
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate, Geometry, Shifted
 from jaxreg.solvers.orthogonal import whiten_by_qr, whiten_past_dependence
-from jaxreg.solvers.refine import polish, refine
+from jaxreg.solvers.refine import Whitener, polish, refine
 from jaxreg.solvers.summary import read_whole, sum_squares, summarise
 from jaxreg.solvers.wide import solve_wide
 
@@ -19,50 +19,68 @@ _CANCELLATION = 1e6  # of x·w's terms against y's spread; beyond it, prediction
 
 def solve_direct(design: Design, lam: float, unit: ndarray | None) -> Estimate:
     """Minimise the weighted mean of ½r² plus λ/2·‖unit∘w‖²."""
-    lead, p = design.lead, design.inputs
-    ridge = design.ridge(lam * design.rows.total_weight, unit)
-
+    p, ridge = design.inputs, design.ridge(lam * design.rows.total_weight, unit)
     if design.is_wide:
         Z = read_whole(design)
-        spread = design.about_mean(sum_squares(Z), Z[:, 0] @ Z)
+        squares = sum_squares(Z)
+        spread = design.about_mean(squares, Z[:, 0] @ Z)
         if estimate := solve_wide(design, Z, lam, unit, spread[p:]):
             return estimate
-        whitener, cross, squares = None, Z[:, :p].T @ Z[:, p:], sum_squares(Z[:, p:])
+        whitener = whiten_by_qr(design, ridge, unit)
+        whitener, theta = _start(design, whitener, Z[:, :p].T @ Z[:, p:], lam)
     else:
         summary = summarise(design)
-        gram, cross, squares = summary
-        spread = design.about_mean(
-            np.concatenate([gram.diagonal(), squares]), np.concatenate([gram[0], cross[0]])
+        squares = np.concatenate([summary.gram.diagonal(), summary.squares])
+        spread = design.about_mean(squares, np.concatenate([summary.gram[0], summary.cross[0]]))
+        whitener = (
+            whiten_by_cholesky(design, summary.gram, ridge)
+            or whiten_past_dependence(design, summary, ridge, unit)
+            or whiten_by_qr(design, ridge, unit)
         )
-        whitener = whiten_by_cholesky(design, gram, ridge)
+        whitener, theta = _start(design, whitener, summary.cross, lam)
+        if whitener.is_cholesky:
+            rss = rss_if_accurate(design, summary, whitener, theta, ridge)
+            if rss is not None:
+                return _estimate(design, whitener, theta, rss, spread, ridge)
 
-    is_cholesky = whitener is not None
-    if whitener is None and not design.is_wide:
-        whitener = whiten_past_dependence(design, summary, ridge, unit)
-    whitener = whitener or whiten_by_qr(design, ridge, unit)
-    # A ridge lets Cholesky succeed whatever the rank of X.
-    rank = None if lam and is_cholesky else whitener.matrix.shape[1] - lead
+    y_norms = np.sqrt(squares[p:])
+    refined, rss = refine(design, whitener, theta, y_norms, ridge, slice(p), slice(p, None))
+    return _estimate(design, whitener, refined, rss, spread, ridge)
+
+
+def _start(
+    design: Design, whitener: Whitener, cross: ndarray, lam: float
+) -> tuple[Whitener, ndarray]:
+    """A whitener that is good enough for any standard errors, and the first θ."""
     has_errors = not lam and whitener.matrix.shape[1] < design.rows.n_obs
     if has_errors and whitener.error > STATISTICS_ERROR:
         whitener = polish(design, whitener)
+    return whitener, whitener.matrix @ (whitener.matrix.T @ cross)
 
-    B = whitener.matrix
-    theta = B @ (B.T @ cross)
-    rss = rss_if_accurate(design, summary, whitener, theta, ridge) if is_cholesky else None
-    refined = None
-    if rss is None:
-        y_norms = np.sqrt(squares)
-        refined, rss = refine(design, whitener, theta, y_norms, ridge, slice(p), slice(p, None))
-        theta = refined.hi
-    w, b = design.coefficients(refined or theta)
 
-    floor = ridge + design.noise(whitener.norms) ** 2 if rank is None else None
-    geometry = Geometry(B, theta, design.shift[:p], spread[:p], whitener.dependence, floor)
-    kept = geometry if has_errors or not design.is_wide else None  # a wide B is as large as X
+def _estimate(
+    design: Design,
+    whitener: Whitener,
+    solution: ndarray | TwoFloat,
+    rss: ndarray,
+    spread: ndarray,
+    ridge: ndarray,
+) -> Estimate:
+    lead, p, B, is_ridge = design.lead, design.inputs, whitener.matrix, ridge[-1] > 0
+    theta = solution if isinstance(solution, ndarray) else solution.hi
+    w, b = design.coefficients(solution)
+
+    rank, floor, geometry = B.shape[1] - lead, None, None
+    if is_ridge and whitener.is_cholesky:  # which then succeeds whatever the rank of X
+        rank, floor = None, ridge + design.noise(whitener.norms) ** 2
+    # A wide B is as large as X, so it is kept only for standard errors.
+    if not design.is_wide or (not is_ridge and B.shape[1] < design.rows.n_obs):
+        geometry = Geometry(B, theta, design.shift[:p], spread[:p], whitener.dependence, floor)
+
     shifted = None
     sizes = np.abs(design.shift[:p]) * math.sqrt(design.rows.total_weight) + whitener.norms
     if (sizes @ np.abs(theta) > _CANCELLATION * np.sqrt(spread[p:])).any():
-        exact = refined or TwoFloat.of(theta)
+        exact = TwoFloat.of(solution) if isinstance(solution, ndarray) else solution
         level = exact[0] + design.shift[p:] if lead else TwoFloat.of(0 * b)
         shifted = Shifted(design.shift[lead:p], exact[lead:], level)
-    return Estimate(w, b, rank, rss, spread[p:], kept, shifted=shifted)
+    return Estimate(w, b, rank, rss, spread[p:], geometry, shifted=shifted)
