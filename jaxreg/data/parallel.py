@@ -13,9 +13,12 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_HEAP_HINT = 2**21
 _TASKS = 64  # enough to keep the workers evenly busy
 _BLOCKS_PER_WORKER = 16  # at least; this keeps the workers' scratch a small part of X
+
+# Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
+# returning it to the system and faulting it in again for every block.
+np.empty(2**21)
 
 # BLAS's thread limit is process-wide, so only one pass at a time may change it.
 _blas_limit = threading.Lock()
@@ -30,9 +33,6 @@ def map_reduce(
     if len(items) == 1:
         return function(items[0])
 
-    # Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
-    # returning it to the system and faulting it in again for every block.
-    np.empty(_HEAP_HINT)
     size = -(-len(items) // _TASKS)
 
     def run(start: int) -> Result:

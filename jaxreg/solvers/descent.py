@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy import ndarray
 
 from jaxreg.core.losses import SQUARED
@@ -98,26 +101,23 @@ def _descend(rows: StandIn, scaling: Scaling | None, solver: GradientDescent) ->
     design = rows.design
     frame = rows.standard_frame() if solver.is_automatic else rows.user_frame(scaling)
     rate = 1 / frame.smoothness() if solver.is_automatic else solver.learning_rate
-    rate = None if rate is None else float(rate)
-    rule = Plain(rate) if solver.optimizer is None else Optax(solver.optimizer, rate)
     batch_size = solver.batch_size if (solver.batch_size or math.inf) < design.rows.n_obs else None
     is_monotone = solver.optimizer is None and batch_size is None
 
-    A, y, weights = _all_rows(design, frame) if batch_size else (frame.A, frame.y, None)
-    theta = np.zeros((design.inputs, y.shape[1]))
+    table, weights = _all_rows(design, frame) if batch_size else (frame.table, None)
+    theta = np.zeros((design.inputs, design.width - design.inputs))
     if solver.init is not None:
         theta = frame.enter(*_start(design, solver.init))
-    shape, lam = theta.shape, frame.lam
-    if y.shape[1] == 1:  # XLA runs vectors faster than one-column matrices
-        theta, y, lam = theta[:, 0], y[:, 0], lam[:, 0]
-    problem = rule, (A, y, weights, None), SQUARED, L2(lam)
-
-    params, state, costs = Params(theta, None), None, list[ndarray]()
     steps = _CHUNK if solver.steps is None else solver.steps
+    plan = _Plan(solver.optimizer, rate is not None, steps, batch_size, theta.shape[1])
+
+    state, costs = None, list[ndarray]()
     while len(costs) * _CHUNK < MAX_STEPS:
+        numbers = np.concatenate([theta.ravel(), frame.lam[:, 0], [float(rate or 0)]])
         with jax.enable_x64(True):
-            params, state, chunk = descend(params, state, *problem, None, steps, batch_size)
-            curve, theta = np.asarray(chunk), np.asarray(params.w).reshape(shape)
+            results, state = _run(plan, table, weights, numbers, state)
+            results = np.asarray(results)
+        theta, curve = results[: theta.size].reshape(theta.shape), results[theta.size :]
         costs.append(curve[1:] if costs else curve)
         if _has_diverged(rows, costs[0][0], curve, is_monotone):
             raise ConvergenceError(
@@ -135,12 +135,41 @@ def _descend(rows: StandIn, scaling: Scaling | None, solver: GradientDescent) ->
     )
 
 
-def _all_rows(design: Design, frame: Frame) -> tuple[ndarray, ndarray, ndarray | None]:
+class _Plan(NamedTuple):
+    """All that a run is compiled for, besides its shapes."""
+
+    optimizer: Any
+    has_rate: bool
+    steps: int
+    batch_size: int | None
+    targets: int
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(plan: _Plan, table: Array, weights: Any, numbers: Array, state: Any) -> tuple[Array, Any]:
+    """The scan on table = [A, y], from numbers = [θ, λ, rate] to [θ, costs].
+
+    They travel together because each array sent or fetched costs as much as 200 tiny steps.
+    """
+    k, p = plan.targets, table.shape[1] - plan.targets
+    theta, lam = numbers[: p * k].reshape(p, k), numbers[p * k : -1, None]
+    y, rate = table[:, p:], numbers[-1] if plan.has_rate else None
+    if k == 1:  # XLA runs vectors faster than one-column matrices
+        theta, y, lam = theta[:, 0], y[:, 0], lam[:, 0]
+    rule = Plain(rate) if plan.optimizer is None else Optax(plan.optimizer, rate)
+    data = table[:, :p], y, weights, None
+    end, state, costs = descend(
+        Params(theta, None), state, rule, data, SQUARED, L2(lam), None, plan.steps, plan.batch_size
+    )
+    return jnp.concatenate([end.w.ravel(), costs]), state
+
+
+def _all_rows(design: Design, frame: Frame) -> tuple[ndarray, ndarray | None]:
     block = design.rows.whole()
     Z = design.unweighted(block)
     Z += design.shift - frame.centre
     Z[:, : design.inputs] /= frame.unit.T
-    return Z[:, : design.inputs], Z[:, design.inputs :], block.weights
+    return Z, block.weights
 
 
 def _start(design: Design, init: Params | None) -> tuple[ndarray, ndarray]:

@@ -18,12 +18,19 @@ class Frame(NamedTuple):
     Its columns are (column − centre)/unit, and θ starts with the intercept if there is one.
     """
 
-    A: ndarray
-    y: ndarray
+    table: ndarray  # [A, y]
     lam: ndarray  # (inputs, 1)
     centre: ndarray  # of the inputs, then of the targets
     unit: ndarray  # (inputs, 1)
     lead: int
+
+    @property
+    def A(self) -> ndarray:
+        return self.table[:, : len(self.unit)]
+
+    @property
+    def y(self) -> ndarray:
+        return self.table[:, len(self.unit) :]
 
     def enter(self, w: ndarray, b: ndarray) -> ndarray:
         p = len(self.unit)
@@ -112,8 +119,8 @@ class StandIn(NamedTuple):
         return ratio * sum_squares(frame.A @ theta - frame.y), tss
 
     def _frame(self, Z: ndarray, centre: ndarray, unit: ndarray) -> Frame:
-        lead, p, unit = self.design.lead, self.design.inputs, unit[:, None]
-        return Frame(Z[:, :p], Z[:, p:], self.ridge[:, None] / unit**2, centre, unit, lead)
+        lam = (self.ridge / unit**2)[:, None]
+        return Frame(Z, lam, centre, unit[:, None], self.design.lead)
 
 
 def stand_in(design: Design, ridge: ndarray, exact: bool) -> StandIn:
