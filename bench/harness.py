@@ -39,7 +39,6 @@ class Case:
     build: Callable[["Case"], tuple[Any, list[Contender]]]  # the right answer, and the contenders
     rows: int
     columns: int = 1
-    label: str = ""
     steps: int = 1000
     repeats: int = 5
     seed: int = 0
@@ -82,7 +81,6 @@ def run_case(case: Case) -> dict:
         if name in case.must:
             row["must"] = case.must[name]
     return {
-        "label": case.label,
         "job": f"train, {case.steps:,} steps" if case.job == "train" else case.job,
         "rows": case.rows,
         "columns": case.columns,

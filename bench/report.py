@@ -20,7 +20,7 @@ PACKAGES = {"jax", "jaxlib", "numpy", "scipy", "optax", "scikit-learn", "scikit-
 
 
 def print_case(result: dict) -> None:
-    title = f"{result['label']} {result['job']}, {_shape(result)}".strip()
+    title = f"{result['job']}, {_shape(result)}"
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
     table.add_column("contender")
     for heading in ("warm ms", "first ms", "compile ms", "error", f"÷ {result['subject']}"):

@@ -167,4 +167,5 @@ def _complete_rows(values: ndarray, names: list[str], notes: list[str]) -> ndarr
                 "fill them, or --exclude those columns"
             )
         notes.append(f"Dropped {dropped:,} of {total:,} rows for missing values in {where}.")
-    return values[~(incomplete | empty)] if missing.any() else values
+    # One memory order with or without gaps, so that empty rows do not change the last digit.
+    return values.T[:, ~(incomplete | empty)].copy().T if missing.any() else values
