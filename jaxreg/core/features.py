@@ -166,7 +166,7 @@ class Fourier(FeatureMap):
 
 @dataclass(frozen=True, eq=False)
 class RadialBasis(FeatureMap):
-    """exp(−‖x − c‖²/2·width⁻²) for each of k centres c, found by seeded k-means.
+    """exp(−‖x − c‖²/(2·width²)) for each of k centres c, found by seeded k-means.
 
     `width` defaults to the mean distance from a centre to its nearest neighbour. The inputs are
     used as they are, so give them comparable units.

@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.header import Header, find_header
-from jaxreg.data.numbers import BLANKS, read_numbers
+from jaxreg.data.numbers import BLANKS, read_numbers, without_digit_groups
 from jaxreg.errors import InputError
 
 _SPARE_COLUMNS = 8  # read past the header, to notice a row that is too long
@@ -96,8 +96,7 @@ def _choose_columns(
 def _read_clean(read: Reader, header: Header, used: list[int]) -> tuple[Cells, ndarray] | None:
     """The cells and the used columns, quickly, if the file is regular and its numbers plain."""
     cells = read(columns=_text_columns(len(header.names)), na_values=["", "NA"])
-    # DuckDB would read a code such as 2020_01 as a number.
-    numbers = ", ".join(f"replace(c{at}, '_', '!')::DOUBLE AS v{at}" for at in used)
+    numbers = ", ".join(without_digit_groups(f"c{at}") + f"::DOUBLE AS v{at}" for at in used)
     try:
         columns = cells.select(numbers).fetchnumpy()
     except duckdb.Error:

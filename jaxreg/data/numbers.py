@@ -43,11 +43,16 @@ def read_numbers(
     return values
 
 
+def without_digit_groups(text: str) -> str:
+    """SQL that stops DuckDB from reading a code such as 2020_01 as a number."""
+    return f"replace({text}, '_', '!')"
+
+
 def _cast(cells: duckdb.DuckDBPyRelation, texts: list[str]) -> ndarray:
     """Floats, with NaN for a missing value and infinity for anything else that is no number."""
     columns = cells.select(
         ", ".join(
-            f"coalesce(TRY_CAST(replace({text}, '_', '!') AS DOUBLE), "
+            f"coalesce(TRY_CAST({without_digit_groups(text)} AS DOUBLE), "
             f"CASE WHEN lower({text}) NOT IN {_MISSING} "
             f"THEN 'inf' ELSE 'nan' END::DOUBLE) AS v{at}"
             for at, text in enumerate(texts)

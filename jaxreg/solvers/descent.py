@@ -80,12 +80,12 @@ def solve_by_descent(
     found = _descend(rows, scaling, solver)
     assert found.history is not None
     first = found.history[0]
-    if not rows.is_exact and found.history.min() < _RESOLVED * rows.cost_scale(found.w):
+    if rows.summary and found.history.min() < _RESOLVED * rows.cost_scale(found.w):
         found = _descend(stand_in(design, rows.ridge, exact=True), scaling, solver)
     if not found.converged or design.is_wide:
         return found
     # The exact fit supplies the statistics. It also sees directions too flat for the summary.
-    exact = solve_direct(design, lam, unit)
+    exact = solve_direct(design, lam, unit, rows.summary)
     slack = 1e-8 * exact.tss + 1e-12 * first * design.rows.total_weight
     if lam or (found.rss <= exact.rss + slack).all():
         return exact._replace(w=found.w, b=found.b, history=found.history, shifted=None)

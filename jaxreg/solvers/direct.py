@@ -11,25 +11,26 @@ from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate, Geometry, Shifted
 from jaxreg.solvers.orthogonal import whiten_by_qr, whiten_past_dependence
 from jaxreg.solvers.refine import Whitener, polish, refine
-from jaxreg.solvers.summary import read_whole, sum_squares, summarise
+from jaxreg.solvers.summary import Summary, read_whole, summarise
 from jaxreg.solvers.wide import solve_wide
 
 _CANCELLATION = 1e6  # of x·w's terms against y's spread; beyond it, predictions use two floats
 
 
-def solve_direct(design: Design, lam: float, unit: ndarray | None) -> Estimate:
-    """Minimise the weighted mean of ½r² plus λ/2·‖unit∘w‖²."""
+def solve_direct(
+    design: Design, lam: float, unit: ndarray | None, summary: Summary | None = None
+) -> Estimate:
+    """Minimise the weighted mean of ½r² plus λ/2·‖unit∘w‖². A `summary` spares the first pass."""
     p, ridge = design.inputs, design.ridge(lam * design.rows.total_weight, unit)
     if design.is_wide:
-        Z = read_whole(design)
-        squares = sum_squares(Z)
+        Z, squares = read_whole(design)
         spread = design.about_mean(squares, Z[:, 0] @ Z)
-        if estimate := solve_wide(design, Z, lam, unit, spread[p:]):
+        if estimate := solve_wide(design, Z, squares, lam, unit, spread[p:]):
             return estimate
         whitener = whiten_by_qr(design, ridge, unit)
         whitener, theta = _start(design, whitener, Z[:, :p].T @ Z[:, p:], lam)
     else:
-        summary = summarise(design)
+        summary = summary or summarise(design)
         squares = np.concatenate([summary.gram.diagonal(), summary.squares])
         spread = design.about_mean(squares, np.concatenate([summary.gram[0], summary.cross[0]]))
         whitener = (

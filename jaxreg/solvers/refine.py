@@ -26,7 +26,7 @@ class Whitener(NamedTuple):
     norms: ndarray  # of the input columns
     error: float  # an estimate of ‖BᵀHB − I‖
     dependence: Dependence | None = None
-    is_cholesky: bool = False  # the plain factor of the cross-products, with no rank rule applied
+    is_cholesky: bool = False  # the unpivoted factor of the cross-products
 
     @property
     def condition(self) -> float:

@@ -9,7 +9,7 @@ from numpy import ndarray
 from jaxreg.core.factor import norms
 from jaxreg.core.scaling import Scaling
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.summary import read_whole, sum_squares, summarise, triangulate
+from jaxreg.solvers.summary import Summary, read_whole, sum_squares, summarise, triangulate
 
 
 class Frame(NamedTuple):
@@ -77,7 +77,7 @@ class StandIn(NamedTuple):
     Z: ndarray
     design: Design
     ridge: ndarray  # each input's λ, in the user's units
-    is_exact: bool  # made without squaring, so that even a tiny cost is right
+    summary: Summary | None  # None if made without squaring, so that even a tiny cost is right
 
     def user_frame(self, scaling: Scaling | None = None) -> Frame:
         """The columns as they were given, or under the user's scaling."""
@@ -125,17 +125,18 @@ class StandIn(NamedTuple):
 
 def stand_in(design: Design, ridge: ndarray, exact: bool) -> StandIn:
     """Compress the rows, through the cross-products unless the result must be `exact`."""
-    p = design.inputs
+    p, summary = design.inputs, None
     if design.rows.n_obs <= p + 1:
-        R, exact = read_whole(design), True
+        R, _ = read_whole(design)
     elif exact:
         R = triangulate(design, design.width)
         R = np.vstack([R[:p], norms(R[p:])])  # the cost adds up the targets one by one
     else:
-        R = summarise(design).root()
+        summary = summarise(design)
+        R = summary.root()
 
     # A few sizes, padded with rows of zeros, so that a new row count compiles nothing.
     m = min(p + 1, max(4, 1 << (len(R) - 1).bit_length()))
     Z = np.zeros((m, design.width))
     np.multiply(R, math.sqrt(m / design.rows.total_weight), out=Z[: len(R)])
-    return StandIn(Z, design, ridge, exact)
+    return StandIn(Z, design, ridge, summary)

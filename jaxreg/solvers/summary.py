@@ -73,13 +73,13 @@ def triangulate(design: Design, width: int) -> ndarray:
     )
 
 
-def read_whole(design: Design) -> ndarray:
-    """All of weighted Z, checked. With few rows, they are their own summary."""
+def read_whole(design: Design) -> tuple[ndarray, ndarray]:
+    """All of weighted Z, checked, and its columns' sums of squares. For few rows."""
     with np.errstate(invalid="ignore", over="ignore"):
         Z = design.weighted(design.rows.whole())
         squares = sum_squares(Z)
     design.check_values(squares)
-    return Z
+    return Z, squares
 
 
 def residual_squares(design: Design, theta: ndarray) -> ndarray:

@@ -18,7 +18,7 @@ _LARGEST_CONDITION = 1e11
 
 
 def solve_wide(
-    design: Design, Z: ndarray, lam: float, unit: ndarray | None, tss: ndarray
+    design: Design, Z: ndarray, squares: ndarray, lam: float, unit: ndarray | None, tss: ndarray
 ) -> Estimate | None:
     """w = Xᵀα, where (XXᵀ + λI)α = y − b and Σα = 0. None if that is too ill-conditioned."""
     block, lead, p = design.rows.whole(), design.lead, design.inputs
@@ -31,7 +31,7 @@ def solve_wide(
     # Centred rows leave the kernel singular along the ones, where Σα = 0 lets us lift it.
     lift = kernel.trace() / n
     kernel += lift * ones * ones.T if lead else 0
-    lengths = np.sqrt(sum_squares(Z[:, :p]))
+    lengths = np.sqrt(squares[:p])
     varies = lengths[lead:] > 0
     floor = (design.noise(lengths)[lead:] / unit * varies).max() ** 2 * n  # the rank rule
     kernel.flat[:: n + 1] += lam
