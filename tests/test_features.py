@@ -184,6 +184,7 @@ def test_the_expansion_is_never_held_whole(rng):
         (Polynomial(3), 50_000, 50),
         (Fourier(10**9, 1.0), 10, 1),
         (RadialBasis(10**6), 10, 1),
+        (RadialBasis(20_000), 50_000, 1),
     ],
 )
 def test_a_huge_expansion_is_refused_before_it_is_made(features, n, d):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.features import FeatureMap
 from jaxreg.data.arrays import (
     LARGEST_WEIGHT,
     as_columns,
@@ -21,6 +22,8 @@ from jaxreg.data.terms import Terms, as_feature_map
 from jaxreg.errors import InputError
 
 Result = TypeVar("Result")
+
+LARGEST_EXPANSION = 250_000_000  # cells that a feature map may make a fit hold: 2 GB
 
 
 class Block(NamedTuple):
@@ -48,7 +51,7 @@ class Rows:
     def with_features(self, features: Any) -> "Rows":
         """These rows under a feature map, which learns from a seeded draw of them."""
         features = as_feature_map(features)
-        features.require_room(self.terms.inputs)
+        self._require_room(features)
         numbers = np.random.default_rng(0).choice(
             self.n_obs, min(self.n_obs, features.rows_to_learn), replace=False
         )
@@ -57,7 +60,18 @@ class Rows:
             numbers if self.weights is None else np.flatnonzero(self.weights)[numbers]
         )
         self.terms.refuse_bad_values(block.X, block.numbers)
-        return replace(self, terms=self.terms.with_features(features, block.X, block.weights))
+        terms = self.terms.with_features(features, block.X, block.weights)
+        self._require_room(terms.features or features)  # a function's width is known only now
+        return replace(self, terms=terms)
+
+    def _require_room(self, features: FeatureMap) -> None:
+        features.require_room(self.terms.inputs)
+        terms = features.count(self.terms.inputs)
+        if (cells := min(self.n_obs, terms) * terms) > LARGEST_EXPANSION:
+            raise InputError(
+                f"the features make too many terms: {terms:,} on {self.n_obs:,} rows would need "
+                f"{cells:,} numbers at once, and the limit is {LARGEST_EXPANSION:,}"
+            )
 
     def refuse_bad_values(self, block: Block) -> None:
         self.terms.refuse_bad_values(block.X, block.numbers)

@@ -50,7 +50,6 @@ class Terms:
         """These inputs under a feature map, learnt from some checked training rows."""
         X = X.astype(np.float64)
         features = features.learn(X, weights)
-        features.require_room(self.inputs)
         rounding, blur = features.rounding(X, float(np.max(self.rounding, initial=0)))
         return replace(self, features=features, rounding=rounding, blur=blur)
 

@@ -12,7 +12,6 @@ from jaxreg.data.rows import Block, Rows
 from jaxreg.errors import InputError
 
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
-LARGEST_EXPANSION = 250_000_000  # cells that a feature map may make a fit hold: 2 GB
 
 
 class Design:
@@ -31,16 +30,10 @@ class Design:
         self.is_wide = rows.n_obs < self.inputs
         if self.inputs == 0:
             raise InputError("X has no columns and intercept=False, which leaves nothing to fit")
-        smaller = min(rows.n_obs, terms)
-        if smaller > LARGEST_FACTOR:
+        if min(rows.n_obs, terms) > LARGEST_FACTOR:
             raise InputError(
                 f"there are {rows.n_obs:,} rows and {terms:,} terms; one of the two must number "
                 f"{LARGEST_FACTOR:,} at most"
-            )
-        if rows.terms.features is not None and smaller * terms > LARGEST_EXPANSION:
-            raise InputError(
-                f"the features make too many terms: {terms:,} on {rows.n_obs:,} rows would need "
-                f"{smaller * terms:,} numbers at once, and the limit is {LARGEST_EXPANSION:,}"
             )
         self.shift = np.zeros(self.width)
         if intercept:
