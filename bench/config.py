@@ -5,6 +5,7 @@ from pathlib import Path
 
 import ladder
 import least_squares
+import models
 from harness import BenchError, Case
 
 JOBS = {
@@ -14,6 +15,12 @@ JOBS = {
     "train": ladder.train,
     "least squares": least_squares.least_squares,
     "standard errors": least_squares.standard_errors,
+    "lasso path": models.lasso_path,
+    "logistic": models.logistic,
+    "poisson": models.poisson,
+    "huber": models.huber,
+    "median": models.median,
+    "batched": models.batched,
 }
 
 

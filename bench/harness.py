@@ -31,18 +31,24 @@ class Contender:
     calls: list[Callable[[], Any]]  # none if it cannot run; `note` then says why
     note: str = ""
     data_bytes: int = 0  # if set, peak memory is reported as a share of this
+    is_rough: bool = (
+        False  # it stops early by design, so its error is shown but not held against it
+    )
 
 
 @dataclass(frozen=True)
 class Case:
     job: str
     build: Callable[["Case"], tuple[Any, list[Contender]]]  # the right answer, and the contenders
+    # The right answer may also be a function that gives an answer's error.
     rows: int
     columns: int = 1
     steps: int = 1000
     repeats: int = 5
     seed: int = 0
     tolerance: float = 1e-9
+    true_columns: int = 20  # of a path's data, with a weight that is not zero
+    problems: int = 1000  # of this size, for batched fits
     loop_limit: int = 20_000_000  # multiplications; Python loops sit out beyond this
     skip: list[str] = field(default_factory=list)
     subject: str = ""  # ratios are to this contender; by default to the last one
@@ -50,11 +56,15 @@ class Case:
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """Gaussian columns with pairwise correlation 0.5, and a target with unit noise."""
+        rng, X = self.columns_only()
+        return X, X @ rng.standard_normal(self.columns) + 1 + rng.standard_normal(self.rows)
+
+    def columns_only(self) -> tuple[np.random.Generator, np.ndarray]:
         rng = np.random.default_rng(self.seed)
         X = rng.standard_normal((self.rows, self.columns))
         X += rng.standard_normal((self.rows, 1))
         X *= 0.5**0.5
-        return X, X @ rng.standard_normal(self.columns) + 1 + rng.standard_normal(self.rows)
+        return rng, X
 
 
 def run_case(case: Case) -> dict:
@@ -80,8 +90,9 @@ def run_case(case: Case) -> dict:
         row["ratio"] = row["warm_ms"] / rows[subject]["warm_ms"]
         if name in case.must:
             row["must"] = case.must[name]
+    details = {"train": f", {case.steps:,} steps", "batched": f", {case.problems:,} problems"}
     return {
-        "job": f"train, {case.steps:,} steps" if case.job == "train" else case.job,
+        "job": case.job + details.get(case.job, ""),
         "rows": case.rows,
         "columns": case.columns,
         "subject": subject,
@@ -97,8 +108,9 @@ def _first_call(contender: Contender, right: Any, case: Case) -> dict:
     seconds, answer = _timed(contender.calls[0])
     compiling = sum(_compile_seconds)
     answers = [answer, *(call() for call in contender.calls[1:])]
-    error = float(np.max([_relative_error(found, right) for found in answers]))
-    if not error <= case.tolerance:
+    measure = right if callable(right) else lambda found: _relative_error(found, right)
+    error = float(np.max([measure(found) for found in answers]))
+    if not error <= (np.inf if contender.is_rough else case.tolerance):
         raise BenchError(
             f"{contender.name} disagrees by {error:.1e} on {case.job}, {case.rows}×{case.columns}"
         )

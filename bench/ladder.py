@@ -13,8 +13,8 @@ from harness import Case, Contender
 
 import jaxreg
 from jaxreg.data.rows import check_rows
+from jaxreg.solvers.descent.standin import stand_in
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.standin import stand_in
 
 ROWS, SUMMARY = "JAX on the rows", "JAX on the summary"
 SAME, BETTER = "same algorithm", "better algorithm"

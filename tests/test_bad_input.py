@@ -50,7 +50,7 @@ def spoilt(array, index, value, dtype=float):
         ({"X": np.broadcast_to(1.0, (30_000,) * 2), "y": np.ones(30_000)}, "25,000 at most"),
         ({"penalty": L2(-0.1)}, "lam.*negative"),
         ({"penalty": L2(np.nan)}, "lam.*finite"),
-        ({"penalty": L2([1, 2, 3])}, "one number"),
+        ({"penalty": L2([1, 2])}, "one number or one for each of the 3 terms"),
         ({"penalty": 0.1}, "penalty must be"),
         ({"loss": "squared"}, "loss must be"),
         ({"intercept": "no"}, "intercept must be"),

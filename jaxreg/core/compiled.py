@@ -1,4 +1,4 @@
-"""`jax.jit` for functions of data that may arrive as 64-bit integers or dataframes."""
+"""`jax.jit` for functions that may be given 64-bit integers, dataframes or a function as a loss."""
 
 from collections.abc import Callable
 from functools import update_wrapper
@@ -7,14 +7,18 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
+from jaxreg.core.custom import as_loss
+from jaxreg.core.penalties import require_penalty
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+Hook = Callable[[tuple[Any, ...], dict[str, Any]], None]
 
 
-def compiled(*static: str) -> Callable[[Function], Function]:
-    """Like `jax.jit`, with these arguments static."""
+def compiled(*static: str, before: Hook | None = None) -> Callable[[Function], Function]:
+    """Like `jax.jit`, with these arguments static. `before` may edit the keywords, untraced."""
 
     def decorate(function: Function) -> Function:
-        return cast(Function, _Compiled(function, static))
+        return cast(Function, _Compiled(function, static, before))
 
     return decorate
 
@@ -29,13 +33,21 @@ def for_jax(value: Any) -> Any:
 
 
 class _Compiled:
-    def __init__(self, function: Callable[..., Any], static: tuple[str, ...]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], static: tuple[str, ...], before: Hook | None
+    ) -> None:
         update_wrapper(self, function)
+        self._before = before
         self._jitted = jax.jit(function, static_argnames=static)
         self.lower, self.trace = self._jitted.lower, self._jitted.trace
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         keywords = {name: for_jax(value) for name, value in kwargs.items()}
+        if "loss" in keywords:
+            keywords["loss"] = as_loss(keywords["loss"])
+        require_penalty(keywords.get("penalty"))
+        if self._before:
+            self._before(args, keywords)
         return self._jitted(*map(for_jax, args), **keywords)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,32 +1,170 @@
-"""Losses: the price of one prediction, and its derivative."""
+"""What a loss offers the solvers, and the losses that depend on the residual alone."""
 
+import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import jax
-from jax import Array
+
+from jaxreg.core.namespace import Matrix, like, namespace
+from jaxreg.errors import InputError
 
 
-class Loss(Protocol):
-    """An elementwise loss. It is a pytree, so its numbers are traced."""
+class Box(NamedTuple):
+    """A loss written as the maximum of a·r − softness·a²/2 over a from `low` to `high`."""
 
-    def value(self, prediction: Array, y: Array) -> Array:
+    low: float
+    high: float
+    softness: float
+
+
+class Loss:
+    """The price of each prediction, on NumPy or JAX arrays.
+
+    A loss is a registered dataclass, so its numbers are traced. It defines `value` and
+    `derivative`, and `curvature` if it is smooth. The rest tells the solvers what it can do.
+    """
+
+    title: ClassVar[str]
+    rule: ClassVar[str] = ""  # what `is_valid` asks for
+    domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # of y
+    is_smooth: ClassVar[bool] = True
+    is_convex: ClassVar[bool] = True
+    follows_residual: ClassVar[bool] = False  # it depends on y − prediction alone
+    is_likelihood: ClassVar[bool] = False  # its minimum may then lie at infinity: see `rise`
+    is_classifier: ClassVar[bool] = False
+    is_joint: ClassVar[bool] = False  # a row's predictions, one for each class, share one price
+
+    @property
+    def is_quadratic(self) -> bool:
+        return False
+
+    @property
+    def lacks_scale(self) -> bool:
+        """Whether the data have yet to supply the loss's scale."""
+        return False
+
+    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
         """The loss of each prediction."""
+        raise NotImplementedError
 
-    def derivative(self, prediction: Array, y: Array) -> Array:
-        """∂value/∂prediction, written out."""
+    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+        """∂value/∂prediction, written out. It is 0 at a kink."""
+        raise NotImplementedError
+
+    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+        """∂derivative/∂prediction."""
+        raise NotImplementedError
+
+    def expand(self, prediction: Matrix, y: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        """All three at once. The value may leave out a term in y alone."""
+        arguments = prediction, y
+        return self.value(*arguments), self.derivative(*arguments), self.curvature(*arguments)
+
+    def response(self, prediction: Matrix) -> Matrix:
+        """What x·w + b says about y."""
+        return prediction
+
+    def link(self, response: Matrix) -> Matrix:
+        """The inverse of `response`."""
+        return response
+
+    def rise(self, direction: Matrix, y: Matrix) -> Matrix:
+        """How fast each prediction moves in a way that makes its loss grow without end."""
+        return abs(direction)
+
+    def box(self) -> Box | None:
+        """The loss in the form that the interior-point method takes, if it has one."""
+        return None
+
+    def is_valid(self) -> Any:
+        """Whether the loss's own numbers make sense."""
+        return True
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Squared:
-    """½(y − ŷ)²."""
+class Squared(Loss):
+    """½r², for r = y − ŷ."""
 
-    def value(self, prediction: Array, y: Array) -> Array:
+    title = "Least squares"
+    follows_residual = True
+
+    @property
+    def is_quadratic(self) -> bool:
+        return type(self) is Squared  # a subclass has changed the formula
+
+    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
         return 0.5 * (prediction - y) ** 2
 
-    def derivative(self, prediction: Array, y: Array) -> Array:
+    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
         return prediction - y
+
+    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+        return namespace(prediction).ones_like(prediction)
 
 
 SQUARED = Squared()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Huber(Loss):
+    """½r² up to |r| = δ, then δ(|r| − δ/2). With no δ, `fit` and `path` estimate one."""
+
+    delta: Any = None
+
+    title = "Huber regression"
+    rule = "Huber's delta must be a positive number"
+    follows_residual = True
+
+    @property
+    def lacks_scale(self) -> bool:
+        return self.delta is None
+
+    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+        slope = self.derivative(prediction, y)
+        return slope * (prediction - y - 0.5 * slope)
+
+    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+        if self.delta is None:
+            raise InputError(
+                "Huber() needs a delta here, such as Huber(1.0); only fit and path estimate it"
+            )
+        delta = like(prediction, self.delta)
+        return namespace(prediction).clip(prediction - y, -delta, delta)
+
+    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+        return (abs(prediction - y) <= like(prediction, self.delta)).astype(prediction.dtype)
+
+    def box(self) -> Box:
+        return Box(-float(self.delta), float(self.delta), 1.0)
+
+    def is_valid(self) -> Any:
+        return self.delta is None or (self.delta > 0) & (self.delta < math.inf)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Quantile(Loss):
+    """max(qr, (q − 1)r), whose minimiser is the q-quantile of y given x."""
+
+    q: Any = 0.5
+
+    title = "Quantile regression"
+    rule = "Quantile's q must be a number between 0 and 1, such as 0.9"
+    is_smooth = False
+    follows_residual = True
+
+    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+        return (prediction - y) * self.derivative(prediction, y)
+
+    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+        xp, q = namespace(prediction), like(prediction, self.q)
+        return xp.where(prediction > y, 1 - q, xp.where(prediction < y, -q, 0 * (prediction - y)))
+
+    def box(self) -> Box:
+        return Box(float(self.q) - 1, float(self.q), 0.0)
+
+    def is_valid(self) -> Any:
+        return (self.q > 0) & (self.q < 1)

@@ -1,5 +1,6 @@
 """The linear model, and the shapes that it accepts."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +44,11 @@ def matmul(a: Array, b: Array) -> Array:
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     is_safe = a.dtype == jnp.float64 or chosen == "default"
     return jnp.matmul(a, b, precision=None if is_safe else "highest")
+
+
+def full_precision(array: Array) -> AbstractContextManager[Any]:
+    """A context in which every product in this array's dtype is made as by `matmul`."""
+    return nullcontext() if array.dtype == jnp.float64 else jax.default_matmul_precision("highest")
 
 
 def row_shape(w: Array, X: Array) -> tuple[int, ...]:

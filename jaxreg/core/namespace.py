@@ -1,10 +1,12 @@
 """For code that is written once and runs on both NumPy and JAX arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
+import jax.scipy.special
 import numpy as np
 
 Matrix = Any  # a NumPy or a JAX array
@@ -13,6 +15,35 @@ Matrix = Any  # a NumPy or a JAX array
 def namespace(array: Matrix) -> Any:
     """The `numpy` that goes with this array."""
     return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+def like(array: Matrix, value: Any) -> Matrix:
+    """The value as an array of the same kind and dtype."""
+    return namespace(array).asarray(value, array.dtype)
+
+
+def log_gamma(values: Matrix) -> Matrix:
+    if isinstance(values, jax.Array):
+        return jax.scipy.special.gammaln(values)
+    from scipy.special import gammaln  # slow to import, and only counts need it
+
+    return gammaln(values)
+
+
+def repeat_while(condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+    """A while loop, which is compiled if the state starts with a JAX array."""
+    if isinstance(state[0], jax.Array):
+        return jax.lax.while_loop(condition, step, state)
+    while condition(state):
+        state = step(state)
+    return state
+
+
+def apply_if(condition: Matrix, function: Callable[[Any], Any], state: Any) -> Any:
+    """function(state) if the condition holds, and otherwise the state."""
+    if isinstance(condition, jax.Array):
+        return jax.lax.cond(condition, function, lambda same: same, state)
+    return function(state) if condition else state
 
 
 def pivoted_qr(A: Matrix) -> tuple[Matrix, Matrix]:

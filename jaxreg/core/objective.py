@@ -1,6 +1,6 @@
 """The cost J(w, b) = weighted mean of loss(x·w + b, y) + penalty(w), and its gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.model import Params, as_floats, matmul, predict, row_shape
 from jaxreg.core.penalties import Penalty
 from jaxreg.errors import InputError
+
+_SLACK = 0.01  # beyond a loss's domain, so that finite differences in y work at its edge
 
 
 @compiled()
@@ -28,9 +30,10 @@ def cost(
 ) -> Array:
     """J = Σᵢ weightᵢ·loss(xᵢ·w + b + offsetᵢ, yᵢ) / Σᵢ weightᵢ + penalty(w), summed over targets.
 
-    y has the shape of the predictions, and `weights` has one entry for each row.
+    y has the shape of the predictions, or for `Softmax` a class number in each row. `weights` has
+    one entry for each row. A y that the loss does not take, such as a label of −1, gives NaN.
     """
-    params, batch = prepare(params, X, y, weights, offset)
+    params, batch = prepare(params, X, y, weights, offset, loss)
     return Objective(batch, loss, penalty).value(params)
 
 
@@ -49,7 +52,7 @@ def gradient(
 
     For squared loss, ∂J/∂w = Xᵀ(ŷ − y)/n + λw and ∂J/∂b = mean(ŷ − y).
     """
-    params, batch = prepare(params, X, y, weights, offset)
+    params, batch = prepare(params, X, y, weights, offset, loss)
     return Objective(batch, loss, penalty).value_and_gradient(params)[1]
 
 
@@ -108,12 +111,14 @@ def _transposed_times(X: Array, error: Array) -> Array:
 
 
 def prepare(
-    params: Params, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, offset: ArrayLike | None
+    params: Params, X: Any, y: Any, weights: Any, offset: Any, loss: Loss
 ) -> tuple[Params, Batch]:
     """Bring everything to one dtype, and refuse shapes that would broadcast."""
     w, b, inputs, targets, row_weights, offsets = as_floats(*params, X, y, weights, offset)
     rows = row_shape(w, inputs)
     shape = rows + w.shape[1:]
+    if loss.is_joint:
+        targets = _one_hot(targets, rows, w)
     expected = (("y", targets, shape), ("offset", offsets, shape), ("weights", row_weights, rows))
     for name, array, wanted in expected:
         if array is not None and array.shape != wanted:
@@ -125,8 +130,22 @@ def prepare(
     targets = targets.reshape(n, *w.shape[1:])
     if offsets is not None:
         offsets = offsets.reshape(targets.shape)
+    if (valid := loss.is_valid()) is not True:
+        targets = jnp.where(valid, targets, jnp.nan)
+    if loss.is_likelihood:
+        low, high = loss.domain
+        targets = jnp.where((targets > low - _SLACK) & (targets < high + _SLACK), targets, jnp.nan)
     if row_weights is not None:
         row_weights = row_weights.reshape((n, 1)[: targets.ndim]) / row_weights.mean()
         # 0·∞ is NaN. Only such targets are replaced, so ∂J/∂weight stays right for the rest.
         targets = jnp.where((row_weights == 0) & ~jnp.isfinite(targets**2), 0, targets)
     return Params(w, b), Batch(inputs.reshape(n, *w.shape[:1]), targets, row_weights, offsets)
+
+
+def _one_hot(y: Array, rows: tuple[int, ...], w: Array) -> Array:
+    if w.ndim != 2:
+        raise InputError(f"Softmax needs w of shape (columns, classes), not {w.shape}")
+    if y.shape != rows:
+        return y
+    matches = y[..., None] == jnp.arange(w.shape[1], dtype=y.dtype).reshape(*[1] * y.ndim, -1)
+    return jnp.where(matches.any(axis=-1, keepdims=True), matches.astype(y.dtype), jnp.nan)

@@ -66,8 +66,16 @@ def sandwich_middle(design: Design, estimate: Estimate, request: Request) -> nda
     theta = estimate.geometry.theta
 
     def inputs_and_residuals(block: Block) -> tuple[ndarray, ndarray]:
-        Z = design.weighted(block)
-        return Z[:, :p], Z[:, p:] - Z[:, :p] @ theta
+        if estimate.loss.is_quadratic:
+            Z = design.weighted(block)
+            return Z[:, :p], Z[:, p:] - Z[:, :p] @ theta
+        # At the optimum, a likelihood is least squares on rows weighted by their curvature.
+        A = design.unweighted(block)[:, :p]
+        prediction = A @ theta + (0 if block.offset is None else block.offset)
+        _, slope, curvature = estimate.loss.expand(prediction, block.y.astype(np.float64))
+        weights = 1 if block.weights is None else block.weights[:, None]
+        curvature = np.maximum(curvature, 1e-200)
+        return A * np.sqrt(weights * curvature), -slope * np.sqrt(weights / curvature)
 
     def by_row(block: Block) -> ndarray:
         A, residuals = inputs_and_residuals(block)

@@ -1,4 +1,4 @@
-"""The sampling variance of a least-squares fit, from what the solver left behind."""
+"""The sampling variance of a fit, from what the solver left behind."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.losses import Loss
 from jaxreg.errors import InputError
 from jaxreg.fitting.covariance import Request, sandwich_middle
 from jaxreg.solvers.design import Design
@@ -27,7 +28,7 @@ class Inference:
     clusters: int | None
 
     @staticmethod
-    def of(design: Design, estimate: Estimate, lam: float, request: Request) -> "Inference":
+    def of(design: Design, estimate: Estimate, is_penalised: bool, request: Request) -> "Inference":
         rows, geometry = design.rows, estimate.geometry
         middle = None
         if request.kind != "classical" and geometry and geometry.whitener.shape[1] < rows.n_obs:
@@ -38,7 +39,7 @@ class Inference:
             design.lead,
             rows.n_obs,
             rows.log_weights(),
-            lam > 0,
+            is_penalised,
             request.kind,
             middle,
             clusters,
@@ -54,20 +55,31 @@ class Inference:
         """Rows less identified parameters. NaN under a penalty, where it is no whole number."""
         if self.is_penalised or self.estimate.rank is None:
             return math.nan
-        return self.n_obs - self.estimate.rank - self.lead
+        classes = len(self.estimate.b) - 1 if self.estimate.loss.is_joint else 1
+        return self.n_obs - (self.estimate.rank + self.lead) * classes
 
     @property
     def df_test(self) -> float:
-        """The degrees of freedom of t."""
-        return self.df_resid if self.clusters is None else self.clusters - 1
+        """The degrees of freedom of t. A likelihood has no variance to estimate, and so uses z."""
+        if self.clusters is not None:
+            return self.clusters - 1
+        return math.inf if self.estimate.loss.is_likelihood else self.df_resid
+
+    @property
+    def lack(self) -> str | None:
+        return lack_of_errors(self.estimate.loss, self.is_penalised, len(self.estimate.b))
 
     @property
     def has_errors(self) -> bool:
-        return self.df_resid > 0
+        if self.estimate.loss.is_likelihood:
+            return self.estimate.geometry is not None
+        return self.df_resid > 0 and not self.lack
 
     @property
     def variance(self) -> ndarray:
         """σ² for each target, at weight 1."""
+        if self.estimate.loss.is_likelihood:
+            return np.ones(1)
         return self.estimate.rss / (self.df_resid if self.has_errors else math.nan)
 
     def require_converged(self, what: str) -> None:
@@ -82,9 +94,18 @@ class Inference:
         self.require_converged(what)
         if self.is_penalised and errors:
             raise InputError(f"{what} would be wrong for a penalised fit; fit without the penalty")
+        if self.lack and not self.estimate.loss.is_quadratic:
+            raise InputError(f"{what} is not available for {self.lack}")
+        if self.estimate.geometry is None and self.is_penalised:
+            raise InputError(f"{what} needs a ridge on every column, and more rows than columns")
         if self.estimate.geometry is None or (errors and not self.has_errors):
             raise InputError(f"{what} needs more rows than coefficients")
         return self.estimate.geometry
+
+    def require_squares(self, what: str, errors: bool = True) -> Geometry:
+        if not self.estimate.loss.is_quadratic:
+            raise InputError(f"{what} is available only for squared loss")
+        return self.require(what, errors)
 
     def root(self) -> ndarray:
         """L with LLᵀ = (XᵀWX)⁻¹ in the user's units, intercept first."""
@@ -130,6 +151,19 @@ class Inference:
         basis, dependent = Z[:, dependence.basis], Z[:, dependence.dependent]
         slack = 100 * dependence.doubt + 1e-9 * np.abs(basis) @ np.abs(dependence.mix)
         return (np.abs(dependent - basis @ dependence.mix) <= slack).all(axis=1)
+
+
+def lack_of_errors(loss: Loss, is_penalised: bool, targets: int) -> str | None:
+    """The kind of fit that this is, if that kind has no standard errors."""
+    if is_penalised:
+        return "a penalised fit"
+    if loss.is_joint or not (loss.is_quadratic or loss.is_likelihood):
+        return f"a fit with the loss {type(loss).__name__}"
+    return (
+        f"a {type(loss).__name__} fit of several targets"
+        if loss.is_likelihood and targets > 1
+        else None
+    )
 
 
 def critical_t(level: float, df: float) -> float:

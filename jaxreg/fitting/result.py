@@ -9,10 +9,13 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.features import FeatureMap
+from jaxreg.core.losses import Loss
 from jaxreg.core.model import Params
+from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Scaling
 from jaxreg.core.twofloat import Sliced
 from jaxreg.data.arrays import in_order, refuse_bad_values
+from jaxreg.data.labels import as_labels
 from jaxreg.data.rows import Block, Rows, check_rows, check_weights, per_row, split
 from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
@@ -30,12 +33,14 @@ class Interval(NamedTuple):
 class Fit:
     """The result of `fit`. It holds no training rows; statistics that need them take them.
 
-    coef: one for each term, in the user's units: (d,), or (d, k) for k targets.
+    coef: one for each term, in the user's units: (d,), or (d, k) for k targets or classes.
     intercept: a float, or (k,); zero for a fit without one.
     n_obs: the number of rows of positive weight.
     converged: False only when gradient descent was stopped by `steps`.
     history: gradient descent's cost at the start and after each step; None for an exact fit.
     scaling: what `scale=` learnt from the training rows.
+    loss: with the δ that was estimated, for `Huber()`.
+    classes: a classifier's labels, sorted; otherwise None.
     """
 
     coef: ndarray
@@ -44,6 +49,9 @@ class Fit:
     converged: bool
     history: ndarray | None = field(repr=False)
     scaling: Scaling | None = field(repr=False)
+    loss: Loss = field(repr=False)
+    penalty: Penalty | None = field(repr=False)
+    classes: ndarray | None = field(repr=False)
     _terms: Terms = field(repr=False)
     _inference: Inference = field(repr=False)
     _target_names: tuple[str, ...] | None = field(repr=False)
@@ -77,7 +85,40 @@ class Fit:
         return Params(self.coef, self.intercept)
 
     def predict(self, X: Any, offset: Any = None) -> ndarray:
-        """features(X)·w + b + offset, of shape (n,), or (n, k) for k targets."""
+        """y as predicted: a number, a Poisson fit's mean, or a classifier's likeliest label."""
+        linear = self.linear_predictor(X, offset)
+        if self.classes is None:
+            return self.loss.response(linear)
+        return self.classes[
+            linear.argmax(axis=1) if self.loss.is_joint else (linear > 0).astype(int)
+        ]
+
+    def predict_proba(self, X: Any, offset: Any = None) -> ndarray:
+        """A classifier's probabilities, with the last axis in the order of `classes`."""
+        self._require_classifier("predict_proba")
+        linear = self.linear_predictor(X, offset)
+        return self.loss.response(linear if self.loss.is_joint else np.stack([-linear, linear], -1))
+
+    def zero_one_loss(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> float:
+        """The weighted share of labels that a classifier gets wrong."""
+        self._require_classifier("zero_one_loss")
+        X = self._terms.match(X)
+        labels, used = as_labels(in_order("y", y, self._target_names), weights)
+        shape = len(X), 1 if self.loss.is_joint else self._targets
+        if labels.shape != shape:
+            raise InputError(f"y has shape {np.shape(y)}, but X and the fit call for {shape}")
+        assert self.classes is not None
+        if not (labels[used][..., None] == self.classes).any():
+            raise InputError(f"y holds none of the fit's classes, {self.classes[:9].tolist()}")
+        offset = self._check_offset(offset, len(X))
+        predicted = self.predict(X[used], None if offset is None else offset[used])
+        is_wrong = predicted.reshape(len(predicted), -1) != labels[used]
+        return float(
+            np.average(is_wrong.mean(axis=1), weights=_column_of(weights, len(X))[used, 0])
+        )
+
+    def linear_predictor(self, X: Any, offset: Any = None) -> ndarray:
+        """features(X)·w + b + offset, of shape (n,), or (n, k) for k targets or classes."""
         X = self._terms.match(X)
         offset = self._check_offset(offset, len(X))
         predictions = np.empty((len(X), self._targets))
@@ -88,7 +129,12 @@ class Fit:
         return self._shaped(predictions)
 
     def score(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> float:
-        """R² about the mean of y, averaged over targets. NaN if y is constant."""
+        """A classifier's accuracy; else R² about the mean of y, averaged over targets.
+
+        R² is NaN if y is constant.
+        """
+        if self.classes is not None:
+            return 1 - self.zero_one_loss(X, y, weights, offset)
         rows = self._check_rows(X, y, weights, offset)
         origin = rows.y[0 if rows.weights is None else rows.weights.argmax()].astype(np.float64)
 
@@ -97,7 +143,8 @@ class Fit:
             return (np.ones(len(values)) if block.weights is None else block.weights) @ values
 
         def squares(block: Block) -> ndarray:
-            residual = block.y - self._predict(block.X, block.offset, block.numbers)
+            linear = self._predict(block.X, block.offset, block.numbers)
+            residual = block.y - self.loss.response(linear)
             return total(block, np.hstack([residual, block.y - origin - mean]) ** 2)
 
         mean = rows.reduce(lambda block: total(block, block.y - origin), np.add) / rows.total_weight
@@ -127,12 +174,15 @@ class Fit:
         """Bounds for a new observation at each row of X, or with "confidence" for its mean.
 
         `weights` are those of the new observations, 1 by default. A row that breaks a dependence
-        between the training columns cannot be estimated, and gets NaN.
+        between the training columns cannot be estimated, and gets NaN. A logistic or Poisson fit
+        has only "confidence", for the probability of the second class or the mean count.
         """
         inference = self._inference
         B = inference.require("an interval").whitener
         if kind not in ("prediction", "confidence"):
             raise InputError(f'kind must be "prediction" or "confidence", not {kind!r}')
+        if kind == "prediction" and self.loss.is_likelihood:
+            raise InputError(f'a {type(self.loss).__name__} fit has only kind="confidence"')
         critical = critical_t(level, inference.df_test)
         variance = self._map_rows(
             X,
@@ -141,24 +191,29 @@ class Fit:
         if kind == "prediction":
             with np.errstate(divide="ignore"):
                 variance += inference.variance / _column_of(weights, len(variance))
-        centre, margin = self.predict(X, offset), critical * self._shaped(np.sqrt(variance))
-        return Interval(centre - margin, centre + margin)
+        centre, margin = (
+            self.linear_predictor(X, offset),
+            critical * self._shaped(np.sqrt(variance)),
+        )
+        return Interval(self.loss.response(centre - margin), self.loss.response(centre + margin))
 
     def residuals(self, X: Any, y: Any, offset: Any = None) -> ndarray:
         """y − predict(X)."""
+        if self.classes is not None:
+            raise InputError("a classifier has no residuals; use predict_proba or zero_one_loss")
         rows = self._check_rows(X, y, None, offset)
         refuse_bad_values("y", rows.y, range(len(rows.y)))
         return self._shaped(rows.y) - self.predict(rows.X, offset)
 
     def leverage(self, X: Any, weights: Any = None) -> ndarray:
         """weight·xᵀ(XᵀWX + penalty)⁻¹x: for the training rows, the hat matrix's diagonal."""
-        B = self._inference.require("leverage", errors=False).whitener
+        B = self._inference.require_squares("leverage", errors=False).whitener
         lengths = self._map_rows(X, lambda Z: sum_squares((Z @ B).T)[:, None])
         return (lengths * _column_of(weights, len(lengths)))[:, 0]
 
     def cooks_distance(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> ndarray:
         """How far the fit moves without each training row. NaN for a row of leverage 1."""
-        parameters = self._inference.require("Cook's distance").whitener.shape[1]
+        parameters = self._inference.require_squares("Cook's distance").whitener.shape[1]
         leverage = self.leverage(X, weights)[:, None]
         weights = _column_of(weights, len(leverage))
         residuals = self.residuals(X, y, offset).reshape(len(leverage), -1)
@@ -170,7 +225,7 @@ class Fit:
     def variance_inflation(self) -> ndarray:
         """1/(1 − R²) of each term on the others; infinite where it is not identified."""
         inference, lead = self._inference, self._inference.lead
-        geometry = inference.require("variance inflation")
+        geometry = inference.require_squares("variance inflation")
         inflation = sum_squares(geometry.whitener.T) * geometry.spread
         return np.where(inference.identified(), inflation, np.inf)[lead:]
 
@@ -181,9 +236,14 @@ class Fit:
     def _shaped(self, values: ndarray) -> ndarray:
         return values.reshape(len(values), *self.coef.shape[1:])
 
+    def _require_classifier(self, what: str) -> None:
+        if self.classes is None:
+            raise InputError(f"{what} needs a classifier: fit with loss=Logistic() or Softmax()")
+
     def _check_target(self, target: int | None) -> int:
         if target is None and self._targets > 1:
-            raise InputError(f"this fit has {self._targets} targets; choose one with target=")
+            kind = "classes" if self.loss.is_joint else "targets"
+            raise InputError(f"this fit has {self._targets} {kind}; choose one with target=")
         if (target or 0) not in range(self._targets):
             raise InputError(f"target must be from 0 to {self._targets - 1}, not {target!r}")
         return int(target or 0)

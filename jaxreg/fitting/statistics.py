@@ -42,7 +42,10 @@ class FitSummary:
     aic: float
     bic: float
     condition_number: float
+    deviance: float
     is_penalised: bool
+    title: str
+    test: str  # "t" or "z"; empty if the fit has no standard errors
 
     def to_dict(self) -> dict[str, Any]:
         """The table's columns, in the form that any dataframe library takes."""
@@ -69,18 +72,22 @@ def summarise_fit(inference: Inference, names: list[str], target: int, level: fl
     estimate = np.append(found.b[target : target + lead], found.w[:, target])
     rss, tss = found.rss[target], found.tss[target]
     df_resid, df_test = inference.df_resid, inference.df_test
-    df_model = n - lead - df_resid
-    identified = inference.identified() | inference.is_penalised
+    is_squares, is_joint = found.loss.is_quadratic, found.loss.is_joint
+    df_model = n - lead * (len(found.b) - 1 if is_joint else 1) - df_resid
+    identified = inference.identified() | bool(inference.lack)
 
     std_error, f_statistic = np.full(len(estimate), np.nan), math.nan
     if inference.has_errors:
         L = inference.root()[identified]
         size = norms(L.T)  # taken out first, since a variance may overflow where its root does not
         std_error[identified] = size * np.sqrt(inference.variances(L / size[:, None])[:, target])
-        f_statistic = _f_statistic(inference, target)
+        f_statistic = _f_statistic(inference, target) if is_squares else math.nan
     t_value, margin = estimate / std_error, critical_t(level, df_test) * std_error
     unexplained = rss / tss if tss > 0 else math.nan
     likelihood = (inference.log_weights - n * (np.log(2 * math.pi * rss / n) + 1)) / 2
+    deviance = rss
+    if found.likelihood is not None:
+        likelihood, deviance = (each[0 if is_joint else target] for each in found.likelihood)
     return FitSummary(
         names=["(intercept)"] * lead + names,
         estimate=estimate,
@@ -100,13 +107,16 @@ def summarise_fit(inference: Inference, names: list[str], target: int, level: fl
         adj_r_squared=1 - unexplained * (n - lead) / (df_resid or math.nan),
         f_statistic=f_statistic,
         f_p_value=fdtrc(df_model, df_test, f_statistic),
-        residual_sd=np.sqrt(inference.variance[target]),
+        residual_sd=np.sqrt(inference.variance[target]) if is_squares else math.nan,
         sigma_ml=np.sqrt(rss / n),
         log_likelihood=likelihood,
         aic=2 * (n - df_resid) - 2 * likelihood,
         bic=math.log(n) * (n - df_resid) - 2 * likelihood,
         condition_number=_condition_number(inference),
+        deviance=deviance,
         is_penalised=inference.is_penalised,
+        title=found.loss.title + ", penalised," * inference.is_penalised,
+        test="" if not inference.has_errors else "z" if df_test == math.inf else "t",
     )
 
 
@@ -132,7 +142,7 @@ def _f_statistic(inference: Inference, target: int) -> float:
 
 def _condition_number(inference: Inference) -> float:
     """That of the weighted columns as given, with the column of ones."""
-    if inference.is_penalised:
+    if inference.is_penalised or not inference.estimate.loss.is_quadratic:
         return math.nan
     if inference.estimate.rank != len(inference.estimate.w):
         return math.inf

@@ -35,21 +35,19 @@ def as_html(summary: Any) -> str:
 
 
 def _title(summary: Any) -> str:
-    if summary.is_penalised:
-        return f"Ridge on {summary.n_obs:,} rows"
     errors = f"{summary.cov} standard errors"
     if summary.n_clusters:
         errors = f"standard errors from {summary.n_clusters:,} clusters"
-    return f"Least squares on {summary.n_obs:,} rows" + f", {errors}" * (summary.df_resid > 0)
+    return f"{summary.title} on {summary.n_obs:,} rows" + f", {errors}" * bool(summary.test)
 
 
 def _rows(summary: Any) -> list[list[str]]:
     columns = [("estimate", summary.estimate, ".6g")]
-    if summary.df_resid > 0:
+    if summary.test:
         tail = (1 - summary.level) / 2
         columns += [
             ("std error", summary.std_error, ".4g"),
-            ("t", summary.t_value, ".4g"),
+            (summary.test, summary.t_value, ".4g"),
             ("p", summary.p_value, ".3g"),
             (f"{100 * tail:.4g}%", summary.ci_lower, ".5g"),
             (f"{100 - 100 * tail:.6g}%", summary.ci_upper, ".5g"),
@@ -66,8 +64,13 @@ def _footer(s: Any) -> list[str]:
         return ", ".join(f"{name} {value:.6g}" for name, value in pairs if not math.isnan(value))
 
     lines = [figures(("R²", s.r_squared), ("adjusted R²", s.adj_r_squared))]
-    if s.df_resid > 0:
-        lines.append(f"Residual sd {s.residual_sd:.6g} on {s.df_resid:,} degrees of freedom")
+    if s.test:
+        name, size = (
+            ("Deviance", s.deviance)
+            if math.isnan(s.residual_sd)
+            else ("Residual sd", s.residual_sd)
+        )
+        lines.append(f"{name} {size:.6g} on {s.df_resid:,} degrees of freedom")
     if not math.isnan(s.f_statistic):
         df = s.n_clusters - 1 if s.n_clusters else s.df_resid
         lines.append(f"F({s.df_model}, {df}) {s.f_statistic:.6g}, p {s.f_p_value:.3g}")
@@ -85,7 +88,9 @@ def _footer(s: Any) -> list[str]:
         )
     if s.is_penalised:
         lines.append("No standard errors or p-values: a penalty makes the classical ones wrong.")
-    elif not s.df_resid > 0:
+    elif not s.test and s.df_resid > 0:
+        lines.append("No standard errors: jaxreg has none for this kind of fit.")
+    elif not s.test:
         lines.append("No standard errors: the fit leaves no residual degrees of freedom.")
     return list(filter(None, lines))
 

@@ -6,10 +6,12 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core import factor
+from jaxreg.core.penalties import Penalty
 from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import LARGEST_VALUE
 from jaxreg.data.rows import Block, Rows
 from jaxreg.errors import InputError
+from jaxreg.solvers.price import Price
 
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
 
@@ -70,6 +72,16 @@ class Design:
         ridge = np.zeros(self.inputs)
         ridge[self.lead :] = lam if unit is None else lam * unit**2
         return ridge
+
+    def price(self, penalty: Penalty | None, unit: ndarray | None) -> Price:
+        """Each input's part of a penalty on unit∘w."""
+        price = Price(np.zeros(self.inputs), np.zeros(self.inputs), np.zeros(self.inputs, bool))
+        if penalty is not None:
+            terms, unit = slice(self.lead, None), np.ones(1) if unit is None else unit
+            l1, l2 = penalty.strengths(price.l1[terms])
+            price.l1[terms], price.l2[terms] = l1 * unit, l2 * unit**2
+            price.positive[terms] = penalty.positive
+        return price
 
     def about_mean(self, squares: ndarray, sums: ndarray) -> ndarray:
         """Weighted sums of squares about the mean, or about zero without an intercept."""

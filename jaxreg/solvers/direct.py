@@ -27,17 +27,13 @@ def solve_direct(
         spread = design.about_mean(squares, Z[:, 0] @ Z)
         if estimate := solve_wide(design, Z, squares, lam, unit, spread[p:]):
             return estimate
-        whitener = whiten_by_qr(design, ridge, unit)
+        whitener = whiten(design, None, ridge, unit)
         whitener, theta = _start(design, whitener, Z[:, :p].T @ Z[:, p:], lam)
     else:
         summary = summary or summarise(design)
         squares = np.concatenate([summary.gram.diagonal(), summary.squares])
         spread = design.about_mean(squares, np.concatenate([summary.gram[0], summary.cross[0]]))
-        whitener = (
-            whiten_by_cholesky(design, summary.gram, ridge)
-            or whiten_past_dependence(design, summary, ridge, unit)
-            or whiten_by_qr(design, ridge, unit)
-        )
+        whitener = whiten(design, summary, ridge, unit)
         whitener, theta = _start(design, whitener, summary.cross, lam)
         if whitener.is_cholesky:
             rss = rss_if_accurate(design, summary, whitener, theta, ridge)
@@ -47,6 +43,17 @@ def solve_direct(
     y_norms = np.sqrt(squares[p:])
     refined, rss = refine(design, whitener, theta, y_norms, ridge, slice(p), slice(p, None))
     return _estimate(design, whitener, refined, rss, spread, ridge)
+
+
+def whiten(
+    design: Design, summary: Summary | None, ridge: ndarray, unit: ndarray | None
+) -> Whitener:
+    """A whitener by the cheapest route that is accurate enough."""
+    quick = summary and (
+        whiten_by_cholesky(design, summary.gram, ridge)
+        or whiten_past_dependence(design, summary, ridge, unit)
+    )
+    return quick or whiten_by_qr(design, ridge, unit)
 
 
 def _start(
@@ -78,10 +85,19 @@ def _estimate(
     if not design.is_wide or (not is_ridge and B.shape[1] < design.rows.n_obs):
         geometry = Geometry(B, theta, design.shift[:p], spread[:p], whitener.dependence, floor)
 
-    shifted = None
-    sizes = np.abs(design.shift[:p]) * math.sqrt(design.rows.total_weight) + whitener.norms
-    if (sizes @ np.abs(theta) > _CANCELLATION * np.sqrt(spread[p:])).any():
-        exact = TwoFloat.of(solution) if isinstance(solution, ndarray) else solution
-        level = exact[0] + design.shift[p:] if lead else TwoFloat.of(0 * b)
-        shifted = Shifted(design.shift[lead:p], exact[lead:], level)
+    shifted = shifted_model(design, solution, whitener.norms, np.sqrt(spread[p:]))
     return Estimate(w, b, rank, rss, spread[p:], geometry, shifted=shifted)
+
+
+def shifted_model(
+    design: Design, solution: ndarray | TwoFloat, norms: ndarray, spread: ndarray
+) -> Shifted | None:
+    """The model in two floats, if the terms of x·w + b dwarf the `spread` of what they predict."""
+    lead, p = design.lead, design.inputs
+    theta = solution if isinstance(solution, ndarray) else solution.hi
+    sizes = np.abs(design.shift[:p]) * math.sqrt(design.rows.total_weight) + norms
+    if not (sizes @ np.abs(theta) > _CANCELLATION * spread).any():
+        return None
+    exact = TwoFloat.of(solution) if isinstance(solution, ndarray) else solution
+    level = exact[0] + design.shift[p:] if lead else TwoFloat.of(0 * design.shift[p:])
+    return Shifted(design.shift[lead:p], exact[lead:], level)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.twofloat import TwoFloat
 
 
@@ -46,15 +47,24 @@ class Shifted(NamedTuple):
     level: TwoFloat
 
 
+class Likelihood(NamedTuple):
+    """Weighted sums over the rows, one for each target."""
+
+    log: ndarray
+    deviance: ndarray
+
+
 class Estimate(NamedTuple):
     """Coefficients, with what statistics the solver has come by."""
 
     w: ndarray  # (d, k)
     b: ndarray  # (k,)
     rank: int | None
-    rss: ndarray  # (k,) weighted sums of squares: of the residuals,
+    rss: ndarray  # (k,) weighted sums of squares: of the residuals, under squared loss,
     tss: ndarray  # and of the targets, about their means if there is an intercept
     geometry: Geometry | None = None
     converged: bool = True
     history: ndarray | None = None
     shifted: Shifted | None = None
+    loss: Loss = SQUARED  # with any scale that was estimated
+    likelihood: Likelihood | None = None

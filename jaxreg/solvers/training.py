@@ -10,10 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreg.core.compiled import for_jax
+from jaxreg.core.custom import as_loss
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.model import Params, as_key
 from jaxreg.core.objective import Objective, prepare
-from jaxreg.core.penalties import Penalty
+from jaxreg.core.penalties import Penalty, require_penalty
 from jaxreg.errors import InputError, require_count
 
 
@@ -34,6 +35,7 @@ def train(
     """Take `steps` gradient steps. Return the last parameters and the steps + 1 costs.
 
     `optimizer` is an optax optimiser, or a plain rate α for θ ← θ − α∇J. A rate is traced.
+    A penalty with an L1 part or `positive` needs a plain rate, and takes a proximal step.
 
     With `batch_size`, each epoch shuffles the rows by `key` (seed 0 by default). The first and
     last costs are still those of all rows; the ones between are each step's minibatch cost.
@@ -43,6 +45,8 @@ def train(
         require_count("batch_size", batch_size, least=1)
     if callable(optimizer) or isinstance(optimizer, str | None):
         raise InputError("optimizer must be a rate or a built optimiser, such as optax.adam(0.1)")
+    require_penalty(penalty)
+    loss = as_loss(loss)
     rule = Optax(optimizer) if is_optimizer(optimizer) else Plain(optimizer)
     data = tuple(map(for_jax, (X, y, weights, offset)))
     params, _, history = descend(params, None, rule, data, loss, penalty, key, steps, batch_size)
@@ -111,8 +115,14 @@ def descend(
     batch_size: int | None,
 ) -> tuple[Params, Any, Array]:
     """The scan behind `train`. It takes and returns the optimiser's state, so runs can go on."""
-    params, batch = prepare(params, *data)
+    params, batch = prepare(params, *data, loss)
     whole = Objective(batch, loss, penalty)
+    is_proximal = penalty is not None and not penalty.is_smooth
+    if is_proximal and isinstance(rule, Optax):
+        raise InputError(
+            "L1, ElasticNet and positive=True need a plain rate in place of an optimizer: after "
+            "momentum or Adam, a proximal step converges to the wrong point"
+        )
     n = len(batch.y)
     size = min(batch_size or n, n)
 
@@ -129,10 +139,13 @@ def descend(
 
     def step(carry: _Carry, index: Any) -> tuple[_Carry, Array]:
         objective, order = (whole, None) if carry.order is None else draw(carry.order, index)
+        if is_proximal:
+            moved, value = _proximal_step(objective, rule, carry.params)
+            return _Carry(moved, carry.state, order), value
         value, slope = objective.value_and_gradient(carry.params)
         # L-BFGS, line searches and plateau schedules ask for the value and its function.
-        moved = rule.step(carry.params, carry.state, slope, value=value, value_fn=objective.value)
-        return _Carry(*moved, order), value
+        taken = rule.step(carry.params, carry.state, slope, value=value, value_fn=objective.value)
+        return _Carry(*taken, order), value
 
     order, indices = (jnp.arange(n), jnp.arange(steps)) if size < n else (None, None)
     start = _Carry(params, rule.init(params) if state is None else state, order)
@@ -141,3 +154,13 @@ def descend(
     if size < n:
         history = history.at[0].set(whole.value(params))
     return end.params, end.state, history
+
+
+def _proximal_step(objective: Objective, rule: Any, params: Params) -> tuple[Params, Array]:
+    """A plain step on the smooth terms, and then shrinkage. Return the cost before it too."""
+    penalty, w = objective.penalty, params.w
+    assert penalty is not None
+    value, slope = objective._replace(penalty=None).value_and_gradient(params)
+    moved, _ = rule.step(params, (), slope._replace(w=slope.w + penalty.strengths(w)[1] * w))
+    shrunk = penalty.shrink(moved.w, jnp.asarray(rule.rate, w.dtype))
+    return moved._replace(w=shrunk), value + penalty.value(w)

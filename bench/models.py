@@ -1,0 +1,196 @@
+"""Lasso paths, the other losses and batched fits, beside the peers.
+
+No error is measured against jaxreg: each comes from the optimality conditions, in plain NumPy.
+"""
+
+import warnings
+from functools import partial
+from importlib import import_module
+
+import jax
+import numpy as np
+from harness import Case, Contender
+from scipy.optimize import linprog
+from scipy.special import expit
+
+import jaxreg
+
+
+def lasso_path(case: Case):
+    """100 values of λ. The error is the largest violation of the optimality conditions, over λ."""
+    rng, X = case.columns_only()
+    n, d = X.shape
+    w = np.zeros(d)
+    w[rng.choice(d, min(case.true_columns, d), replace=False)] = rng.standard_normal(
+        min(case.true_columns, d)
+    )
+    y = X @ w + 0.5 * np.linalg.norm(w) * rng.standard_normal(n)
+    centred, target = X - X.mean(axis=0), y - y.mean()
+    lambdas = np.geomspace(1, 1e-2 if n < d else 1e-3, 100) * abs(target @ centred).max() / n
+
+    def error(coef):
+        pull = (target - coef @ centred.T) @ centred / n / lambdas[:, None]
+        return np.where(coef == 0, abs(pull) - 1, abs(pull - np.sign(coef))).max()
+
+    def lars(linear_model, X, gram):
+        X, centred_y = X - X.mean(axis=0), y - y.mean()
+        knots, _, coef = linear_model.lars_path(
+            X, centred_y, Gram=gram, method="lasso", alpha_min=lambdas[-1], max_iter=10**6
+        )
+        # The path is linear between its knots. One that leaves may keep a rounding error.
+        coef[abs(coef) < 1e-15] = 0
+        place = np.interp(-lambdas, -knots, np.arange(len(knots)))
+        left = np.minimum(place.astype(int), len(knots) - 2)
+        return (coef[:, left] * (left + 1 - place) + coef[:, left + 1] * (place - left)).T
+
+    def coordinates(linear_model, X):
+        return linear_model.lasso_path(X - X.mean(axis=0), y - y.mean(), alphas=lambdas)[1].T
+
+    orders = X, np.asfortranarray(X)
+    ways = [partial(lars, X=each, gram=gram) for each in orders for gram in {None, n > d or None}]
+    return error, [
+        _peer("lars_path", "sklearn.linear_model", ways),
+        _peer("lasso_path", "sklearn.linear_model", [partial(coordinates, X=orders[1])]),
+        Contender("jaxreg.path", [lambda: jaxreg.path(X, y).coef]),
+    ]
+
+
+def logistic(case: Case):
+    rng, X, signal = _signal(case)
+    y = (rng.random(case.rows) < expit(signal)).astype(float)
+
+    def error(answer):
+        p = expit(_predict(X, answer))
+        return _newton_step(X, answer, p - y, p * (1 - p))
+
+    return error, _likelihood_fits(X, y, jaxreg.Logistic(), "LogisticRegression", {"C": np.inf})
+
+
+def poisson(case: Case):
+    rng, X, signal = _signal(case)
+    y = rng.poisson(np.exp(signal / 2)).astype(float)
+
+    def error(answer):
+        mean = np.exp(_predict(X, answer))
+        return _newton_step(X, answer, mean - y, mean)
+
+    return error, _likelihood_fits(X, y, jaxreg.Poisson(), "PoissonRegressor", {"alpha": 0})
+
+
+def huber(case: Case):
+    rng, X, signal = _signal(case)
+    y = signal + rng.standard_t(3, case.rows)
+
+    def error(answer):
+        residual = _predict(X, answer) - y
+        delta = 1.345 * np.median(abs(residual)) / 0.6745
+        return _newton_step(X, answer, residual.clip(-delta, delta), abs(residual) <= delta)
+
+    ways = _estimator_ways(X, y, "HuberRegressor", alpha=0)
+    peer = _peer("HuberRegressor", "sklearn.linear_model", ways, "it has another rule for δ")
+    return error, [peer, _ours(X, y, jaxreg.Huber())]
+
+
+def median(case: Case):
+    rng, X, signal = _signal(case)
+    y = signal + rng.standard_t(3, case.rows)
+    design = np.column_stack([X, np.ones(case.rows)])
+    dual = linprog(-y, A_eq=design.T, b_eq=0 * design[0], bounds=(-0.5, 0.5), method="highs-ipm")
+    ways = [
+        lambda api, Z=Z: api.QuantReg(y, Z).fit(0.5).params
+        for Z in (design, np.asfortranarray(design))
+    ]
+    peer = _peer("QuantReg", "statsmodels.api", ways)
+    return -dual.eqlin.marginals, [peer, _ours(X, y, jaxreg.Quantile(0.5))]
+
+
+def batched(case: Case):
+    rng = np.random.default_rng(case.seed)
+    X = rng.standard_normal((case.problems, case.rows, case.columns))
+    X = (X + rng.standard_normal((*X.shape[:2], 1))) * 0.5**0.5
+    y = X @ rng.standard_normal(case.columns) + 1 + rng.standard_normal(X.shape[:2])
+    right = [np.linalg.lstsq(np.c_[A, np.ones(len(A))], b)[0] for A, b in zip(X, y, strict=True)]
+
+    def loop(linear_model):
+        return [
+            _coefficients(linear_model.LinearRegression().fit(*pair))
+            for pair in zip(X, y, strict=True)
+        ]
+
+    def normal_equations():
+        Z = np.concatenate([X, np.ones((*y.shape, 1))], axis=2)
+        return np.linalg.solve(Z.mT @ Z, Z.mT @ y[..., None])[..., 0]
+
+    solve_all = jax.jit(jax.vmap(jaxreg.solve))
+    return np.array(right), [
+        _peer("scikit-learn loop", "sklearn.linear_model", [loop]),
+        Contender("batched NumPy", [normal_equations], "normal equations; no checks"),
+        Contender("vmap(solve)", [lambda: np.column_stack(solve_all(X, y).params)]),
+    ]
+
+
+def _signal(case: Case):
+    """Columns, and a signal with a standard deviation of 1."""
+    rng, X = case.columns_only()
+    signal = X @ rng.standard_normal(case.columns)
+    return rng, X, signal / signal.std()
+
+
+def _likelihood_fits(X, y, loss, estimator, no_penalty):
+    family = "binomial" if loss.is_classifier else "poisson"
+    glum = _estimator_ways(X, y, "GeneralizedLinearRegressor", family=family, alpha=0)
+    return [
+        *(
+            _peer(
+                f"scikit-learn {solver}",
+                "sklearn.linear_model",
+                _estimator_ways(X, y, estimator, solver=solver, **no_penalty),
+            )
+            for solver in ("newton-cholesky", "lbfgs")
+        ),
+        _peer("glum", "glum", glum),
+        _ours(X, y, loss),
+    ]
+
+
+def _estimator_ways(X, y, name, **settings):
+    return [
+        lambda module, X=each: _coefficients(getattr(module, name)(**settings).fit(X, y))
+        for each in (X, np.asfortranarray(X))
+    ]
+
+
+def _peer(name, module, ways, note=""):
+    """A contender with default tolerances. Each of its `ways` is a function of its module."""
+    try:
+        imported = import_module(module)
+    except ImportError:
+        return Contender(name, [], f"not run: {module.partition('.')[0]} is not installed")
+
+    def quietly(way):
+        with warnings.catch_warnings(action="ignore"):  # of not converging, which the error shows
+            return way(imported)
+
+    return Contender(name, [partial(quietly, way) for way in ways], note, is_rough=True)
+
+
+def _ours(X, y, loss):
+    def call():
+        return np.append(*jaxreg.fit(X, y, loss=loss).params)
+
+    return Contender("jaxreg.fit", [call], data_bytes=X.nbytes)
+
+
+def _coefficients(model):
+    return np.append(model.coef_, model.intercept_)
+
+
+def _predict(X, answer):
+    return X @ answer[:-1] + answer[-1]
+
+
+def _newton_step(X, answer, slope, curvature):
+    """The distance to the minimum, relative to the answer's size."""
+    Z = np.column_stack([X, np.ones(len(X))])
+    step = np.linalg.solve((Z.T * curvature) @ Z, slope @ Z)
+    return np.linalg.norm(step) / np.linalg.norm(answer)

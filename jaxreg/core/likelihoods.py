@@ -1,0 +1,156 @@
+"""Negative log-likelihoods: of two classes, of many classes and of counts."""
+
+import math
+from dataclasses import dataclass, field
+
+import jax
+
+from jaxreg.core.losses import Loss
+from jaxreg.core.namespace import Matrix, log_gamma, namespace
+
+_TINY = 1e-30  # stands in for a probability or a mean of zero, in either precision
+_STIRLING = 50  # from this count on, three terms of Stirling's series are exact to rounding
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Logistic(Loss):
+    """log(1 + exp(z)) − yz, for the log-odds z = x·w + b and y of 0 or 1."""
+
+    title = "Logistic regression"
+    domain = (0, 1)
+    is_likelihood = is_classifier = True
+
+    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+        xp = namespace(prediction)
+        return (1 - y) * xp.logaddexp(0, prediction) + y * xp.logaddexp(0, -prediction)
+
+    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+        # This is σ(z) − y, which as written would round to zero for a confident prediction.
+        return (1 - y) * self.response(prediction) - y * self.response(-prediction)
+
+    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+        return self.response(prediction) * self.response(-prediction)
+
+    def expand(self, prediction: Matrix, y: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        xp = namespace(prediction)
+        odds = xp.exp(-abs(prediction))  # of the less likely class; the only exponential
+        likely = 1 / (1 + odds)
+        unlikely, miss = odds * likely, (~xp.signbit(prediction)).astype(y.dtype) - y
+        slope = miss - xp.copysign(unlikely, prediction)
+        return xp.log1p(odds) + miss * prediction, slope, likely * unlikely
+
+    def response(self, prediction: Matrix) -> Matrix:
+        xp = namespace(prediction)
+        odds = xp.exp(xp.where(prediction < 0, prediction, -prediction))
+        return xp.where(prediction < 0, odds, 1) / (1 + odds)
+
+    def link(self, response: Matrix) -> Matrix:
+        return _log(response) - _log(1 - response)
+
+    def rise(self, direction: Matrix, y: Matrix) -> Matrix:
+        return direction * (1 - 2 * y)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Softmax(Loss):
+    """−log softmax(z)[y], for a score z = x·w + b of each class.
+
+    The pure functions take y as class numbers from 0, or as one-hot rows. `solve` needs
+    `classes`, their count, only for class numbers that are traced.
+    """
+
+    classes: int | None = field(default=None, metadata={"static": True})
+
+    title = "Softmax regression"
+    domain = (0, 1)
+    is_likelihood = is_classifier = is_joint = True
+
+    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+        xp = namespace(prediction)
+        top, odds = _odds(prediction)
+        lead = xp.where(top, prediction, 0).sum(axis=-1, keepdims=True)
+        return y * (xp.log1p(odds.sum(axis=-1, keepdims=True)) + (lead - prediction))
+
+    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+        share, rest = _shares(prediction)
+        return share * (y.sum(axis=-1, keepdims=True) - y) - rest * y
+
+    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+        """The diagonal of each row's Hessian. Off it stands −response[a]·response[b]."""
+        share, rest = _shares(prediction)
+        return share * rest
+
+    def response(self, prediction: Matrix) -> Matrix:
+        return _shares(prediction)[0]
+
+    def link(self, response: Matrix) -> Matrix:
+        return _log(response)
+
+    def rise(self, direction: Matrix, y: Matrix) -> Matrix:
+        return y * (direction.max(axis=-1, keepdims=True) - direction)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Poisson(Loss):
+    """exp(z) − yz + log y!, for the log-mean z = x·w + b + offset."""
+
+    title = "Poisson regression"
+    domain = (0, math.inf)
+    is_likelihood = True
+
+    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+        xp = namespace(prediction)
+        is_large = y > _STIRLING
+        plain = xp.exp(prediction) - y * prediction + log_gamma(xp.where(is_large, 0, y) + 1)
+        if xp is not jax.numpy and not is_large.any():
+            return plain
+        # For a large count those three terms cancel, so they are taken about z = log y.
+        y = xp.where(is_large, y, _STIRLING)
+        excess, inverse = prediction - xp.log(y), 1 / y
+        series = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1260))
+        least = 0.5 * xp.log(2 * math.pi * y) + series
+        return xp.where(is_large, y * (xp.expm1(excess) - excess) + least, plain)
+
+    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+        return self.response(prediction) - y
+
+    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+        return self.response(prediction)
+
+    def expand(self, prediction: Matrix, y: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        mean = self.response(prediction)
+        return mean - y * prediction, mean - y, mean
+
+    def response(self, prediction: Matrix) -> Matrix:
+        return namespace(prediction).exp(prediction)
+
+    def link(self, response: Matrix) -> Matrix:
+        return _log(response)
+
+    def rise(self, direction: Matrix, y: Matrix) -> Matrix:
+        return namespace(direction).where(y > 0, abs(direction), direction)
+
+
+def _log(values: Matrix) -> Matrix:
+    xp = namespace(values)
+    return xp.log(xp.where(values > 0, values, _TINY))
+
+
+def _odds(scores: Matrix) -> tuple[Matrix, Matrix]:
+    """Where each row's top class is, and every other class's odds against it."""
+    xp = namespace(scores)
+    best = scores.argmax(axis=-1, keepdims=True)
+    top = xp.arange(scores.shape[-1], dtype=best.dtype)[None] == best
+    return top, xp.where(top, 0, xp.exp(scores - xp.take_along_axis(scores, best, axis=-1)))
+
+
+def _shares(scores: Matrix) -> tuple[Matrix, Matrix]:
+    """The probabilities p and 1 − p, both accurate when p is nearly 1."""
+    xp = namespace(scores)
+    top, odds = _odds(scores)
+    others = odds.sum(axis=-1, keepdims=True)
+    share = xp.where(top, 1, odds) / (1 + others)
+    return share, xp.where(top, others / (1 + others), 1 - share)

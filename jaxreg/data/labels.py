@@ -1,0 +1,88 @@
+"""Targets that are not just any number: class labels, and counts."""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.losses import Loss
+from jaxreg.data.arrays import position, refuse_cells
+from jaxreg.data.rows import Rows, check_weights
+from jaxreg.errors import InputError
+
+MOST_CLASSES = 1000
+
+
+def as_labels(y: Any, weights: Any = None) -> tuple[ndarray, Any]:
+    """y as (n, targets), and an index of the rows of positive weight. None of those is missing."""
+    labels = np.asarray(y)
+    if labels.dtype.kind in "US" and isinstance(y, list | tuple):
+        labels = np.asarray(y, dtype=object)  # NumPy would make the text "nan" of a missing label
+    if labels.ndim not in (1, 2) or not labels.size:
+        raise InputError(f"y must hold a label for each row, not have shape {labels.shape}")
+    labels = labels.reshape(len(labels), -1)
+    used = slice(None) if weights is None else check_weights(weights, len(labels)) > 0
+    is_missing = np.zeros(labels.shape, bool)
+    if labels.dtype.kind == "O":
+        is_missing[used] = np.frompyfunc(_is_missing, 1, 1)(labels[used])
+    elif labels.dtype.kind in "fmM":
+        is_missing[used] = ~np.isfinite(labels[used])
+    if np.ma.is_masked(y):
+        is_missing[used] |= y.mask.reshape(labels.shape)[used]
+    if is_missing.any():
+        cell = np.argwhere(is_missing)[0][: 1 + (labels.shape[1] > 1)]
+        raise InputError(f"y holds NaN or another missing label at {position(cell)}")
+    return labels, used
+
+
+def encode_labels(y: Any, weights: Any, loss: Loss) -> tuple[ndarray, ndarray]:
+    """The sorted classes, and y as flags: of the second class, or for a joint loss of each."""
+    labels, used = as_labels(y, weights)
+    classes = _distinct(labels[used])
+    shown = ", ".join(map(repr, classes[:4].tolist())) + ", …" * (len(classes) > 4)
+    if len(classes) < 2:
+        raise InputError(f"y holds only the class {shown}; a classifier needs at least two")
+    if loss.is_joint and labels.shape[1] > 1:
+        raise InputError("y must be one column of labels; for one-hot rows, pass y.argmax(axis=1)")
+    if not loss.is_joint and len(classes) > 2:
+        raise InputError(
+            f"Logistic needs two classes, but y holds {len(classes):,}: {shown}. Use Softmax() for "
+            "more; for proportions, give each row as a 0 and a 1, with the counts as weights"
+        )
+    if len(classes) > MOST_CLASSES:
+        raise InputError(
+            f"y holds {len(classes):,} classes ({shown}), and the limit is {MOST_CLASSES:,}; "
+            "a y that is a quantity needs a regression loss"
+        )
+    flags = np.zeros((len(labels), len(classes) if loss.is_joint else labels.shape[1]), bool)
+    flags[used] = labels[used] == (classes if loss.is_joint else classes[1:])
+    return flags, classes
+
+
+def require_counts(rows: Rows) -> None:
+    """Refuse a negative y, and one with no positive entry. Counts need not be whole."""
+    y = rows.y if rows.weights is None else np.where(rows.weights[:, None] > 0, rows.y, 0)
+    refuse_cells("y", y, y < 0, range(len(y)), "Poisson counts cannot be negative")
+    if not y.any(axis=0).all():
+        raise InputError("y is zero in every row, so a Poisson fit has no minimum")
+
+
+def _distinct(labels: ndarray) -> ndarray:
+    if labels.dtype.kind in "biuf":
+        low, high = labels.min(), labels.max()
+        if low < high and ((labels == low) | (labels == high)).all():  # far quicker than sorting
+            return np.array([low, high])
+    if labels.dtype.kind != "O":
+        return np.unique(labels)
+    try:
+        found = sorted(set(labels.flat))
+    except TypeError as error:
+        raise InputError(
+            "y mixes labels that cannot be ordered, such as text and numbers"
+        ) from error
+    return np.array(found) if isinstance(found[0], bool | int | float) else np.array(found, object)
+
+
+def _is_missing(label: Any) -> bool:
+    is_itself = label == label  # false for NaN and NaT, and for pandas' NA no boolean at all
+    return label is None or not (isinstance(is_itself, bool | np.bool_) and is_itself)

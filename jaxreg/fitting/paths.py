@@ -1,0 +1,90 @@
+"""`path`: the fits for a range of λ."""
+
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.losses import SQUARED, Loss
+from jaxreg.core.penalties import L1, Penalty
+from jaxreg.core.scaling import Method
+from jaxreg.errors import InputError, require_count
+from jaxreg.fitting.problem import check_penalty, check_strength, set_up
+from jaxreg.solvers.choose import Problem
+from jaxreg.solvers.paths import solve_path
+
+MOST_LAMBDAS = 100_000
+
+_LASSO = L1()
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    """The result of `path`. Entry i of `coef` and of `intercept` is the fit at `lambdas[i]`.
+
+    coef: (λ, d) in the user's units, or (λ, d, k) for k targets or classes.
+    intercept: (λ,), or (λ, k).
+    loss: with the δ that was held fixed, if it had to be estimated.
+    classes: a classifier's sorted labels.
+    """
+
+    lambdas: ndarray
+    coef: ndarray
+    intercept: ndarray
+    names: list[str] = field(repr=False)
+    loss: Loss = field(repr=False)
+    classes: ndarray | None = field(repr=False)
+
+
+def path(
+    X: Any,
+    y: Any,
+    *,
+    penalty: Penalty = _LASSO,
+    lambdas: Any = None,
+    loss: Any = SQUARED,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    features: Any = None,
+    scale: Method | None = None,
+) -> Path:
+    """What `fit` gives with each of `lambdas` in place of the penalty's own λ.
+
+    `lambdas` is a sequence, which keeps its order, or the size of an automatic grid: 100 by
+    default. That grid falls from the least λ that makes every penalised coefficient zero.
+    """
+    checked = check_penalty(penalty)
+    if checked is None or checked.lam.ndim:
+        raise InputError(
+            "path needs a penalty whose lam it can vary, such as jaxreg.L1(); "
+            "give each column its own share through factors="
+        )
+    grid = _check_lambdas(100 if lambdas is None else lambdas)
+    setting = set_up(X, y, loss, weights, offset, intercept, features, scale)
+    design = setting.design
+    price = design.price(replace(checked, lam=1.0), setting.unit)
+    if not price.penalised.any():
+        raise InputError("no column is penalised, so λ would change nothing")
+
+    grid, thetas, held = solve_path(Problem(design, setting.loss, price, setting.unit), grid)
+    w, b = map(np.array, zip(*thetas, strict=True))
+    if b.shape[1] == 1:
+        w, b = w[:, :, 0], b[:, 0]
+    return Path(grid, w, b, design.rows.terms.names, held, setting.classes)
+
+
+def _check_lambdas(lambdas: Any) -> ndarray | int:
+    if isinstance(lambdas, Integral):
+        require_count("lambdas, as the size of a grid,", lambdas, least=1)
+        count, grid = int(lambdas), None
+    else:
+        grid = np.atleast_1d(check_strength("lambdas", lambdas))
+        if grid.ndim > 1 or not len(grid):
+            raise InputError(f"lambdas must be a sequence of numbers, not of shape {grid.shape}")
+        count = len(grid)
+    if count > MOST_LAMBDAS:
+        raise InputError(f"a path takes {MOST_LAMBDAS:,} values of λ at most, not {count:,}")
+    return count if grid is None else grid

@@ -1,0 +1,124 @@
+"""The active-set method on the host, over a working set of the columns that may matter."""
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.data.arrays import EPS
+from jaxreg.errors import ConvergenceError
+from jaxreg.solvers.active import signs
+from jaxreg.solvers.active.inverse import Inverse, arithmetic_noise
+from jaxreg.solvers.price import Price
+
+_SPARE = 32  # candidates in a working set, besides half as many as are in use
+_DAMPING = 1e-10  # of a singular Gram matrix, relative to its diagonal
+
+
+def working_set(price: Price, theta: ndarray, slope: ndarray, norms: ndarray) -> ndarray:
+    """The entries in use, and those that are nearest to leaving zero."""
+    held = (theta != 0) | price.free
+    size = int(held.sum()) * 3 // 2 + _SPARE
+    if 3 * size >= 2 * len(theta):
+        return np.arange(len(theta))
+    with np.errstate(over="ignore"):
+        pull = np.where(held, np.inf, price.excess(slope) / np.where(norms > 0, norms, 1e-300))
+    return np.sort(np.argpartition(pull, -size)[-size:])
+
+
+def has_outsiders(price: Price, slope: ndarray, tolerance: ndarray, columns: ndarray) -> bool:
+    """Whether an entry outside the working set should leave zero."""
+    pulls = price.excess(slope) > tolerance
+    pulls[columns] = False
+    return bool(pulls.any())
+
+
+def gram_root(gram: ndarray) -> tuple[ndarray, ndarray]:
+    """A with AAᵀ = gram + damping, and that diagonal damping: zero unless the gram needs it."""
+    squares = np.where(gram.diagonal() > 0, gram.diagonal(), 1)
+    damping = squares - gram.diagonal()
+    for extra in (0, _DAMPING, 1e4 * _DAMPING):
+        try:
+            A = np.linalg.cholesky(gram + np.diag(damping + extra * squares))
+        except np.linalg.LinAlgError:
+            continue
+        if extra or (A.diagonal() ** 2 > _DAMPING * squares).all():
+            return A, damping + extra * squares
+    raise FloatingPointError("the Hessian holds NaN or infinity")
+
+
+class ActiveSet:
+    """Minimises ½‖θ·A − target‖² + linear·θ − ½Σ damping·θ² + a price. Row j of A is column j.
+
+    It keeps its factor from one problem to the next. `noise` is that of the rank rule, for the
+    columns that no penalty holds back.
+    """
+
+    def __init__(self, A: ndarray, damping: ndarray | None = None, noise: ndarray | None = None):
+        self.A, self.norms = A, np.sqrt(np.vecdot(A, A))
+        self._damping, self._noise = damping, noise
+        self.inverse: Inverse | None = None
+
+    def step(self, price: Price, theta: ndarray, slope: ndarray, pull: float) -> ndarray:
+        """From θ to the minimum, where A gives the Hessian and this is the slope at θ."""
+        if price.is_smooth:
+            return -self._inverse_for(price).solve(np.arange(len(theta)), slope + price.l2 * theta)
+        return self.minimise(price, theta, slope, theta @ self.A, slope, pull)[0] - theta
+
+    def minimise(
+        self,
+        price: Price,
+        theta: ndarray,
+        slope: ndarray,
+        target: ndarray,
+        linear: ndarray,
+        pull: float,
+    ) -> tuple[ndarray, ndarray]:
+        """The minimiser and its slope, from a θ with this slope. `pull` is the residuals' norm."""
+        tolerance = 8 * EPS * (self.norms * np.linalg.norm(target) + abs(linear))
+        if self._noise is not None:
+            tolerance += ~price.penalised * self._noise * pull
+        self._inverse_for(price)
+
+        for _ in range(100):
+            columns = working_set(price, theta, slope, self.norms)
+            is_all = len(columns) == len(theta)
+            index = slice(None) if is_all else columns
+            rows = self.A[index]
+            quadratic = self._quadratic(rows, columns, target, linear[index], tolerance[index])
+            found, is_done = signs.minimise(quadratic, price.take(index), theta[index])
+            if not is_done:
+                break
+            theta = np.zeros(len(theta))
+            theta[index] = found
+            slope = self.A @ (found @ rows - target) + linear
+            slope -= 0 if self._damping is None else self._damping * theta
+            rounding = 8 * EPS * (self.norms * np.linalg.norm(self.norms * theta) + abs(slope))
+            if is_all or not has_outsiders(price, slope, tolerance + rounding, columns):
+                return theta, slope
+        raise ConvergenceError(
+            "the columns in use are too close to dependent to solve for; "
+            "raise λ, pass scale='zscore', or use ElasticNet"
+        )
+
+    def _inverse_for(self, price: Price) -> Inverse:
+        if self.inverse is None or not np.array_equal(self.inverse.ridge, price.l2):
+            noise = arithmetic_noise(self.norms)
+            if self._noise is not None:
+                noise = np.where(price.penalised, noise, np.maximum(noise, self._noise))
+            self.inverse = Inverse(self.A, self.norms, price.l2, noise)
+        return self.inverse
+
+    def _quadratic(
+        self, rows: ndarray, columns: ndarray, target: ndarray, linear: ndarray, noise: ndarray
+    ) -> signs.Quadratic:
+        inverse, damping = self.inverse, 0 if self._damping is None else self._damping[columns]
+        assert inverse is not None
+
+        def slope(theta: ndarray) -> ndarray:
+            return rows @ (theta @ rows - target) + (linear - damping * theta)
+
+        def solve(active: ndarray, v: ndarray) -> ndarray:
+            result = np.zeros(len(v))
+            result[active] = inverse.solve(columns[active], v[active])
+            return result
+
+        return signs.Quadratic(slope, solve, self.norms[columns], noise, rows.shape[1])

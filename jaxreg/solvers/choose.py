@@ -1,0 +1,144 @@
+"""The default solver for any loss and penalty, at one λ or along a path."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core import factor
+from jaxreg.core.losses import Loss
+from jaxreg.core.namespace import invert_upper
+from jaxreg.data.rows import Block
+from jaxreg.errors import InputError
+from jaxreg.solvers.design import LARGEST_FACTOR, Design
+from jaxreg.solvers.direct import shifted_model, solve_direct
+from jaxreg.solvers.estimate import Estimate, Geometry, Likelihood
+from jaxreg.solvers.iterative import Iterative
+from jaxreg.solvers.lasso import Lasso, Squares
+from jaxreg.solvers.price import Price
+from jaxreg.solvers.summary import Summary
+from jaxreg.solvers.table import choose_coordinates
+
+
+class Problem(NamedTuple):
+    """Minimise the weighted mean loss plus the price, for each target."""
+
+    design: Design
+    loss: Loss
+    price: Price  # of each of the design's inputs
+    unit: ndarray | None  # of the terms, for the smallest norm
+
+
+def solve_problem(problem: Problem, summary: Summary | None = None) -> Estimate:
+    """The minimiser: directly where the cost is quadratic, and otherwise by a `Solver`."""
+    design, loss, price, unit = problem
+    if loss.is_quadratic and price.is_smooth:
+        ridge = price.l2[design.lead :]
+        if not ridge.any():
+            return solve_direct(design, 0.0, unit, summary)
+        if ridge.all():
+            lam = float(ridge.max())
+            unit = None if ridge.min() == lam else np.sqrt(ridge / lam)
+            return solve_direct(design, lam, unit, summary)
+    return Solver(problem, Squares(design, summary)).estimate()
+
+
+class Solver:
+    """Solves with λ times the problem's price, each time from the last answer."""
+
+    def __init__(self, problem: Problem, squares: Squares) -> None:
+        design, loss, price, unit = self.problem = problem
+        self.squares, k = squares, design.width - design.inputs
+        if loss.is_joint and min(design.inputs, design.rows.n_obs) * k > LARGEST_FACTOR:
+            raise InputError(
+                f"{k:,} classes of {design.inputs:,} coefficients each are too many; "
+                f"the limit is {LARGEST_FACTOR:,} in all"
+            )
+        self.parts: list[Any]
+        if loss.is_quadratic:
+            self.coordinates, self.price = None, price
+            self.parts = [Lasso(self.squares, target) for target in range(k)]
+            return
+        self.coordinates = coordinates = choose_coordinates(self.squares, price, unit)
+        size = k if loss.is_joint else 1
+        self.price = Price(*(np.repeat(each, size) for each in coordinates.price))
+        self.parts = [
+            Iterative(coordinates.table(loss, slice(at, at + size)), loss)
+            for at in range(0, k, size)
+        ]
+
+    @property
+    def loss(self) -> Loss:
+        """With the scale that was estimated, one for each target."""
+        loss: Any = self.problem.loss
+        if not loss.lacks_scale:
+            return loss
+        deltas = [part.loss.delta for part in self.parts]
+        return replace(loss, delta=deltas[0] if len(deltas) == 1 else np.array(deltas))
+
+    def solve(self, lam: float) -> ndarray:
+        """The design's θ, (inputs, targets)."""
+        price, loss = self.price.times(lam), self.problem.loss
+        if self.coordinates is None:
+            return np.column_stack([part.solve(price) for part in self.parts])
+        k = self.parts[0].table.classes
+        found = [part.solve(price) if len(part.theta) else part.theta for part in self.parts]
+        phi = np.hstack([each.reshape(-1, k) for each in found])
+        if loss.is_joint:  # of the equally good scores, take those of smallest norm
+            own = self.coordinates.price
+            level = np.where(own.positive, phi.min(axis=1), phi.mean(axis=1))
+            phi = phi - (level * ~own.penalised)[:, None]
+        return self.coordinates.theta(phi)
+
+    def estimate(self) -> Estimate:
+        """The answer at λ = 1, with its statistics."""
+        (design, loss, price, _), squares, p = (
+            self.problem,
+            self.squares,
+            self.problem.design.inputs,
+        )
+        has_errors = loss.is_likelihood and design.width == p + 1 and price.is_nothing
+        if has_errors:
+            self.parts[0].newton.wants_hessian = True
+        theta = self.solve(1.0)
+
+        signal = factor.norms(squares.lengths[design.lead : p, None] * theta[design.lead :])
+        spread = np.sqrt(squares.tss) if loss.is_quadratic else signal
+        shifted = (
+            shifted_model(design, theta, squares.lengths[:p], spread) if signal.all() else None
+        )
+        rss = squares.rss(theta) if loss.is_quadratic else np.full(theta.shape[1], np.nan)
+        rank = self.coordinates and self.coordinates.rank
+        found = Estimate(*design.coefficients(theta), rank, rss, squares.tss, shifted=shifted)
+        if loss.is_likelihood:
+            found = found._replace(likelihood=self._likelihood())
+        return found._replace(
+            geometry=self._geometry(theta) if has_errors else None, loss=self.loss
+        )
+
+    def _geometry(self, theta: ndarray) -> Geometry:
+        """The inverse of Fisher's information takes the place of (XᵀWX)⁻¹."""
+        assert self.coordinates is not None
+        design, root = self.problem.design, self.parts[0].newton.hessian_root()
+        B = invert_upper(factor.triangle(root.T)) / math.sqrt(self.squares.total)
+        shift, dependence = design.shift[: design.inputs], self.coordinates.dependence
+        return Geometry(self.coordinates.theta(B), theta, shift, 0 * shift, dependence, None)
+
+    def _likelihood(self) -> Likelihood:
+        loss = self.problem.loss
+
+        def totals(part: Iterative) -> ndarray:
+            def visit(block: Block) -> ndarray:
+                weights = np.ones(len(block.y)) if block.weights is None else block.weights
+                value = weights @ loss.value(part.table.predict(block, part.theta), block.y)
+                least = (
+                    0 if loss.is_classifier else weights @ loss.value(loss.link(block.y), block.y)
+                )
+                return np.array([np.sum(value), np.sum(least)])
+
+            return part.table.reduce(visit, np.add)
+
+        value, least = np.transpose([totals(part) for part in self.parts])
+        return Likelihood(-value, 2 * np.maximum(value - least, 0))

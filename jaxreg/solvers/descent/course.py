@@ -1,0 +1,167 @@
+"""The rows that gradient steps run on, and how to tell that a run has arrived or gone astray."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy import ndarray
+
+from jaxreg.core.custom import on_host
+from jaxreg.core.penalties import L2, Penalty
+from jaxreg.core.scaling import Scaling
+from jaxreg.errors import ConvergenceError
+from jaxreg.solvers.choose import Problem
+from jaxreg.solvers.descent.options import GradientDescent
+from jaxreg.solvers.descent.standin import StandIn
+from jaxreg.solvers.price import Price
+
+
+class SquaresCourse:
+    """Least squares and ridge. Full-batch steps run on the few rows that stand in for all."""
+
+    def __init__(self, rows: StandIn, scaling: Scaling | None, solver: GradientDescent) -> None:
+        self.rows, n = rows, rows.design.rows.n_obs
+        self.frame = rows.standard_frame() if solver.is_automatic else rows.user_frame(scaling)
+        self.batch_size = solver.batch_size if (solver.batch_size or math.inf) < n else None
+        self.is_monotone = solver.optimizer is None and self.batch_size is None
+        self.table, self.weights = self._all_rows() if self.batch_size else (self.frame.table, None)
+        self.terms: Any = None  # the loss, penalty and offset, if they are not those of ridge
+
+    def safe_rate(self, theta: ndarray) -> float:
+        return 1 / self.frame.smoothness()
+
+    def has_risen(self, first: float, curve: ndarray) -> bool:
+        """A stable plain step never raises the cost; momentum and minibatches may, for a while."""
+        last, least = curve[-1], curve.min()
+        if not last < math.inf:
+            return True
+        if last <= least:
+            return False
+        y_size = float(np.mean(self.rows.user_frame().y ** 2))
+        if self.is_monotone:  # the slack covers the rounding of a cost with large terms
+            return last > least + 1e-9 * first + 1e-12 * math.sqrt(least * y_size) + 1e-24 * y_size
+        return last > 1e6 * max(first + y_size, curve[: len(curve) // 2 + 1].max())
+
+    def divergence(self) -> ConvergenceError:
+        return ConvergenceError(
+            "gradient descent diverged. Plain full-batch steps are stable for a learning_rate "
+            f"below {2 / self.frame.smoothness():.2e}; lower the rate, or pass scale='zscore'"
+        )
+
+    def has_converged(self, theta: ndarray, curve: ndarray) -> bool:
+        # The curve usually settles the question, and the full test costs as much as a tiny run.
+        rows = self.rows
+        y = rows.Z[:, rows.design.inputs :]
+        variance, last = np.vecdot(y.T, y.T).min() / len(y), curve[-1]
+        if last < 1e-24 * variance:
+            return True
+        if (
+            self.is_monotone
+            and len(curve) > 2
+            and curve[-2] - last > 1e-6 * last > 1e-25 * variance
+        ):
+            return False
+        flattest = 1e-26 if rows.design.is_wide else 1e-14
+        return rows.standard_frame().is_minimum(*self.frame.leave(theta), flattest)
+
+    def _all_rows(self) -> tuple[ndarray, ndarray | None]:
+        design, block = self.rows.design, self.rows.design.rows.whole()
+        Z = design.unweighted(block)
+        Z += design.shift - self.frame.centre
+        Z[:, : design.inputs] /= self.frame.unit.T
+        return Z, block.weights
+
+
+class GeneralCourse(SquaresCourse):
+    """Any loss and penalty. A loss other than the squared one needs a copy of all the rows."""
+
+    def __init__(
+        self, problem: Problem, rows: StandIn, scaling: Scaling | None, solver: GradientDescent
+    ) -> None:
+        super().__init__(rows, scaling, solver)
+        design, self.loss, price, _ = problem
+        p, unit, self.offset = design.inputs, self.frame.unit, None
+        if not self.loss.is_quadratic and not self.batch_size:
+            self.table, self.weights = self._all_rows()
+        if not self.loss.follows_residual:
+            block, self.frame.centre[p:] = design.rows.whole(), 0
+            self.table[:, p:] = block.y
+            self.offset = None if block.offset is None else block.offset.astype(np.float64)
+        self.price = Price(price.l1[:, None] / unit, self.frame.lam, price.positive[:, None])
+        is_smooth = price.is_smooth
+        penalty = L2(self.price.l2[:, 0]) if is_smooth else _Priced(self.price)
+        self.terms = self.loss, penalty, self.offset
+        self._on_host = on_host(self.loss)
+        self._is_adaptive = solver.is_automatic or solver.steps is None
+
+    def safe_rate(self, theta: ndarray) -> float:
+        """1/β at this θ. Elsewhere a loss may curve more, so the driver watches the cost."""
+        bend = float(self._share() @ self._expand(theta)[1].max(axis=1))
+        return super().safe_rate(theta) / (bend if 0 < bend < math.inf else 1)
+
+    def has_risen(self, first: float, curve: ndarray) -> bool:
+        if self.loss.is_quadratic:  # the start may lie outside the constraint, at a lower cost
+            return super().has_risen(first, curve[1:] if len(curve) > 1 else curve)
+        if not np.isfinite(curve).all():
+            return True
+        # A bounded slope makes a high rate oscillate, which a fixed number of steps may do.
+        rises = np.diff(curve[int(self.price.positive.any()) :])
+        slack = 1e-12 * abs(curve).max()
+        return self.is_monotone and self._is_adaptive and bool((rises > slack).any())
+
+    def divergence(self) -> ConvergenceError:
+        if self.loss.is_quadratic:
+            return super().divergence()
+        return ConvergenceError(
+            "gradient descent diverged or oscillates; lower the learning_rate or leave it out, "
+            "or pass scale='zscore'"
+        )
+
+    def has_converged(self, theta: ndarray, curve: ndarray) -> bool:
+        """Whether the optimality conditions hold, with each column in units of its spread."""
+        if not self.loss.is_smooth:
+            return False
+        A, share, lead = self.table[:, : len(theta)], self._share(), self.frame.lead
+        slope = A.T @ (share[:, None] * self._expand(theta)[0])
+        # The size of the rows' slopes at θ or, in case that fits perfectly, with no coefficients.
+        level = theta * (np.arange(len(theta)) < lead)[:, None]
+        pull = np.sqrt(
+            max(share @ (self._expand(at)[0] ** 2).mean(axis=1) for at in (theta, level))
+        )
+        rest = A[:, lead:] - A[:, :lead] @ (share * A[:, :lead].T @ A[:, lead:])
+        most = pull * np.sqrt(np.append(np.ones(lead), share @ rest**2) + 1e-12 * share @ A**2)
+        tolerance = np.where(self.price.l1 > 0, 1e-9 * self.price.l1, np.inf)
+        tolerance = tolerance.clip(1e-13 * most[:, None], 1e-11 * most[:, None])
+        return bool((self.price.violation(theta, slope) <= tolerance).all())
+
+    def _share(self) -> ndarray:
+        weights = np.ones(len(self.table)) if self.weights is None else self.weights
+        return weights / weights.sum()
+
+    def _expand(self, theta: ndarray) -> tuple[ndarray, ndarray]:
+        prediction = self.table[:, : len(theta)] @ theta + (
+            0 if self.offset is None else self.offset
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self._on_host.expand(prediction, self.table[:, len(theta) :])[1:]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Priced(Penalty):
+    """A penalty whose `lam` is a price, so that the intercept can be one of its columns."""
+
+    def strengths(self, w: Array) -> tuple[Array, Array]:
+        return self._like(self.lam.l1, w), self._like(self.lam.l2, w)
+
+    def shrink(self, w: Array, rate: Array) -> Array:
+        shrunk = super().shrink(w, rate)
+        return jnp.where(self._like(self.lam.positive, w) & (shrunk < 0), 0, shrunk)
+
+    @staticmethod
+    def _like(column: Array, w: Array) -> Array:
+        return column[:, 0] if w.ndim == 1 else column

@@ -1,0 +1,121 @@
+"""One pass of Newton's method: the mean loss at θ, its slope and, on request, its Hessian."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core import factor
+from jaxreg.core.losses import Loss
+from jaxreg.data.arrays import EPS
+from jaxreg.data.rows import Block
+from jaxreg.solvers.active.working import gram_root
+from jaxreg.solvers.hessian import joint_gram, joint_root
+from jaxreg.solvers.table import Table
+
+
+class Request(NamedTuple):
+    """Which Hessian a pass is to make."""
+
+    entries: ndarray  # of the flat θ
+    radius: float  # each row's curvature gains |slope|/radius, which bounds a step by about that
+    is_exact: bool  # by QR, for when cross-products would lose too many digits
+
+
+class Point(NamedTuple):
+    """The loss near θ. Its scalars are means over the rows."""
+
+    theta: ndarray
+    value: float
+    rounding: float  # of the value
+    slope: ndarray
+    pull: float  # the root mean square of the rows' slopes
+    bend: float  # the mean of their curvatures
+    level: float  # the root mean square of the predictions
+    root: ndarray | None  # A with AAᵀ the requested Hessian
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.value + self.pull + self.bend + self.level)
+
+
+def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = None) -> Point:
+    k = table.classes
+    as_rows = request is not None and (
+        request.is_exact or table.rows.n_obs * k <= len(request.entries)
+    )
+
+    def visit(block: Block) -> tuple[ndarray, ndarray, Any]:
+        prediction = table.predict(block, theta)
+        value, slope, curvature = loss.expand(prediction, block.y)
+        if not loss.is_convex:
+            curvature = np.maximum(curvature, 0)
+        weights = None if block.weights is None else block.weights[:, None]
+        pulls = slope if weights is None else weights * slope
+        if weights is None:
+            sums = [
+                value.sum(),
+                np.vdot(value, value),
+                curvature.sum(),
+                np.vdot(prediction, prediction),
+            ]
+        else:
+            weighted = weights * value
+            sums = [weighted.sum(), np.vdot(weighted, value), (weights * curvature).sum()]
+            sums.append(np.vdot(weights * prediction, prediction))
+        hessian = None
+        if request is not None:
+            if request.radius < math.inf:
+                curvature = curvature + abs(slope) / request.radius
+            coupling = loss.response(prediction) if k > 1 else None
+            hessian = _hessian(table, block, curvature, coupling, request.entries, as_rows)
+        return (
+            np.array([*sums, np.vdot(pulls, slope)]),
+            table.transposed_times(block, pulls),
+            hessian,
+        )
+
+    def merge(a: Any, b: Any) -> tuple[ndarray, ndarray, Any]:
+        if as_rows:
+            return a[0] + b[0], a[1] + b[1], _compressed(np.vstack([a[2], b[2]]))
+        return a[0] + b[0], a[1] + b[1], None if request is None else a[2] + b[2]
+
+    total = table.rows.total_weight
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums, slope, hessian = table.reduce(visit, merge)
+    value, value_squares, bend, level, pull = (sums / total).tolist()
+    pull, level = math.sqrt(pull), math.sqrt(level)
+    rounding = 64 * EPS * (math.sqrt(value_squares) + pull * level)
+    point = Point(theta, value, rounding, slope / total, pull, bend, level, None)
+    if request is None or not point.is_finite:
+        return point
+    if as_rows:
+        return point._replace(root=np.divide(hessian.T, math.sqrt(total), order="C"))
+    return point._replace(root=gram_root(hessian / total)[0])
+
+
+def _hessian(
+    table: Table,
+    block: Block,
+    curvature: ndarray,
+    coupling: ndarray | None,
+    entries: ndarray,
+    as_rows: bool,
+) -> ndarray:
+    """The block's part of the Hessian, or rows whose cross-products are that."""
+    weights, k = 1.0 if block.weights is None else block.weights[:, None], table.classes
+    if coupling is None:
+        rows = table.inputs(block, entries, np.sqrt(weights * curvature))
+        return _compressed(rows) if as_rows else rows.T @ rows
+    columns, places = np.unique(entries // k, return_inverse=True)
+    Z = table.inputs(block, columns, np.sqrt(weights))
+    if as_rows:
+        rows = Z[:, None, places] * joint_root(coupling)[:, :, entries % k]
+        return _compressed(rows.reshape(-1, len(entries)))
+    wanted = places * k + entries % k
+    return joint_gram(Z, curvature, coupling)[np.ix_(wanted, wanted)]
+
+
+def _compressed(rows: ndarray) -> ndarray:
+    return factor.triangle(rows) if len(rows) > rows.shape[1] else rows

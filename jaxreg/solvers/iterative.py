@@ -1,0 +1,151 @@
+"""Every loss but the squared one: where to start, which method to use, and Huber's scale."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.custom import on_host
+from jaxreg.core.losses import SQUARED, Loss
+from jaxreg.data.arrays import EPS
+from jaxreg.data.rows import Block
+from jaxreg.errors import ConvergenceError
+from jaxreg.solvers.expansion import expand
+from jaxreg.solvers.newton import TOLERANCE, Newton
+from jaxreg.solvers.piecewise import Piecewise
+from jaxreg.solvers.price import Price
+from jaxreg.solvers.table import Table
+
+_MAD_TO_DELTA = 1.345 / 0.6745  # 95% efficient for Gaussian noise
+_STEPS_BEFORE_INTERIOR = 25  # Newton's method crawls when few rows lie within Huber's δ
+
+
+class Iterative:
+    """Solves for one target, and starts each problem from the last one's answer."""
+
+    def __init__(self, table: Table, loss: Loss) -> None:
+        self.table, self.loss = table, loss
+        self.theta = _level(table, loss)
+        self.slope = np.zeros(len(self.theta))
+        self.newton = Newton(table, on_host(loss), self.theta)
+        self._is_warm = False
+
+    def solve(self, price: Price, tolerance: float = TOLERANCE) -> ndarray:
+        """The minimiser. A loss that lacks its scale gets it from this problem, and keeps it."""
+        if not self._is_warm:
+            self._warm_up(price)
+        if self.loss.lacks_scale:
+            return self._solve_with_scale(price, tolerance)
+        has_box = self.loss.box() is not None
+        if self.loss.is_smooth:
+            try:
+                steps = _STEPS_BEFORE_INTERIOR if has_box else 500
+                self.theta = self.newton.solve(price, tolerance, steps)
+                self.slope = self.newton.slope
+                return self.theta
+            except ConvergenceError:
+                if not has_box:
+                    raise
+        piecewise = Piecewise(self.table, self.loss, self.theta)
+        self.theta, self.slope = piecewise.solve(price), piecewise.slope
+        self.newton = Newton(self.table, self.loss, self.theta)
+        return self.theta
+
+    def set_loss(self, loss: Loss) -> None:
+        """Go on from the present θ with a loss of another scale."""
+        self.loss = loss
+        self.newton.restart(self.theta, on_host(loss))
+
+    def _warm_up(self, price: Price) -> None:
+        self._is_warm, table, loss = True, self.table, self.loss
+        if not loss.is_smooth:
+            return
+        size = max(table.rows.n_obs // 16, 100 * len(self.theta), 2000)
+        if 4 * size < table.rows.n_obs and self._learn_from_sample(price, size):
+            return
+        if loss.is_likelihood:
+            return
+        # A robust loss is flat far from the data, so least squares is the better start.
+        theta = Newton(table, SQUARED, self.theta).solve(price, 1e-8)
+        if loss.follows_residual or self._cost(price, theta) < self._cost(price, self.theta):
+            self.theta = self.newton.theta = theta
+
+    def _learn_from_sample(self, price: Price, size: int) -> bool:
+        """Take the answer and the Hessian of some of the rows, which cost little."""
+        few = Iterative(self.table.sample(size), self.loss)
+        few.newton.loss = self.newton.loss
+        try:
+            theta = few.solve(price, 1e-5)
+        except ConvergenceError:  # a sample may be separable where the whole is not
+            return False
+        few.newton.wants_hessian = self.newton.wants_hessian
+        self.theta, self.newton = theta, few.newton
+        self.newton.restart(theta, few.newton.loss, self.table)
+        return True
+
+    def _cost(self, price: Price, theta: ndarray) -> float:
+        point = expand(self.table, self.newton.loss, theta)
+        return point.value + price.change(0 * theta, theta) if point.is_finite else math.inf
+
+    def _solve_with_scale(self, price: Price, tolerance: float) -> ndarray:
+        """Iterate δ = 1.345·median|r|/0.6745, with secant steps between the bounds found so far."""
+        template: Any = self.loss
+        sizes = abs(self.table.sample(256).rows.y)
+        typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+
+        def least() -> float:  # residuals below this are rounding
+            return 16 * EPS * (float(np.linalg.norm(self.table.spread * self.theta)) + typical)
+
+        delta, change = max(_scale(self.table, self.theta), least()), 1.0
+        low, high, last = 0.0, math.inf, None
+        for _ in range(500):
+            self.set_loss(replace(template, delta=delta))
+            precision = max(tolerance, min(1e-5, 1e-5 * change**2))
+            theta = self.solve(price, precision)
+            gap = max(_scale(self.table, theta), least()) - delta
+            change = abs(gap) / delta
+            if abs(gap) <= 100 * tolerance * delta + least():
+                return theta if precision == tolerance else self.solve(price, tolerance)
+            if change > 1e4 * precision:
+                low, high = (delta, high) if gap > 0 else (low, delta)
+            proposal = delta + gap
+            if last is not None and delta != last[0]:
+                fall = (last[1] - gap) / (delta - last[0])
+                proposal = max(delta + gap / max(fall, 0.1), proposal / 4, least())
+                if not low < proposal < high:
+                    proposal = (low + high) / 2 if high < math.inf else delta + gap
+                # While no row changes sides, θ is linear in δ.
+                ahead = theta + (theta - last[2]) * ((proposal - delta) / (delta - last[0]))
+                self.theta = np.where(price.free | (ahead * theta > 0), ahead, 0)
+            last, delta = (delta, gap, theta), proposal
+        raise ConvergenceError("the estimate of Huber's delta has not settled; give Huber a delta")
+
+
+def _scale(table: Table, theta: ndarray) -> float:
+    """Huber's δ for the residuals at θ, from their weighted median size."""
+
+    def sizes(block: Block) -> list[tuple[ndarray, ndarray | None]]:
+        return [(abs(block.y - table.predict(block, theta))[:, 0], block.weights)]
+
+    parts, weights = zip(*table.reduce(sizes, list.__add__), strict=True)
+    values = np.concatenate(parts)
+    if weights[0] is None:
+        return _MAD_TO_DELTA * float(np.median(values, overwrite_input=True))
+    order = np.argsort(values)
+    below = np.cumsum(np.concatenate(weights)[order])
+    # Where the weight below is exactly half, take the midpoint, as repeated rows would.
+    ends = below.searchsorted(below[-1] / 2 * np.array([1 - 1e-12, 1 + 1e-12]))
+    return _MAD_TO_DELTA * float(values[order[ends]].mean())
+
+
+def _level(table: Table, loss: Loss) -> ndarray:
+    """θ with only an intercept, about right for a likelihood."""
+    theta = np.zeros((len(table.spread), table.classes))
+    if table.lead and loss.is_likelihood:
+        _, _, y, weights, offset = table.prepare(table.rows.sample(4096))
+        mean = np.average(y, axis=0, weights=weights)
+        theta[0] = loss.link((mean * len(y) + 0.5) / (len(y) + 1))
+        theta[0] -= 0 if offset is None else np.average(offset, axis=0, weights=weights)
+    return theta.ravel()

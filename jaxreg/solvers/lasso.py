@@ -1,0 +1,103 @@
+"""Squared loss with any penalty: one pass over the rows, and then the active-set method."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.factor import norms
+from jaxreg.errors import ConvergenceError
+from jaxreg.solvers.active.working import ActiveSet, gram_root
+from jaxreg.solvers.design import Design
+from jaxreg.solvers.price import Price
+from jaxreg.solvers.summary import (
+    Summary,
+    read_whole,
+    residual_squares,
+    sum_squares,
+    summarise,
+    triangulate,
+)
+
+_GRAM_CONDITION = 300  # of the columns in use; cross-products lose its square in accuracy
+
+
+class Squares:
+    """The rows of a least-squares problem, compressed once for every λ and every target."""
+
+    def __init__(self, design: Design, summary: Summary | None = None) -> None:
+        self.design, self.total, p = design, design.rows.total_weight, design.inputs
+        if design.is_wide:
+            self.summary, (self._whole, squares) = None, read_whole(design)
+            sums = self._whole[:, 0] @ self._whole
+        else:
+            self.summary = gram, cross, target_squares = summary or summarise(design)
+            squares, sums = np.append(gram.diagonal(), target_squares), np.append(gram[0], cross[0])
+        self.lengths = np.sqrt(squares)
+        self.noise = design.noise(self.lengths[:p]) / math.sqrt(self.total)
+        self.spread, self.tss = np.split(design.about_mean(squares, sums), [p])
+
+    @cached_property
+    def exact(self) -> ndarray:
+        """A few rows with the cross-products of the design's, made without squaring anything."""
+        return self._whole if self.summary is None else triangulate(self.design, self.design.width)
+
+    @cached_property
+    def columns(self) -> ndarray:
+        """The inputs of `exact`, one in each row, scaled so that sums are means."""
+        return np.divide(self.exact[:, : self.design.inputs].T, math.sqrt(self.total), order="C")
+
+    @cached_property
+    def gram_root(self) -> tuple[ndarray, ndarray]:
+        assert self.summary is not None
+        return gram_root(self.summary.gram / self.total)
+
+    def rss(self, theta: ndarray) -> ndarray:
+        if self.summary is None:
+            p = self.design.inputs
+            return sum_squares(self._whole[:, p:] - self._whole[:, :p] @ theta)
+        gram, cross, squares = self.summary
+        rss = squares - np.vecdot(theta.T, (2 * cross - gram @ theta).T)
+        size = squares + norms(self.lengths[: len(theta), None] * theta) ** 2
+        return rss if (rss > 1e-5 * size).all() else residual_squares(self.design, theta)
+
+
+class Lasso:
+    """Solves for one target, and starts each problem from the last one's answer."""
+
+    def __init__(self, squares: Squares, target: int) -> None:
+        self._squares, self._target, p = squares, target, squares.design.inputs
+        self.theta = np.zeros(p)
+        self.pull = float(squares.lengths[p + target]) / math.sqrt(squares.total)
+        self._is_exact = False
+        if squares.summary is None:
+            self._use_exact_rows()
+            return
+        A, damping = squares.gram_root
+        self._set = ActiveSet(A, damping, squares.noise)
+        self._y, self._linear = np.zeros(p), -squares.summary.cross[:, target] / squares.total
+        self.slope = self._linear
+
+    def solve(self, price: Price) -> ndarray:
+        if not self._is_exact:
+            try:
+                found = self._minimise(price)
+                if self._set.inverse and self._set.inverse.condition() < _GRAM_CONDITION:
+                    self.theta, self.slope = found
+                    return self.theta
+            except ConvergenceError:
+                pass
+            self._use_exact_rows()
+        self.theta, self.slope = self._minimise(price)
+        return self.theta
+
+    def _minimise(self, price: Price) -> tuple[ndarray, ndarray]:
+        return self._set.minimise(price, self.theta, self.slope, self._y, self._linear, self.pull)
+
+    def _use_exact_rows(self) -> None:
+        squares, p = self._squares, len(self.theta)
+        self._is_exact, self._set = True, ActiveSet(squares.columns, None, squares.noise)
+        self._y = squares.exact[:, p + self._target] / math.sqrt(squares.total)
+        self._linear = np.zeros(p)
+        self.slope = squares.columns @ (self.theta @ squares.columns - self._y)

@@ -1,0 +1,1 @@
+"""`solve`: minimisers as pure, differentiable JAX functions."""

@@ -1,0 +1,234 @@
+"""Newton's method as one compiled loop, with derivatives from the optimality conditions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg.core.losses import Loss
+from jaxreg.core.model import full_precision
+from jaxreg.solvers.active import signs
+from jaxreg.solvers.active.rowspace import row_space_solver
+from jaxreg.solvers.hessian import joint_gram, joint_root
+from jaxreg.solvers.price import Price
+
+_MAX_STEPS = 500
+
+
+class Problem(NamedTuple):
+    """Minimise Σ share·loss(Zθ + offset, y) + price. θ is (p, k), flattened."""
+
+    Z: Array  # (n, p), with columns of about unit size
+    y: Array  # (n, k)
+    offset: Array
+    share: Array  # (n, 1), summing to 1
+    loss: Loss
+    price: Price
+    movable: Array  # the other entries of θ stay zero
+
+    def times(self, theta: Array) -> Array:
+        return self.Z @ theta.reshape(self.Z.shape[1], -1)
+
+    def transposed_times(self, values: Array) -> Array:
+        return (self.Z.T @ self.weigh(values)).ravel()
+
+    def weigh(self, values: Array) -> Array:
+        return self.share * jnp.where(jnp.isfinite(values) | (self.share > 0), values, 0)
+
+    def slope(self, theta: Array) -> Array:
+        """Of the loss alone."""
+        return self.transposed_times(self.loss.derivative(self.times(theta) + self.offset, self.y))
+
+
+class _State(NamedTuple):
+    theta: Array
+    caution: Array  # how much of a safe curvature each row gets, where its own is less
+    error: Array
+    slack: Array  # on the optimality test; it grows while rounding stops all progress
+    steps: Array
+    is_done: Array
+    has_failed: Array
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def minimise(is_smooth: bool, problem: Problem, start: Array) -> tuple[Array, Array, Array]:
+    """θ, whether it is the minimiser, and the number of steps. `is_smooth` is about the price."""
+    one, no = jnp.ones((), start.dtype), jnp.bool(False)
+    caution = 0 * one if problem.loss.is_likelihood else one
+    with full_precision(start):
+        end = jax.lax.while_loop(
+            lambda state: ~state.is_done & ~state.has_failed & (state.steps < _MAX_STEPS),
+            partial(_iterate, is_smooth, problem),
+            _State(start, caution, jnp.inf * one, one, jnp.int32(0), no, no),
+        )
+    return end.theta, end.is_done & ~end.has_failed, end.steps
+
+
+@minimise.defjvp
+def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
+    """Differentiate slope + l2·θ + l1·sign θ = 0, which holds wherever θ is not held at zero."""
+    problem = primals[0]
+    theta, *_ = found = minimise(is_smooth, *primals)
+    active = problem.movable & ((theta != 0) | problem.price.free)
+
+    def balance(of: Problem, at: Array) -> Array:
+        pull = of.slope(at) + of.price.l2 * at + of.price.l1 * jnp.sign(theta)
+        return jnp.where(active, pull, 0)
+
+    def hessian_times(v: Array) -> Array:
+        bent = jax.jvp(partial(balance, problem), (theta,), (jnp.where(active, v, 0),))[1]
+        return jnp.where(active, bent, v)
+
+    with full_precision(theta):
+        still, at = jax.lax.stop_gradient((problem, theta))
+        prediction = still.times(at) + still.offset
+        curvature = still.loss.curvature(prediction, still.y)
+        rough = _hessian(still, prediction, curvature, is_convex=still.loss.is_convex).inverse(
+            active
+        )
+
+        def invert(times: Callable[[Array], Array], v: Array) -> Array:
+            x = jnp.where(active, rough(v), v)
+            for _ in range(3):  # refinement removes the damping
+                x += rough(v - times(x))
+            return x
+
+        pull = jax.jvp(lambda of: balance(of, theta), (problem,), (tangents[0],))[1]
+        change = -jax.lax.custom_linear_solve(hessian_times, pull, invert, symmetric=True)
+    nothing = jnp.zeros((), jax.dtypes.float0)
+    return found, (change, nothing, nothing)
+
+
+class _Hessian(NamedTuple):
+    times: Callable[[Array], Array]  # without the ridge
+    inverse: Callable[[Array], Callable[[Array], Array]]  # on a mask, with ridge and damping
+    diagonal: Array
+
+
+def _hessian(problem: Problem, prediction: Array, curvature: Array, is_convex: bool) -> _Hessian:
+    """As a matrix, or with more columns than rows as the rows themselves."""
+    Z, share, loss = problem.Z, problem.share, problem.loss
+    curvature = problem.weigh(curvature)
+    diagonal = ((Z * Z).T @ abs(curvature)).ravel()
+    # Enough damping for a singular Hessian to be factored, and for its rounding to stay small.
+    damping = jnp.finfo(Z.dtype).eps * (32 + len(diagonal) / 8) * diagonal
+    ridge = problem.price.l2 + damping
+    ridge = jnp.where(ridge > 0, ridge, 1)
+    probability = loss.response(prediction) if loss.is_joint else None
+
+    if len(Z) < Z.shape[1] and is_convex:
+        roots = jnp.sqrt(curvature)[:, :, None]
+        if probability is not None:
+            roots = jnp.sqrt(share)[:, :, None] * joint_root(probability)
+        A = (Z[:, None, :, None] * roots[:, :, None]).reshape(-1, len(ridge)).T
+        return _Hessian(lambda v: A @ (v @ A), partial(row_space_solver, A, ridge), diagonal)
+
+    if probability is None:
+        gram = Z.T @ (curvature * Z)
+    else:
+        gram = joint_gram(Z, curvature, jnp.sqrt(share) * probability)
+
+    def inverse(active: Array) -> Callable[[Array], Array]:
+        matrix = jnp.where(active[:, None] & active[None], gram, 0) + jnp.diag(ridge)
+        factor = jnp.linalg.cholesky(matrix), True
+        return lambda v: jax.scipy.linalg.cho_solve(factor, jnp.where(active, v, 0))
+
+    return _Hessian(lambda v: gram @ v, inverse, diagonal)
+
+
+def _iterate(is_smooth: bool, problem: Problem, state: _State) -> _State:
+    loss, price, theta = problem.loss, problem.price, state.theta
+    eps = float(jnp.finfo(theta.dtype).eps)
+    prediction = problem.times(theta) + problem.offset
+    _, slopes, curvature = loss.expand(prediction, problem.y)
+    curvature = jnp.maximum(curvature, 0)
+    slope = problem.transposed_times(slopes)
+
+    # The test of optimality: each condition against the rounding of the sum that makes it.
+    magnitude = problem._replace(Z=abs(problem.Z)).times(abs(theta)) + abs(problem.offset)
+    doubt = problem.weigh((abs(slopes) + curvature * magnitude) ** 2)
+    noise = 8 * eps * (jnp.sqrt((problem.Z**2).T @ doubt).ravel() + abs(slope))
+    violation = jnp.where(problem.movable, price.violation(theta, slope), 0)
+    error = jnp.where(violation > 0, violation / noise, 0).max()
+
+    # Where the loss is flat, the secant to the data point keeps the step in bounds.
+    distance = abs(prediction - problem.y)
+    if not loss.follows_residual:
+        distance = jnp.sqrt(problem.weigh(distance**2).sum())
+    safe = abs(slopes) / jnp.where(distance > 0, distance, 1)
+    hessian = _hessian(problem, prediction, jnp.maximum(curvature, state.caution * safe), True)
+    if is_smooth:
+        step = -hessian.inverse(problem.movable)(slope + price.l2 * theta)
+    else:
+        step = _active_set_step(problem, hessian, theta, slope)
+
+    share = _line_search(problem, prediction, theta, step)
+    caution = jnp.where(share < 1, jnp.clip(30 * state.caution, 0, 1), state.caution / 10)
+    is_stuck = (error > state.error / 2) & (error < eps**-0.25)
+    is_done, has_failed = error <= state.slack, ~jnp.isfinite(error + step.sum())
+    if loss.is_likelihood:  # whose slope may vanish while θ runs off
+        loose = jnp.where(price.penalised | (price.positive & (step < 0)), 0, step)
+        is_done &= _largest(problem, abs(problem.times(loose))) <= 10 * eps**0.5
+        held = jnp.where(price.penalised, 0, theta)
+        has_failed |= _separates(problem, loose, eps) | _separates(problem, held, eps)
+    has_failed |= (share == 0) & ~is_stuck & ~is_done & (state.caution == caution)
+    return _State(
+        jnp.where(share == 1, theta + step, theta + share * step),
+        jnp.maximum(caution, 0 if loss.is_likelihood else eps),
+        error,
+        jnp.where(is_stuck, jnp.minimum(4 * state.slack, eps**-0.25), state.slack),
+        state.steps + 1,
+        is_done,
+        has_failed,
+    )
+
+
+def _active_set_step(problem: Problem, hessian: _Hessian, theta: Array, slope: Array) -> Array:
+    movable, eps = problem.movable, jnp.finfo(theta.dtype).eps
+    quadratic = signs.Quadratic(
+        slope=lambda at: jnp.where(movable, slope + hessian.times(at - theta), 0),
+        solve=lambda active, v: hessian.inverse(active & movable)(v),
+        norms=jnp.sqrt(hessian.diagonal),
+        noise=8 * eps * abs(slope),
+        rank=problem.y.size,
+    )
+    return signs.minimise(quadratic, problem.price, theta)[0] - theta
+
+
+def _line_search(problem: Problem, prediction: Array, theta: Array, step: Array) -> Array:
+    """The first of 1, ½, ¼, … of the step that lowers the cost enough, or else 0."""
+    step = (theta + step) - theta  # as rounding will leave it
+    loss, move, eps = problem.loss, problem.times(step), jnp.finfo(theta.dtype).eps
+    value, slopes, _ = loss.expand(prediction, problem.y)
+    fall = problem.weigh(slopes * move).sum()
+    promise = jnp.minimum(fall + problem.price.change(theta, theta + step), 0)
+    rounding = 16 * eps * problem.weigh(abs(value) + abs(slopes * prediction)).sum()
+
+    def is_rejected(share: Array) -> Array:
+        moved, slopes, _ = loss.expand(prediction + share * move, problem.y)
+        penalty = problem.price.change(theta, theta + share * step)
+        change = problem.weigh(moved - value).sum() + penalty
+        by_slopes = share * (fall + problem.weigh(slopes * move).sum()) / 2  # which see more finely
+        change = jnp.where(abs(change) <= rounding, by_slopes + penalty, change)
+        return ~(change <= 1e-4 * share * promise) & (share > 0)
+
+    return jax.lax.while_loop(
+        is_rejected, lambda share: jnp.where(share > eps**2, share / 2, 0), jnp.ones_like(fall)
+    )
+
+
+def _largest(problem: Problem, values: Array) -> Array:
+    return jnp.where(problem.share > 0, values, 0).max()
+
+
+def _separates(problem: Problem, direction: Array, eps: float) -> Array:
+    """Whether no row's loss ever rises along this direction."""
+    move = problem.times(direction)
+    move = move - move[:, :1] if problem.loss.is_joint else move
+    size = _largest(problem, abs(move))
+    return (size > 0.1) & (
+        _largest(problem, problem.loss.rise(move, problem.y)) <= 1e3 * eps * size
+    )

@@ -1,0 +1,53 @@
+"""Telling that a likelihood has no minimum, because some direction lowers it for ever."""
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.losses import Loss
+from jaxreg.data.rows import Block
+from jaxreg.errors import ConvergenceError
+from jaxreg.solvers.price import Price
+from jaxreg.solvers.table import Table
+
+_OVERLAP = 1e-12  # rows that overlap by less, relative to the largest margin, are separated
+_REMEDY = "so the coefficients grow without end; add a penalty, such as penalty=jaxreg.L2(0.01)"
+
+
+def refuse_separation(table: Table, loss: Loss, price: Price, *directions: ndarray) -> None:
+    """Raise if, along one of these directions, no row's loss ever rises and no penalty is paid."""
+    if not loss.is_likelihood:
+        return
+    rays = [np.where(price.penalised | (price.positive & (ray < 0)), 0, ray) for ray in directions]
+
+    def extremes(block: Block) -> ndarray:
+        moves = [table.predict(block._replace(offset=None), ray) for ray in rays]
+        if loss.is_joint:
+            moves = [move - move[:, :1] for move in moves]
+        return np.array(
+            [[loss.rise(move, block.y).max(initial=0), abs(move).max(initial=0)] for move in moves]
+        )
+
+    rise, size = table.reduce(extremes, np.maximum).T
+    if ((size > 0) & (rise <= _OVERLAP * size)).any():
+        raise ConvergenceError(f"separation: {_cause(loss)}, {_REMEDY}")
+
+
+def no_minimum(loss: Loss, price: Price) -> ConvergenceError:
+    """The error for a Newton's method that has not converged."""
+    if not loss.is_likelihood:
+        return ConvergenceError(
+            "Newton's method has not converged. It needs a loss with a minimum and no jump in its "
+            "slope: smooth any kink, or use Quantile, or GradientDescent with steps="
+        )
+    remedy = _REMEDY
+    if price.penalised.any():
+        remedy = "and the penalty on those columns is too faint to matter; raise it"
+    return ConvergenceError(
+        f"Newton's method has not converged, most likely by separation: {_cause(loss)}, {remedy}"
+    )
+
+
+def _cause(loss: Loss) -> str:
+    if loss.is_classifier:
+        return "the columns separate the classes perfectly, in all the rows or in some"
+    return "the columns single out rows whose counts are all zero"
