@@ -39,7 +39,6 @@ class _Compiled:
         update_wrapper(self, function)
         self._before = before
         self._jitted = jax.jit(function, static_argnames=static)
-        self.lower, self.trace = self._jitted.lower, self._jitted.trace
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         keywords = {name: for_jax(value) for name, value in kwargs.items()}

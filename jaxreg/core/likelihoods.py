@@ -27,7 +27,9 @@ class Logistic(Loss):
 
     def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
         # This is σ(z) − y, which as written would round to zero for a confident prediction.
-        return (1 - y) * self.response(prediction) - y * self.response(-prediction)
+        xp = namespace(prediction)
+        odds = xp.exp(xp.minimum(prediction, math.log(xp.finfo(prediction.dtype).max) / 3))
+        return ((1 - y) * odds - y) / (1 + odds)
 
     def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
         return self.response(prediction) * self.response(-prediction)

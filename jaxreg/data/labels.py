@@ -54,7 +54,8 @@ def encode_labels(y: Any, weights: Any, loss: Loss) -> tuple[ndarray, ndarray]:
             f"y holds {len(classes):,} classes ({shown}), and the limit is {MOST_CLASSES:,}; "
             "a y that is a quantity needs a regression loss"
         )
-    flags = np.zeros((len(labels), len(classes) if loss.is_joint else labels.shape[1]), bool)
+    k = len(classes) if loss.is_joint else labels.shape[1]
+    flags = np.zeros((len(labels), k), bool if k > 1 else np.float64)  # which no pass must convert
     flags[used] = labels[used] == (classes if loss.is_joint else classes[1:])
     return flags, classes
 

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,15 +14,16 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_TASKS = 64  # enough to keep the workers evenly busy
-_BLOCKS_PER_WORKER = 16  # at least; this keeps the workers' scratch a small part of X
+_TASKS = 32  # enough to keep the workers evenly busy
+_BLOCKS_PER_WORKER = 10  # at least; this keeps the workers' scratch a small part of X
 
 # Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
 # returning it to the system and faulting it in again for every block.
 np.empty(2**21)
 
-# BLAS's thread limit is process-wide, so only one pass at a time may change it.
-_blas_limit = threading.Lock()
+# BLAS's thread limit is process-wide, so only one thread at a time may change it.
+_blas_limit = threading.RLock()
+_borrowed: list[int] = []
 
 
 def map_reduce(
@@ -43,11 +45,32 @@ def map_reduce(
         return _merge_pairwise(merge, map(run, tasks))
 
     # BLAS shares one narrow product between cores badly, so each core gets its own blocks.
-    with _blas_limit:
-        cores = max((lib["num_threads"] for lib in _blas().info()), default=os.cpu_count() or 1)
+    with _borrowed_cores() as cores:
         workers = min(cores, len(items) // _BLOCKS_PER_WORKER)
         with _blas().limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
             return _merge_pairwise(merge, pool.map(run, tasks))
+
+
+def many_passes(blocks: int) -> AbstractContextManager[Any]:
+    """A context for a run of passes over this many blocks, with small products between them.
+
+    After any product that they share, BLAS's own threads spin for long enough to slow the next
+    few passes by half. So they stay idle throughout.
+    """
+    return _borrowed_cores() if blocks >= 2 * _BLOCKS_PER_WORKER else nullcontext()
+
+
+@contextmanager
+def _borrowed_cores() -> Iterator[int]:
+    """Limit BLAS to one thread, and give the number that it had."""
+    with _blas_limit:
+        counts = (lib["num_threads"] for lib in _blas().info())
+        _borrowed.append(_borrowed[0] if _borrowed else max(counts, default=os.cpu_count() or 1))
+        try:
+            with _blas().limit(limits=1):
+                yield _borrowed[0]
+        finally:
+            _borrowed.pop()
 
 
 def _merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[Result]) -> Result:
@@ -66,3 +89,8 @@ def _merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable
 @cache
 def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
+
+
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a @ b, while other threads run: `@` holds the GIL if its result is small, and `dot` copies."""
+    return np.dot(a, b) if a.flags.forc and b.flags.forc else a @ b

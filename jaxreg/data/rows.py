@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -109,16 +110,18 @@ class Rows:
 
     def reduce(self, function: Callable[[Block], Result], merge: Callable[..., Any]) -> Result:
         """The one pass: `function` of every block, merged."""
-        n, d = len(self.X), self.terms.count
 
         def visit(numbers: range) -> Result:
             with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
                 return function(self.take(numbers))
 
+        return map_reduce(visit, merge, self.blocks)
+
+    @cached_property
+    def blocks(self) -> list[range]:
+        d = self.terms.count
         # With fewer than 2d rows, merging d×d results would cost as much as making them.
-        return map_reduce(
-            visit, merge, split(n, max(d, self.terms.inputs) + self.y.shape[1], least=2 * d)
-        )
+        return split(len(self.X), max(d, self.terms.inputs) + self.y.shape[1], least=2 * d)
 
 
 def split(n: int, width: int, least: int = 1) -> list[range]:

@@ -10,16 +10,19 @@ from numpy import ndarray
 from jaxreg.core import factor
 from jaxreg.core.losses import Loss
 from jaxreg.core.namespace import invert_upper
-from jaxreg.data.rows import Block
+from jaxreg.data.parallel import many_passes
 from jaxreg.errors import InputError
 from jaxreg.solvers.design import LARGEST_FACTOR, Design
 from jaxreg.solvers.direct import shifted_model, solve_direct
-from jaxreg.solvers.estimate import Estimate, Geometry, Likelihood
+from jaxreg.solvers.estimate import Estimate, Geometry
 from jaxreg.solvers.iterative import Iterative
 from jaxreg.solvers.lasso import Lasso, Squares
+from jaxreg.solvers.likelihood import likelihood
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.summary import Summary
 from jaxreg.solvers.table import choose_coordinates
+
+_NARROW = 300  # coefficients; a factor of more is worth all of BLAS's threads
 
 
 class Problem(NamedTuple):
@@ -84,7 +87,9 @@ class Solver:
         if self.coordinates is None:
             return np.column_stack([part.solve(price) for part in self.parts])
         k = self.parts[0].table.classes
-        found = [part.solve(price) if len(part.theta) else part.theta for part in self.parts]
+        rows = self.problem.design.rows
+        with many_passes(len(rows.blocks) if len(price.l1) <= _NARROW else 0):
+            found = [part.solve(price) if len(part.theta) else part.theta for part in self.parts]
         phi = np.hstack([each.reshape(-1, k) for each in found])
         if loss.is_joint:  # of the equally good scores, take those of smallest norm
             own = self.coordinates.price
@@ -113,7 +118,7 @@ class Solver:
         rank = self.coordinates and self.coordinates.rank
         found = Estimate(*design.coefficients(theta), rank, rss, squares.tss, shifted=shifted)
         if loss.is_likelihood:
-            found = found._replace(likelihood=self._likelihood())
+            found = found._replace(likelihood=likelihood([part.newton for part in self.parts]))
         return found._replace(
             geometry=self._geometry(theta) if has_errors else None, loss=self.loss
         )
@@ -125,20 +130,3 @@ class Solver:
         B = invert_upper(factor.triangle(root.T)) / math.sqrt(self.squares.total)
         shift, dependence = design.shift[: design.inputs], self.coordinates.dependence
         return Geometry(self.coordinates.theta(B), theta, shift, 0 * shift, dependence, None)
-
-    def _likelihood(self) -> Likelihood:
-        loss = self.problem.loss
-
-        def totals(part: Iterative) -> ndarray:
-            def visit(block: Block) -> ndarray:
-                weights = np.ones(len(block.y)) if block.weights is None else block.weights
-                value = weights @ loss.value(part.table.predict(block, part.theta), block.y)
-                least = (
-                    0 if loss.is_classifier else weights @ loss.value(loss.link(block.y), block.y)
-                )
-                return np.array([np.sum(value), np.sum(least)])
-
-            return part.table.reduce(visit, np.add)
-
-        value, least = np.transpose([totals(part) for part in self.parts])
-        return Likelihood(-value, 2 * np.maximum(value - least, 0))

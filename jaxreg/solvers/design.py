@@ -41,6 +41,11 @@ class Design:
         if intercept:
             self.shift[1:] = self._sample_mean(rows.sample(min(32 + terms, 256)))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the columns of X are those of Z as they stand, so that no copy is needed."""
+        return self.rows.terms.features is None and not np.count_nonzero(self.shift[: self.inputs])
+
     def unweighted(self, block: Block) -> ndarray:
         """The block's rows of Z."""
         if self.rows.terms.needs_remainder:

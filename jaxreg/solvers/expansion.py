@@ -27,7 +27,7 @@ class Point(NamedTuple):
     """The loss near θ. Its scalars are means over the rows."""
 
     theta: ndarray
-    value: float
+    value: float | None
     rounding: float  # of the value
     slope: ndarray
     pull: float  # the root mean square of the rows' slopes
@@ -37,7 +37,9 @@ class Point(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.value + self.pull + self.bend + self.level)
+        return math.isfinite(
+            (self.value or 0) + self.pull + self.bend + self.level + self.slope.sum()
+        )
 
 
 def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = None) -> Point:
@@ -95,6 +97,20 @@ def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = N
     return point._replace(root=gram_root(hessian / total)[0])
 
 
+def update_slope(table: Table, loss: Loss, point: Point, theta: ndarray) -> Point:
+    """The point at a θ close by, from a lighter pass. Its value is not known."""
+
+    def visit(block: Block) -> ndarray:
+        slope = loss.derivative(table.predict(block, theta), block.y)
+        return table.transposed_times(
+            block, slope if block.weights is None else block.weights[:, None] * slope
+        )
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        slope = table.reduce(visit, np.add) / table.rows.total_weight
+    return point._replace(theta=theta, value=None, slope=slope, root=None)
+
+
 def _hessian(
     table: Table,
     block: Block,
@@ -105,9 +121,10 @@ def _hessian(
 ) -> ndarray:
     """The block's part of the Hessian, or rows whose cross-products are that."""
     weights, k = 1.0 if block.weights is None else block.weights[:, None], table.classes
+    if coupling is None and as_rows:
+        return _compressed(table.inputs(block, entries, np.sqrt(weights * curvature)))
     if coupling is None:
-        rows = table.inputs(block, entries, np.sqrt(weights * curvature))
-        return _compressed(rows) if as_rows else rows.T @ rows
+        return table.products(block, entries, weights * curvature)
     columns, places = np.unique(entries // k, return_inverse=True)
     Z = table.inputs(block, columns, np.sqrt(weights))
     if as_rows:

@@ -49,6 +49,7 @@ def solve_program(
         at_low = now.up * before.under < now.under * before.up
         last, side = side, np.where(now.up > 0.5, at_high, -at_low.view(np.int8))
         is_steady, gap = np.array_equal(last, side), program.gap(now)
+        del before, solve  # each is as large as the rows
         if gap <= program.least_gap(now) and program.is_balanced(now.theta, now.up):
             return program.answer(now.theta, now.up, side)  # the residuals are all rounding
     raise ConvergenceError(
@@ -62,9 +63,9 @@ class _Program:
 
     def __init__(self, A: ndarray, y: ndarray, weights: ndarray, box: Box, price: Price) -> None:
         share = weights / weights.sum()
-        self.unit = np.sqrt((A * A) @ share)
+        self.unit = np.sqrt(np.einsum("ji,ji,i->j", A, A, share))
         self.unit[self.unit == 0] = 1
-        self.A, self.ridge = A / self.unit[:, None], price.l2 / self.unit**2
+        self.A, self.ridge = A, price.l2 / self.unit**2
         (self.kinked,), self.rows = np.nonzero(~price.free), len(y)
         # No slope can exceed `most`, so a price of twice that already forbids a move.
         self.most = max(-box.low, box.high)
@@ -82,15 +83,15 @@ class _Program:
         self.slack = barrier * (width / weights.sum()) / self.mass
         self.barrier = self.mass @ self.slack
         self.is_linear = not (box.softness or self.ridge.any())
-        self.lengths = np.sqrt(np.vecdot(self.A.T, self.A.T))
+        self.lengths = np.sqrt(np.einsum("ji,ji,j->i", A, A, self.unit**-2))
         sizes = abs(y[y != 0])
         self.typical = float(np.median(sizes)) if len(sizes) else 1.0
 
     def times(self, theta: ndarray) -> ndarray:
-        return np.concatenate([theta @ self.A, theta[self.kinked]])
+        return np.concatenate([(theta / self.unit) @ self.A, theta[self.kinked]])
 
     def transposed_times(self, values: ndarray) -> ndarray:
-        result = self.A @ values[: self.rows]
+        result = self.A @ values[: self.rows] / self.unit
         result[self.kinked] += values[self.rows :]
         return result
 
@@ -128,12 +129,12 @@ class _Program:
     def factor(self, now: _Iterate) -> tuple[ndarray, Callable[[ndarray], ndarray]]:
         """How fast each dual answers its residual, and the solver of the normal equations."""
         stiffness = 1 / (self.softness + now.over / now.down + now.under / now.up)
-        weights, ridge = self.mass * stiffness, self.ridge.copy()
+        weights, ridge, unit = self.mass * stiffness, self.ridge.copy(), self.unit
         ridge[self.kinked] += weights[self.rows :]
         A = self.A * np.sqrt(weights[: self.rows])
         norms, everything = np.sqrt(np.vecdot(A, A)), np.arange(len(A))
-        inverse = Inverse(A, norms, ridge, arithmetic_noise(norms), most=1500)
-        return stiffness, lambda v: inverse.solve(everything, v)
+        inverse = Inverse(A, norms, ridge * unit**2, arithmetic_noise(norms), most=1500)
+        return stiffness, lambda v: unit * inverse.solve(everything, unit * v)
 
     def step(
         self, now: _Iterate, gap: float, stiffness: ndarray, solve: Callable[[ndarray], ndarray]

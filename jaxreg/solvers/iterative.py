@@ -19,17 +19,18 @@ from jaxreg.solvers.price import Price
 from jaxreg.solvers.table import Table
 
 _MAD_TO_DELTA = 1.345 / 0.6745  # 95% efficient for Gaussian noise
+_ROUGH = 3e-3  # the tolerance for a fit that only serves as a start
 _STEPS_BEFORE_INTERIOR = 25  # Newton's method crawls when few rows lie within Huber's δ
 
 
 class Iterative:
     """Solves for one target, and starts each problem from the last one's answer."""
 
-    def __init__(self, table: Table, loss: Loss) -> None:
+    def __init__(self, table: Table, loss: Loss, compiled: Loss | None = None) -> None:
         self.table, self.loss = table, loss
         self.theta = _level(table, loss)
         self.slope = np.zeros(len(self.theta))
-        self.newton = Newton(table, on_host(loss), self.theta)
+        self.newton = Newton(table, compiled or on_host(loss), self.theta)
         self._is_warm = False
 
     def solve(self, price: Price, tolerance: float = TOLERANCE) -> ndarray:
@@ -63,7 +64,7 @@ class Iterative:
         if not loss.is_smooth:
             return
         size = max(table.rows.n_obs // 16, 100 * len(self.theta), 2000)
-        if 4 * size < table.rows.n_obs and self._learn_from_sample(price, size):
+        if 5 * size < table.rows.n_obs and self._learn_from_sample(price, size):
             return
         if loss.is_likelihood:
             return
@@ -74,15 +75,14 @@ class Iterative:
 
     def _learn_from_sample(self, price: Price, size: int) -> bool:
         """Take the answer and the Hessian of some of the rows, which cost little."""
-        few = Iterative(self.table.sample(size), self.loss)
-        few.newton.loss = self.newton.loss
+        few = Iterative(self.table.sample(size), self.loss, self.newton.loss)
+        few.newton.wants_hessian, wanted = True, self.newton.wants_hessian
         try:
-            theta = few.solve(price, 1e-5)
+            theta = few.solve(price, _ROUGH)
         except ConvergenceError:  # a sample may be separable where the whole is not
             return False
-        few.newton.wants_hessian = self.newton.wants_hessian
-        self.theta, self.newton = theta, few.newton
-        self.newton.restart(theta, few.newton.loss, self.table)
+        self.theta, self.newton, few.newton.wants_hessian = theta, few.newton, wanted
+        self.newton.move_to(self.table)
         return True
 
     def _cost(self, price: Price, theta: ndarray) -> float:

@@ -5,18 +5,17 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.losses import Loss
+from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.data.arrays import EPS
 from jaxreg.errors import ConvergenceError
-from jaxreg.solvers.active.working import ActiveSet, has_outsiders, working_set
-from jaxreg.solvers.expansion import Point, Request, expand
+from jaxreg.solvers.active.working import ActiveSet, gram_root, has_outsiders, working_set
+from jaxreg.solvers.expansion import Point, Request, expand, update_slope
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.separation import no_minimum, refuse_separation
 from jaxreg.solvers.table import Table
 
 TOLERANCE = 1e-13  # on the estimated error of the predictions, relative to their own scale
 
-_LAST_STEP = 1e4  # times the tolerance, at most
 _GRAM_CONDITION = 1e4  # beyond this, the Hessian comes from QR
 
 
@@ -35,15 +34,37 @@ class Newton:
         self._request = Request(np.empty(0, int), math.inf, False)  # behind the model
         self._model: ActiveSet | None = None
         self._radius = math.inf
+        self._rate = 1.0  # by which the Hessian in hand shrinks each step
 
     @property
     def slope(self) -> ndarray:
         assert self._point is not None
         return self._point.slope
 
-    def restart(self, theta: ndarray, loss: Loss, table: Table | None = None) -> None:
-        """Go on from θ with a similar loss, or on more rows. The Hessian is kept."""
-        self.theta, self.loss, self.table, self._point = theta, loss, table or self.table, None
+    def value(self) -> tuple[float, float]:
+        """The mean of what `loss.expand` gives at the answer, and its rounding error."""
+        point = self._point
+        if point is None or point.value is None:
+            point = expand(self.table, self.loss, self.theta)
+        assert point.value is not None
+        return point.value + point.slope @ (self.theta - point.theta), point.rounding / 64
+
+    def restart(self, theta: ndarray, loss: Loss) -> None:
+        """Go on from θ with a similar loss. The Hessian is kept."""
+        self.theta, self.loss, self._point = theta, loss, None
+        self._rate = max(self._rate, 1e-3)
+
+    def move_to(self, table: Table) -> None:
+        """Go on from a sample to all the rows."""
+        if self._model is not None and table.gram is not None and table.classes == 1:
+            # Much of the Hessian's sampling error is that of the cross-products, which are known.
+            entries = self._request.entries
+            own = expand(self.table, SQUARED, self.theta, Request(entries, math.inf, False)).root
+            assert own is not None
+            whole = gram_root(table.gram[np.ix_(entries, entries)])[0]
+            if own.shape == whole.shape:
+                self._use(whole @ np.linalg.solve(own, self._model.A), self._request, 0.0)
+        self.table, self._point, self._rate = table, None, 0.02
 
     def hessian_root(self) -> ndarray:
         """A with AAᵀ the undamped Hessian at the answer, for a problem with no penalty."""
@@ -57,43 +78,54 @@ class Newton:
 
     def solve(self, price: Price, tolerance: float = TOLERANCE, max_steps: int = 500) -> ndarray:
         point = self._point or self._begin(price)
+        if self._point is not None:  # a new price; the Hessian has yet to prove itself on it
+            point, self._rate = point._replace(root=None), max(self._rate, 1e-2)
         previous, is_stale, slow_steps = math.inf, False, 0
+        last_step = tolerance**0.5 / 1.5  # at most, and relative to the scale
         for _ in range(max_steps):
             if is_stale or self._lacks_columns(price, point):
                 point = self._expand(point.theta, self._ask(price, point))
-            step = self._step(price, point)
-            size, scale = self._length(step), self._scale(point)
-            rate = size / previous if 0 < previous < math.inf else None
-            error = self._violation(price, point)
+            step, is_fresh = self._step(price, point), point.root is not None
+            size, scale, error = self._length(step), self._scale(point), self._error(price, point)
+            share = size / scale if size else 0.0
 
-            left = size * min(1 if rate is None else rate / max(1 - rate, EPS), 1e3)
-            is_close = left <= tolerance * scale and size <= _LAST_STEP * tolerance * scale
+            # With a fresh Hessian the error is squared. With an old one, it keeps falling as it did.
+            if is_fresh:
+                self._rate = min(2 * share, 1.0)
+                is_slow = size > previous / 2
+                rate = self._rate if self.loss.is_convex and not is_slow else size / previous or 1
+            else:
+                self._rate = rate = size / previous if previous < math.inf else self._rate
+                is_slow = False
+            left = share * rate / max(1 - rate, 1e-3)
             is_undamped = point.pull <= 0.1 * point.bend * self._request.radius
-            if is_close and error * EPS <= tolerance * (1e2 * _LAST_STEP if is_undamped else 1):
+            is_close = (
+                left <= tolerance and share <= last_step and (is_fresh or not self.wants_hessian)
+            )
+            if is_close and error * EPS <= (10 * last_step if is_undamped else tolerance):
                 return self._finish(point, point.theta + step)
-            is_slow = rate is not None and rate > 0.5 and point.root is not None
             if is_slow and error <= 32 and not self._may_escape(price, step, scale):
                 return self._finish(point, point.theta)  # the slope is all rounding
             slow_steps += is_slow
-            if slow_steps >= 3 and is_slow:
+            if is_slow and slow_steps >= 3:
                 refuse_separation(self.table, self.loss, price, point.theta, step)
 
-            is_last = rate is not None and size * rate <= _LAST_STEP * tolerance * scale
-            is_far = size > 0.3 * scale if rate is None else rate > self._worthwhile_rate()
-            renew = self.wants_hessian if is_last else is_far
-            found = self._search(price, point, step, renew)
-            is_stale = found is None and point.root is None
+            if point.value is None and size > 0.1 * self._reach(point, 0.0):
+                point = self._expand(point.theta, None)  # a long step must be checked by value
+            found = self._search(
+                price, point, step, self._is_worth_renewing(share, rate, last_step)
+            )
+            is_stale = found is None and not is_fresh
             if found is not None:
-                point, share = found
-                previous = size if share == 1 else math.inf
-            elif not is_stale:
+                point, previous = found[0], size if found[1] == 1 and size else math.inf
+            elif is_fresh:
                 if error <= 1e3 and not self._may_escape(price, step, scale):
                     return self._finish(point, point.theta)
                 break
         raise no_minimum(self.loss, price)
 
     def _begin(self, price: Price) -> Point:
-        first = self._model is None and price.is_smooth
+        first = price.is_smooth and self._model is None
         point = self._expand(self.theta, self._ask(price, None) if first else None)
         if not point.is_finite:
             raise ConvergenceError(
@@ -113,9 +145,11 @@ class Newton:
 
     def _adopt(self, point: Point, request: Request | None) -> None:
         if request is not None and point.root is not None:
-            noise = np.repeat(self.table.noise, self.table.classes)[request.entries]
-            self._model = ActiveSet(point.root, None, noise * math.sqrt(point.bend))
-            self._request = request
+            self._use(point.root, request, point.bend)
+
+    def _use(self, root: ndarray, request: Request, bend: float) -> None:
+        noise = np.repeat(self.table.noise, self.table.classes)[request.entries]
+        self._model, self._request = ActiveSet(root, None, noise * math.sqrt(bend)), request
 
     def _ask(self, price: Price, point: Point | None) -> Request:
         """A Hessian of the entries that may matter."""
@@ -167,12 +201,17 @@ class Newton:
             request = None
             if renew and not attempt and share == 1:
                 request = self._ask(price, point._replace(theta=moved))
-            trial = expand(self.table, self.loss, moved, request)
-            penalty, rise = price.change(theta, moved), trial.value - point.value
-            if (
-                trial.is_finite and abs(rise + penalty) <= point.rounding
-            ):  # the slopes see more finely
-                rise = (point.slope + trial.slope) @ (moved - theta) / 2
+            is_near = not attempt and self.loss.is_convex and size < 0.1 * self._reach(point, 0.0)
+            if is_near and request is None:
+                trial = update_slope(self.table, self.loss, point, moved)
+            else:
+                trial = expand(self.table, self.loss, moved, request)
+            penalty = price.change(theta, moved)
+            rise = (point.slope + trial.slope) @ (moved - theta) / 2 if trial.is_finite else 0.0
+            if trial.value is not None and point.value is not None:
+                # The slopes see more finely than the values, but only over a short step.
+                measured = trial.value - point.value
+                rise = measured if abs(measured + penalty) > point.rounding else rise
             if trial.is_finite and rise + penalty <= 1e-4 * share * min(promise, 0):
                 self._radius = share * size if share < 0.1 else 10 * self._radius
                 if share < 1:
@@ -202,7 +241,7 @@ class Newton:
         size = point.pull + point.bend * (self._length(point.theta) + point.level)
         return EPS * size * self._spread
 
-    def _violation(self, price: Price, point: Point) -> float:
+    def _error(self, price: Price, point: Point) -> float:
         """The largest error in the optimality conditions, in units of the slope's rounding."""
         blur = np.repeat(self.table.noise, self.table.classes) * point.pull * ~price.penalised
         noise = self._noise(point) + blur / 32
@@ -214,6 +253,12 @@ class Newton:
             scale, 1
         )
 
-    def _worthwhile_rate(self) -> float:
-        """Steps that shrink more slowly than this are worth a new Hessian."""
-        return min(0.4, 0.05 + len(self._request.entries) ** 2 / len(self.theta) / 2500)
+    def _is_worth_renewing(self, share: float, rate: float, last_step: float) -> bool:
+        """Whether the pass after a step of this size should make a Hessian, to save later passes."""
+        goal = last_step / 2 if self.wants_hessian else TOLERANCE / max(rate, EPS)
+        if share * rate <= goal:
+            return self.wants_hessian
+        n, size = self.table.rows.n_obs, len(self._request.entries)
+        hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5  # about in nanoseconds
+        slope = 0.45 * n * (len(self.table.spread) + 60 * self.table.classes) + 3e5
+        return rate > 0.5 or math.log(goal / share) / math.log(rate) > 3.5 + hessian / slope

@@ -32,7 +32,9 @@ class Piecewise:
         while 3 * size < n:
             sample = table.sample(size)
             self._solve_rows(price, *_stacked(sample, sample.rows.whole()))
-            if self._solve_near(price, self._sides(sample, 2 * size / n), size):
+            sides = self._sides(sample, 2 * size / n)
+            del sample
+            if self._solve_near(price, sides, size):
                 return self.theta
             size *= 2
         self._solve_rows(price, *_stacked(table, table.prepare(table.rows.whole())))
@@ -71,6 +73,16 @@ class Piecewise:
             rows = np.hstack([weights[near, None], block.X[near], block.y[near]])
             return [rows], np.hstack([total, sums @ block.X, sums @ block.y])
 
+        def gathered() -> tuple[ndarray, ndarray, ndarray]:
+            parts, sums = table.reduce(gather, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+            sums = sums[sums[:, 0] > 0]
+            sums[:, 1:] /= sums[:, :1]
+            rows = np.vstack([*parts, sums])
+            block = Block(
+                range(len(rows)), rows[:, 1:-1], rows[:, -1:].copy(), rows[:, 0].copy(), None
+            )
+            return _stacked(table, block)
+
         def unmark(block: Block) -> int:
             side = sides[_index(block)]
             is_wrong = (side != 0) & (side * self._beyond(block, side) < 0)
@@ -78,12 +90,7 @@ class Piecewise:
             return int(is_wrong.sum())
 
         for _ in range(8):
-            parts, sums = table.reduce(gather, lambda a, b: (a[0] + b[0], a[1] + b[1]))
-            sums = sums[sums[:, 0] > 0]
-            sums[:, 1:] /= sums[:, :1]
-            rows = np.vstack([*parts, sums])
-            block = Block(range(len(rows)), rows[:, 1:-1], rows[:, -1:], rows[:, 0], None)
-            self._solve_rows(price, *_stacked(table, block))
+            self._solve_rows(price, *gathered())
             wrong = table.reduce(unmark, np.add)
             if not wrong or wrong > size:
                 return not wrong

@@ -8,9 +8,11 @@ from numpy import ndarray
 from jaxreg.core import factor
 from jaxreg.core.namespace import solve_upper
 from jaxreg.core.scaling import Method, Scaling, from_statistics
+from jaxreg.data.parallel import product
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
 
+_SMALL = 2**16  # cells; up to here, copying costs less than a few more calls
 _FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
 
 
@@ -54,13 +56,30 @@ def summarise(design: Design) -> Summary:
     def products(block: Block) -> Summary:
         Z = design.weighted(block)
         if design.width - p <= _FEW_TARGETS:
-            full = Z.T @ Z
+            full = product(Z.T, Z)
             return Summary(full[:p, :p], full[:p, p:], full.diagonal()[p:])
         A, T = Z[:, :p], Z[:, p:]
         return Summary(A.T @ A, A.T @ T, sum_squares(T))
 
+    def products_in_place(block: Block) -> Summary:
+        X, lead, gram, cross = block.X, design.lead, np.empty((p, p)), np.empty((p, 1))
+        y = np.subtract(block.y[:, 0], design.shift[p], dtype=np.float64)
+        y = y if block.offset is None else y - block.offset[:, 0]
+        gram[lead:, lead:], cross[lead:, 0] = product(X.T, X), product(y, X)
+        if lead:
+            gram[0] = gram[:, 0] = np.append(len(X), product(np.ones(len(X)), X))
+            cross[0] = y.sum()
+        return Summary(gram, cross, np.array([y @ y]))
+
+    X = design.rows.X
+    is_ready = X.size > _SMALL and design.is_plain and X.dtype == np.float64 and X.flags.forc
+    visit = (
+        products_in_place
+        if is_ready and design.rows.weights is None and design.width == p + 1
+        else products
+    )
     with np.errstate(invalid="ignore", over="ignore"):
-        summary = design.rows.reduce(products, Summary.merge)
+        summary = design.rows.reduce(visit, Summary.merge)
     design.check_values(np.concatenate([summary.gram.diagonal(), summary.squares]))
     return summary
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import Loss
+from jaxreg.data.parallel import product
 from jaxreg.data.rows import Block, Rows
 from jaxreg.data.terms import Terms
 from jaxreg.solvers.design import Design
@@ -33,6 +34,7 @@ class Table:
     classes: int  # columns of θ: 1, unless the loss is joint
     spread: ndarray  # the root mean square of each input, the ones included
     noise: ndarray  # of the rank rule, in the same units
+    gram: ndarray | None  # the inputs' mean cross-products, if they are at hand
 
     def reduce(self, function: Callable[[Block], Result], merge: Callable[..., Any]) -> Result:
         return self.rows.reduce(lambda block: function(self.prepare(block)), merge)
@@ -40,29 +42,41 @@ class Table:
     def predict(self, block: Block, theta: ndarray) -> ndarray:
         """(rows, classes), for a flat θ."""
         theta = theta.reshape(-1, self.classes)
-        prediction = block.X @ theta[self.lead :]
+        prediction = product(block.X, theta[self.lead :])
         if self.lead:
             prediction += theta[0]
         return prediction if block.offset is None else np.add(prediction, block.offset, prediction)
 
     def transposed_times(self, block: Block, values: ndarray) -> ndarray:
         """[1, X]ᵀ·values, flat."""
-        products = (values.T @ block.X).T.ravel()
+        products = product(values.T, block.X).T.ravel()
         return np.concatenate([values.sum(axis=0), products]) if self.lead else products
 
     def inputs(self, block: Block, columns: ndarray, scale: ndarray | float = 1.0) -> ndarray:
         """These columns of [1, X], each row times its scale. They include the ones."""
-        lead = self.lead
-        X = block.X if len(columns) == len(self.spread) else block.X[:, columns[lead:] - lead]
+        lead, X = self.lead, self._columns(block, columns)
         by_column = X.strides[0] < X.strides[1] or len(columns) < 16
         Z = np.empty((len(X), len(columns)), order="F" if by_column else "C")
         Z[:, :lead] = scale
         np.multiply(X, scale, out=Z[:, lead:])
         return Z
 
+    def products(self, block: Block, columns: ndarray, weights: ndarray) -> ndarray:
+        """The weighted cross-products of these columns of [1, X]."""
+        lead, root, gram = self.lead, np.sqrt(weights), np.empty((len(columns),) * 2)
+        X = root * self._columns(block, columns)
+        gram[lead:, lead:] = product(X.T, X)
+        if lead:
+            gram[0] = gram[:, 0] = np.append(weights.sum(), product(root.T, X))
+        return gram
+
+    def _columns(self, block: Block, columns: ndarray) -> ndarray:
+        is_all = len(columns) == len(self.spread)
+        return block.X if is_all else block.X[:, columns[self.lead :] - self.lead]
+
     def sample(self, size: int) -> "Table":
         """About `size` rows from all over the table."""
-        return self._holding(self.prepare(self.rows.sample(size)))
+        return replace(self._holding(self.prepare(self.rows.sample(size))), gram=None)
 
     def held(self) -> "Table":
         return self._holding(self.prepare(self.rows.whole()))
@@ -87,9 +101,8 @@ class Coordinates(NamedTuple):
     def table(self, loss: Loss, targets: slice) -> Table:
         design, basis = self.squares.design, self.basis
         lead, p = design.lead, design.inputs
-        is_plain = (
-            basis is None and design.rows.terms.features is None and not design.shift[:p].any()
-        )
+        is_plain = basis is None and design.is_plain
+        level = design.shift[p:][targets] if loss.follows_residual else None
 
         def prepare(block: Block) -> Block:
             if is_plain:
@@ -97,7 +110,8 @@ class Coordinates(NamedTuple):
             else:
                 Z = design.unweighted(block)[:, :p]
                 X = Z[:, lead:] if basis is None else Z @ basis[:, lead:]
-            y = np.subtract(block.y[:, targets], design.shift[p:][targets], dtype=np.float64)
+            y = block.y[:, targets].astype(np.float64, copy=False)
+            y = y if level is None else y - level
             offset = None if block.offset is None else block.offset[:, targets].astype(np.float64)
             if loss.follows_residual and offset is not None:
                 y, offset = y - offset, None
@@ -105,10 +119,12 @@ class Coordinates(NamedTuple):
 
         spread = self.squares.lengths[:p] / math.sqrt(self.squares.total)
         noise, classes = self.squares.noise, targets.stop - targets.start
-        table = Table(design.rows, prepare, lead, classes, spread, noise)
+        gram = self.squares.summary and self.squares.summary.gram / self.squares.total
+        table = Table(design.rows, prepare, lead, classes, spread, noise, gram)
         is_small = design.rows.n_obs * p <= _HELD_CELLS
         if basis is not None:
-            table = replace(table, spread=np.ones(basis.shape[1]), noise=np.zeros(basis.shape[1]))
+            size = basis.shape[1]
+            table = replace(table, spread=np.ones(size), noise=np.zeros(size), gram=None)
         return table.held() if design.is_wide or is_small else table
 
     def theta(self, phi: ndarray) -> ndarray:

@@ -55,9 +55,12 @@ class Inverse:
 
     def _add(self, new: ndarray) -> None:
         k, end = len(self._columns), len(self._columns) + len(new)
-        self._reserve(end)
-        B, rows = self._B[:k, :k], self._rows[:k]
-        self._rows[k:end] = rest = self.A[new]
+        if len(new) == len(self.A):  # all at once, which needs no copy until one leaves
+            self._B, self._rows = np.empty((end, end)), self.A
+        else:
+            self._reserve(end)
+            self._rows[k:end] = self.A[new]
+        B, rows, rest = self._B[:k, :k], self._rows[:k], self._rows[k:end]
         ridge, squares = self.ridge[new], self._norms[new] ** 2
 
         # Each new column is mix.T @ rows + rest, with `rest` orthogonal to the old columns.
@@ -94,6 +97,7 @@ class Inverse:
             self._is_held[:] = False
             self._columns, self._ridges = self._columns[:0], self._ridges[:0]
             return
+        self._reserve(k)
         # A block reflection turns B's columns so that only the last few touch the leaving rows.
         B = self._B[:k, :k]
         Y = np.linalg.qr(B[places].T)[0]
@@ -112,7 +116,7 @@ class Inverse:
         self._columns, self._ridges = self._columns[:end], self._ridges[:end]
 
     def _reserve(self, size: int) -> None:
-        if size > len(self._B):
+        if size > len(self._B) or self._rows is self.A:
             k, size = len(self._columns), min(max(size, 2 * len(self._B)), len(self.A))
             B, rows = np.empty((size, size)), np.empty((size, self.A.shape[1]))
             B[:k, :k], rows[:k] = self._B[:k, :k], self._rows[:k]

@@ -13,14 +13,57 @@ from jaxreg.core.namespace import invert_upper, solve_upper
 from jaxreg.solvers.pure.derivative import Ridge, Space, change_of_solution
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def solve_ridge(
-    input_eps: float, lead: int, has_ridge: bool, problem: Ridge, x_mean: Array
+    X: Array, y: Array, share: Array | None, lam: Array | None, intercept: bool, input_eps: float
+) -> tuple[Array, Array, Space]:
+    """w (d, k), b (k,) and the directions that the rows determine. `share` sums to 1."""
+    still, lead = jax.lax.stop_gradient, int(intercept)
+    (X, x_shift), (y, y_shift) = shifted(X, share, intercept), shifted(y, share, intercept)
+    weights = jnp.full((len(X), 1), 1 / len(X), X.dtype) if share is None else share
+    with full_precision(X):
+        # Eliminating a column of ones centres the others, and saves a pass over them.
+        ones, root = jnp.ones_like(X[:, :lead]), jnp.sqrt(still(weights))
+        R, right = _compress(root * jnp.concatenate([ones, still(X)], axis=1), root * still(y))
+        x_rest, y_rest = ((each[:lead] / R[:lead, :1]).sum(axis=0) for each in (R[:, lead:], right))
+        if intercept:
+            x_rest, y_rest = _as_mean(x_rest, X, weights), _as_mean(y_rest, y, weights)
+        if len(R) == lead:  # one row, of which centring leaves nothing
+            R, right = jnp.pad(R, ((0, 1), (0, 0))), jnp.pad(right, ((0, 1), (0, 0)))
+        ridge = jnp.zeros((), X.dtype) if lam is None else lam
+        problem = Ridge(X - x_rest[None], y - y_rest[None], weights, ridge)
+        compressed = R[lead:, lead:], right[lead:], x_shift
+        w, space = _minimise(input_eps, lead, lam is not None, problem, compressed)
+        return w, y_shift + y_rest - (x_shift + x_rest) @ w, space
+
+
+def shifted(values: Array, share: Array | None, intercept: bool) -> tuple[Array, Array]:
+    """The columns less roughly their means, so that a large offset costs no digits; and those."""
+    if not intercept:
+        return values, jnp.zeros_like(values[0])
+    mean = values.mean(axis=0) if share is None else (share * values).sum(axis=0)
+    shift = jax.lax.stop_gradient(mean)
+    return values - shift[None], shift
+
+
+@jax.custom_jvp
+def _as_mean(known: Array, values: Array, share: Array) -> Array:
+    """The weighted mean of the values, which is `known` already."""
+    return known
+
+
+@_as_mean.defjvp
+def _as_mean_jvp(primals: Any, tangents: Any) -> Any:
+    change = jax.jvp(lambda v, share: (share * v).sum(axis=0), primals[1:], tangents[1:])[1]
+    return _as_mean(*primals), change
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _minimise(
+    input_eps: float, lead: int, has_ridge: bool, problem: Ridge, compressed: tuple[Array, ...]
 ) -> tuple[Array, Space]:
-    """w (d, k) for centred rows, and the directions that they determine."""
+    """`compressed` holds a triangle and its targets that stand in for the centred rows."""
     with full_precision(problem.X):
-        root = jnp.sqrt(problem.share)
-        A, target = _compress(root * problem.X, root * problem.y)
+        A, target, x_mean = compressed
         m, d = A.shape
         spread = factor.norms(A)
         noise = factor.column_noise(input_eps * jnp.hypot(spread, x_mean), spread, m)
@@ -37,7 +80,7 @@ def solve_ridge(
             w = span @ solve_upper(R, right)
             return w, Space(span, span @ invert_upper(R), whitener, kept.sum())
 
-        def by_rank_rule() -> tuple[Array, Space]:
+        def by_rank_rule(A: Array) -> tuple[Array, Space]:
             basis = factor.find_basis(A, noise)
             span = factor.row_space(factor.clean_mix(basis, noise), basis.kept)
             span = jnp.where(basis.kept.sum() == d, jnp.eye(d, m, dtype=A.dtype), span)
@@ -46,26 +89,25 @@ def solve_ridge(
             return on_span(span, basis.kept, jnp.concatenate(plain, axis=1))
 
         if m < d:
-            w, space = by_rank_rule()
+            w, space = by_rank_rule(A)
         else:
             everything = jnp.eye(d, dtype=A.dtype), jnp.ones(d, bool)
             found = on_span(*everything, jnp.concatenate([A, target], axis=1))
             is_clear = ((noise[:, None] * found[1].plain_whitener) ** 2).sum() < 1
             # Under vmap a cond runs for every problem, but a loop only if one of them needs it.
+            # Its body reads the state, or XLA would hoist it out.
             _, (w, space) = jax.lax.while_loop(
                 lambda state: ~state[0],
-                lambda _: (jnp.bool(True), by_rank_rule()),
+                lambda state: (jnp.bool(True), by_rank_rule(jnp.where(state[0], 0, A))),
                 (is_clear, found),
             )
         # The rank rule would pass over a column that holds NaN or has overflowed.
         return jnp.where(jnp.isfinite(spread).all(), w, jnp.nan), space
 
 
-@solve_ridge.defjvp
-def _solve_ridge_jvp(
-    input_eps: float, lead: int, has_ridge: bool, primals: Any, tangents: Any
-) -> Any:
-    w, space = solve_ridge(input_eps, lead, has_ridge, *primals)
+@_minimise.defjvp
+def _minimise_jvp(input_eps: float, lead: int, has_ridge: bool, primals: Any, tangents: Any) -> Any:
+    w, space = _minimise(input_eps, lead, has_ridge, *primals)
     zero = jnp.zeros_like(space.span)
     still = Space(zero, zero, zero, jnp.zeros((), jax.dtypes.float0))
     return (w, space), (change_of_solution(primals[0], tangents[0], w, space, lead), still)

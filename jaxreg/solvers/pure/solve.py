@@ -13,14 +13,13 @@ from jax.typing import ArrayLike
 from jaxreg.core.compiled import compiled
 from jaxreg.core.likelihoods import Softmax
 from jaxreg.core.losses import SQUARED, Loss
-from jaxreg.core.model import Params, as_floats, full_precision, matmul
+from jaxreg.core.model import Params, as_floats, full_precision
 from jaxreg.core.objective import Batch, prepare
 from jaxreg.core.penalties import Penalty
 from jaxreg.errors import InputError
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.pure import newton
-from jaxreg.solvers.pure.derivative import Ridge
-from jaxreg.solvers.pure.ridge import solve_ridge
+from jaxreg.solvers.pure.ridge import shifted, solve_ridge
 
 
 class Status(IntEnum):
@@ -118,33 +117,17 @@ def solve(
 
 
 def _as_matrices(batch: Batch) -> Batch:
-    """With a column of weights that sum to 1, and a column for each target."""
+    """With a column for each target, and any weights as a column that sums to 1."""
     n = len(batch.y)
-    y, offset = (None if each is None else each.reshape(n, -1) for each in (batch.y, batch.offset))
-    share = (
-        jnp.ones((n, 1), batch.X.dtype) if batch.weights is None else batch.weights.reshape(n, 1)
-    )
-    return Batch(batch.X, y, share / n, offset)  # type: ignore[arg-type]
-
-
-def _centred(values: Array, share: Any, intercept: bool) -> tuple[Array, Array]:
-    if not intercept:
-        return values, jnp.zeros_like(values[0])
-    # The second mean removes what the first one lost to a large offset.
-    shift = jax.lax.stop_gradient((share * values).sum(axis=0))
-    values = values - shift[None]
-    mean = (share * values).sum(axis=0)
-    return values - mean[None], shift + mean
+    share, offset = (None if each is None else each.reshape(n, -1) for each in batch[2:])
+    return Batch(batch.X, batch.y.reshape(n, -1), None if share is None else share / n, offset)
 
 
 def _by_qr(batch: Batch, _: Loss, penalty: Penalty | None, intercept: bool, eps: float) -> _Found:
     X, y, share, offset = batch
-    X, x_mean = _centred(X, share, intercept)
-    y, y_mean = _centred(y if offset is None else y - offset, share, intercept)
-    lam = jnp.asarray(0 if penalty is None else penalty.lam, X.dtype)
-    problem = Ridge(X, y, share, lam)  # type: ignore[arg-type]
-    w, space = solve_ridge(eps, int(intercept), penalty is not None, problem, x_mean)
-    return _Found(w, y_mean - matmul(x_mean, w), (space.rank == len(w)) | (lam > 0), True, 1)
+    lam = None if penalty is None else jnp.asarray(penalty.lam, X.dtype)
+    w, b, space = solve_ridge(X, y if offset is None else y - offset, share, lam, intercept, eps)
+    return _Found(w, b, (space.rank == len(w)) | (lam is not None and lam > 0), True, 1)
 
 
 def _by_newton(
@@ -152,12 +135,15 @@ def _by_newton(
 ) -> _Found:
     """Newton's method on whitened columns, or under a penalty on columns of unit size."""
     still, lead, share = jax.lax.stop_gradient, int(intercept), batch.weights
-    assert share is not None
-    X, x_mean = _centred(batch.X, share, intercept)
+    share = jnp.full_like(batch.y[:, :1], 1 / len(batch.y)) if share is None else share
+    X, x_mean = shifted(batch.X, share, intercept)
+    X, rest = shifted(X, share, intercept)  # what the first mean lost to a large offset
+    x_mean += rest
     with full_precision(X):
         if penalty is None:
-            problem = still(Ridge(X, X[:, :0], share, jnp.zeros((), X.dtype)))
-            space = solve_ridge(eps, lead, False, problem, still(x_mean))[1]
+            space = solve_ridge(
+                still(batch.X), still(X[:, :0]), still(share), None, intercept, eps
+            )[2]
             B, is_unique = space.plain_whitener, space.rank == X.shape[1]
             zero = jnp.zeros(B.shape[1], X.dtype)
             Z, price = X @ B, Price(zero, zero, zero > 0)
