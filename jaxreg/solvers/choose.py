@@ -64,6 +64,8 @@ class Solver:
             self.coordinates, self.price = None, price
             self.parts = [Lasso(self.squares, target) for target in range(k)]
             return
+        if loss.is_joint:  # adding to every class alike meets the constraint, where that is free
+            price = price._replace(positive=price.positive & price.penalised)
         self.coordinates = coordinates = choose_coordinates(self.squares, price, unit)
         size = k if loss.is_joint else 1
         self.price = Price(*(np.repeat(each, size) for each in coordinates.price))
@@ -91,11 +93,16 @@ class Solver:
         with many_passes(len(rows.blocks) if len(price.l1) <= _NARROW else 0):
             found = [part.solve(price) if len(part.theta) else part.theta for part in self.parts]
         phi = np.hstack([each.reshape(-1, k) for each in found])
-        if loss.is_joint:  # of the equally good scores, take those of smallest norm
-            own = self.coordinates.price
-            level = np.where(own.positive, phi.min(axis=1), phi.mean(axis=1))
-            phi = phi - (level * ~own.penalised)[:, None]
-        return self.coordinates.theta(phi)
+        theta = self.coordinates.theta(phi)
+        return self._centred(theta) if loss.is_joint else theta
+
+    def _centred(self, theta: ndarray) -> ndarray:
+        """Adding to every class alike changes no probability. Take the smallest coefficients."""
+        design, _, price, _ = self.problem
+        common = np.where(price.positive, theta.min(axis=1), theta.mean(axis=1))
+        theta = theta - (common * ~price.penalised)[:, None]
+        theta[: design.lead] -= design.coefficients(theta)[1].mean()
+        return theta
 
     def estimate(self) -> Estimate:
         """The answer at λ = 1, with its statistics."""

@@ -37,9 +37,8 @@ class Point(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(
-            (self.value or 0) + self.pull + self.bend + self.level + self.slope.sum()
-        )
+        sizes = (self.value or 0) + self.pull + self.bend + self.level
+        return math.isfinite(sizes) and bool(np.isfinite(self.slope).all())
 
 
 def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = None) -> Point:

@@ -17,7 +17,7 @@ from jaxreg.solvers.active.inverse import Inverse, arithmetic_noise
 from jaxreg.solvers.price import Price
 
 _MAX_STEPS = 200
-_DUAL_TOLERANCE = 1e-12  # on the slope, relative to the most that a column's slope can be
+_DUAL_TOLERANCE = 1e-13  # on the slope, relative to the most that a column's slope can be
 
 
 class _Iterate(NamedTuple):
@@ -29,6 +29,11 @@ class _Iterate(NamedTuple):
     over: ndarray
     under: ndarray
 
+    @property
+    def give(self) -> ndarray:
+        """How far a residual must move to move its dual, on the way to the optimum."""
+        return self.over / self.down + self.under / self.up
+
 
 def solve_program(
     A: ndarray, y: ndarray, weights: ndarray, box: Box, price: Price, start: ndarray
@@ -39,19 +44,19 @@ def solve_program(
     side, is_steady = np.zeros(0, np.int8), False
     first_gap = gap = program.gap(now)
     for _ in range(_MAX_STEPS):
-        stiffness, solve = program.factor(now)
         is_ripe = is_steady and gap < 1e-3 * first_gap
-        if is_ripe and (found := program.finish(now, side, stiffness, solve)):
+        if is_ripe and (found := program.finish(now, side)):
             return found
-        before, now = now, program.step(now, gap, stiffness, solve)
+        before, now = now, program.step(now, gap)
         # Of each pair that goes to zero, the one that is falling faster gets there.
         at_high = now.down * before.over < now.over * before.down
         at_low = now.up * before.under < now.under * before.up
         last, side = side, np.where(now.up > 0.5, at_high, -at_low.view(np.int8))
         is_steady, gap = np.array_equal(last, side), program.gap(now)
-        del before, solve  # each is as large as the rows
         if gap <= program.least_gap(now) and program.is_balanced(now.theta, now.up):
             return program.answer(now.theta, now.up, side)  # the residuals are all rounding
+        if not gap > 1e-30 * program.least_gap(now):
+            break
     raise ConvergenceError(
         "the interior-point method has not converged; the columns may be almost dependent, "
         "so pass scale='zscore' with a penalty, or drop one"
@@ -126,9 +131,9 @@ class _Program:
         up, down = np.where(lean > 0, 1 - near, near), np.where(lean > 0, near, 1 - near)
         return _Iterate(theta, up, down, goal / down, goal / up)
 
-    def factor(self, now: _Iterate) -> tuple[ndarray, Callable[[ndarray], ndarray]]:
+    def factor(self, give: ndarray) -> tuple[ndarray, Callable[[ndarray], ndarray]]:
         """How fast each dual answers its residual, and the solver of the normal equations."""
-        stiffness = 1 / (self.softness + now.over / now.down + now.under / now.up)
+        stiffness = 1 / (self.softness + give)
         weights, ridge, unit = self.mass * stiffness, self.ridge.copy(), self.unit
         ridge[self.kinked] += weights[self.rows :]
         A = self.A * np.sqrt(weights[: self.rows])
@@ -136,18 +141,25 @@ class _Program:
         inverse = Inverse(A, norms, ridge * unit**2, arithmetic_noise(norms), most=1500)
         return stiffness, lambda v: unit * inverse.solve(everything, unit * v)
 
-    def step(
-        self, now: _Iterate, gap: float, stiffness: ndarray, solve: Callable[[ndarray], ndarray]
-    ) -> _Iterate:
+    def step(self, now: _Iterate, gap: float) -> _Iterate:
         """Mehrotra's predictor and corrector."""
         theta, up, down, over, under = now
+        stiffness, solve = self.factor(now.give)
         residual, imbalance = self.residual(theta, up), self.imbalance(theta, up)
 
-        def towards(over_goal: ndarray | float, under_goal: ndarray | float) -> _Iterate:
+        def towards(
+            over_goal: ndarray | float, under_goal: ndarray | float, refinements: int
+        ) -> _Iterate:
             """The change after which over·down and under·up would be these goals times down, up."""
             push = residual - over_goal + under_goal
             move = solve(imbalance + self.transposed_times(self.mass * stiffness * push))
             rise = stiffness * (push - self.times(move))
+            for _ in range(refinements):  # great stiffness magnifies the rounding of a long move
+                left = imbalance + self.transposed_times(self.mass * rise) - self.ridge * move
+                if abs(left).max() <= _DUAL_TOLERANCE * self.most / 100:
+                    break
+                more = solve(left)
+                move, rise = move + more, rise - stiffness * self.times(more)
             d_over, d_under = (
                 over_goal + over * (rise / down - 1),
                 under_goal - under * (rise / up + 1),
@@ -164,21 +176,21 @@ class _Program:
                 *(x + t * d for x, t, d in zip(now, lengths, change, strict=True))
             ), min(lengths)
 
-        guess = towards(0.0, 0.0)
+        guess = towards(0.0, 0.0, 0)
         trial, length = follow(guess, 1.0)
         goal = gap * max(self.gap(trial) / gap, 1e-2) ** 3 * self.slack
         bend = guess.up * min(1, 2 * length)  # after a short guess, its curve would mislead
-        change = towards((goal + guess.over * bend) / down, (goal - guess.under * bend) / up)
+        change = towards((goal + guess.over * bend) / down, (goal - guess.under * bend) / up, 4)
         return follow(change, 0.97)[0]
 
-    def finish(
-        self, now: _Iterate, side: ndarray, stiffness: ndarray, solve: Callable[[ndarray], ndarray]
-    ) -> tuple[ndarray, ndarray] | None:
+    def finish(self, now: _Iterate, side: ndarray) -> tuple[ndarray, ndarray] | None:
         """The exact optimum if `side` is right about which duals are at which bound."""
-        is_inside = side == 0
+        is_inside, give = side == 0, now.give
         theta, up = now.theta, np.where(is_inside, now.up, side > 0)
+        firm = 1e-7 * (np.linalg.norm(theta) + 1e-3 * self.typical)
+        stiffness, solve = self.factor(np.where(is_inside, np.minimum(give, firm), 1e3 * give))
         stiffness, last = stiffness * is_inside, np.inf
-        for _ in range(30):  # the method of multipliers, with the factor at hand
+        for _ in range(30):  # the method of multipliers
             residual = self.residual(theta, up)
             pull = self.transposed_times(self.mass * stiffness * residual)
             move = solve(self.imbalance(theta, up) + pull)

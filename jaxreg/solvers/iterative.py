@@ -110,6 +110,8 @@ class Iterative:
                 return theta if precision == tolerance else self.solve(price, tolerance)
             if change > 1e4 * precision:
                 low, high = (delta, high) if gap > 0 else (low, delta)
+            if high - low < abs(gap) / 100:  # a rough solve has misplaced one of them
+                low, high = 0.0, math.inf
             proposal = delta + gap
             if last is not None and delta != last[0]:
                 fall = (last[1] - gap) / (delta - last[0])

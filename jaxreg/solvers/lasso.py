@@ -80,20 +80,21 @@ class Lasso:
         self.slope = self._linear
 
     def solve(self, price: Price) -> ndarray:
-        if not self._is_exact:
-            try:
-                found = self._minimise(price)
-                if self._set.inverse and self._set.inverse.condition() < _GRAM_CONDITION:
-                    self.theta, self.slope = found
-                    return self.theta
-            except ConvergenceError:
-                pass
+        start = self.theta, self.slope
+        *found, is_solved = self._set.minimise(price, *start, self._y, self._linear, self.pull)
+        assert self._set.inverse is not None
+        if not self._is_exact and not (
+            is_solved and self._set.inverse.condition() < _GRAM_CONDITION
+        ):
             self._use_exact_rows()
-        self.theta, self.slope = self._minimise(price)
+            return self.solve(price)
+        if not is_solved:
+            raise ConvergenceError(
+                "the columns in use are too close to dependent to solve for; "
+                "raise λ, pass scale='zscore', or use ElasticNet"
+            )
+        self.theta, self.slope = found
         return self.theta
-
-    def _minimise(self, price: Price) -> tuple[ndarray, ndarray]:
-        return self._set.minimise(price, self.theta, self.slope, self._y, self._linear, self.pull)
 
     def _use_exact_rows(self) -> None:
         squares, p = self._squares, len(self.theta)

@@ -11,11 +11,12 @@ from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active.working import ActiveSet, gram_root, has_outsiders, working_set
 from jaxreg.solvers.expansion import Point, Request, expand, update_slope
 from jaxreg.solvers.price import Price
-from jaxreg.solvers.separation import no_minimum, refuse_separation
+from jaxreg.solvers.separation import largest_move, no_minimum, refuse_separation
 from jaxreg.solvers.table import Table
 
 TOLERANCE = 1e-13  # on the estimated error of the predictions, relative to their own scale
 
+_ROUNDING = 32  # an error in the optimality conditions up to this is all rounding
 _GRAM_CONDITION = 1e4  # beyond this, the Hessian comes from QR
 
 
@@ -34,6 +35,7 @@ class Newton:
         self._request = Request(np.empty(0, int), math.inf, False)  # behind the model
         self._model: ActiveSet | None = None
         self._radius = math.inf
+        self._needs_exact = False
         self._rate = 1.0  # by which the Hessian in hand shrinks each step
 
     @property
@@ -52,7 +54,7 @@ class Newton:
     def restart(self, theta: ndarray, loss: Loss) -> None:
         """Go on from θ with a similar loss. The Hessian is kept."""
         self.theta, self.loss, self._point = theta, loss, None
-        self._rate = max(self._rate, 1e-3)
+        self._rate, self._radius = max(self._rate, 1e-3), math.inf
 
     def move_to(self, table: Table) -> None:
         """Go on from a sample to all the rows."""
@@ -80,49 +82,63 @@ class Newton:
         point = self._point or self._begin(price)
         if self._point is not None:  # a new price; the Hessian has yet to prove itself on it
             point, self._rate = point._replace(root=None), max(self._rate, 1e-2)
-        previous, is_stale, slow_steps = math.inf, False, 0
-        last_step = tolerance**0.5 / 1.5  # at most, and relative to the scale
+        previous, is_stale, slow_steps, rounded_steps = math.inf, False, 0, 0
         for _ in range(max_steps):
             if is_stale or self._lacks_columns(price, point):
                 point = self._expand(point.theta, self._ask(price, point))
-            step, is_fresh = self._step(price, point), point.root is not None
-            size, scale, error = self._length(step), self._scale(point), self._error(price, point)
-            share = size / scale if size else 0.0
-
-            # With a fresh Hessian the error is squared. With an old one, it keeps falling as it did.
-            if is_fresh:
-                self._rate = min(2 * share, 1.0)
-                is_slow = size > previous / 2
-                rate = self._rate if self.loss.is_convex and not is_slow else size / previous or 1
-            else:
-                self._rate = rate = size / previous if previous < math.inf else self._rate
-                is_slow = False
-            left = share * rate / max(1 - rate, 1e-3)
-            is_undamped = point.pull <= 0.1 * point.bend * self._request.radius
-            is_close = (
-                left <= tolerance and share <= last_step and (is_fresh or not self.wants_hessian)
-            )
-            if is_close and error * EPS <= (10 * last_step if is_undamped else tolerance):
+            (step, is_solved), is_fresh = self._step(price, point), point.root is not None
+            size, error = self._length(step), self._error(price, point)
+            share = size / self._scale(point) if size else 0.0
+            rate = self._forecast(is_fresh, share, size / previous if previous else 1.0)
+            if is_solved and self._is_last(point, share, rate, error, tolerance):
                 return self._finish(point, point.theta + step)
-            if is_slow and error <= 32 and not self._may_escape(price, step, scale):
-                return self._finish(point, point.theta)  # the slope is all rounding
-            slow_steps += is_slow
-            if is_slow and slow_steps >= 3:
+
+            # With ill-conditioned columns, the steps never shrink below what rounding makes them.
+            rounded_steps += error <= _ROUNDING
+            if (
+                error <= _ROUNDING
+                and rounded_steps > 2
+                and is_fresh
+                and not self._drifts(price, step)
+            ):
+                return self._finish(point, point.theta)
+            slow_steps += size > previous / 2
+            if size > previous / 2 and slow_steps >= 3:
                 refuse_separation(self.table, self.loss, price, point.theta, step)
 
-            if point.value is None and size > 0.1 * self._reach(point, 0.0):
-                point = self._expand(point.theta, None)  # a long step must be checked by value
-            found = self._search(
-                price, point, step, self._is_worth_renewing(share, rate, last_step)
-            )
-            is_stale = found is None and not is_fresh
+            renew = error <= _ROUNDING or self._is_worth_renewing(share, rate, tolerance)
+            found = self._search(price, point, step, renew)
+            is_stale = found is None
             if found is not None:
-                point, previous = found[0], size if found[1] == 1 and size else math.inf
-            elif is_fresh:
-                if error <= 1e3 and not self._may_escape(price, step, scale):
+                point, previous = found[0], size if found[1] == 1 else math.inf
+            elif is_fresh and self._request.is_exact:
+                if error <= 30 * _ROUNDING and not self._drifts(price, step):
                     return self._finish(point, point.theta)
                 break
+            self._needs_exact |= is_fresh and (found is None or not is_solved)
         raise no_minimum(self.loss, price)
+
+    def _forecast(self, is_fresh: bool, share: float, shrinkage: float) -> float:
+        """By how much the next step would be shorter, with the Hessian in hand."""
+        if is_fresh and self.loss.is_convex and shrinkage < 0.5:
+            self._rate = min(2 * share, 1.0)  # Newton's method squares the error
+        elif shrinkage or is_fresh:
+            self._rate = shrinkage or 1.0
+        return self._rate
+
+    def _is_last(
+        self, point: Point, share: float, rate: float, error: float, tolerance: float
+    ) -> bool:
+        """Whether a step of this size, relative to the scale, ends within the tolerance."""
+        if self.wants_hessian and point.root is None:
+            return False
+        if share * rate > tolerance * max(1 - rate, 0.03) or share > _last_step(tolerance):
+            return False
+        # A forecast holds only for an undamped step, and for a curvature that has no jumps.
+        is_foreseeable = (
+            self.loss.is_likelihood and point.pull <= 0.1 * point.bend * self._request.radius
+        )
+        return error * EPS <= (10 * _last_step(tolerance) if is_foreseeable else 30 * tolerance)
 
     def _begin(self, price: Price) -> Point:
         first = price.is_smooth and self._model is None
@@ -157,12 +173,12 @@ class Newton:
         if point is not None:
             entries = working_set(price, point.theta, point.slope, self._spread)
         entries = entries[~self._pinned(price)[entries]]
-        return Request(entries, self._radius, self._is_ill_conditioned())
+        return Request(entries, self._radius, self._needs_exact or self._is_ill_conditioned())
 
     def _pinned(self, price: Price) -> ndarray:
         """Adding to every class alike changes nothing, so where that is free the last stays put."""
         k = self.table.classes
-        return (np.arange(len(price.l1)) % k == k - 1) & ~price.penalised & price.free & (k > 1)
+        return (np.arange(len(price.l1)) % k == k - 1) & ~price.penalised & (k > 1)
 
     def _is_ill_conditioned(self) -> bool:
         inverse = None if self._model is None else self._model.inverse
@@ -176,44 +192,45 @@ class Newton:
         if known.all():
             return False
         is_used = (point.theta != 0) | price.free
-        tolerance = 32 * self._noise(point)
+        tolerance = _ROUNDING * self._noise(point)
         return bool(is_used[~known].any()) or has_outsiders(price, point.slope, tolerance, known)
 
-    def _step(self, price: Price, point: Point) -> ndarray:
-        """To the minimum of the quadratic model plus the price."""
+    def _step(self, price: Price, point: Point) -> tuple[ndarray, bool]:
+        """To the minimum of the quadratic model plus the price, and whether that was reached."""
         assert self._model is not None
         entries, step = self._request.entries, np.zeros(len(point.theta))
         theta, slope = point.theta[entries], point.slope[entries]
         pull = point.pull / math.sqrt(point.bend) if point.bend else 0.0
-        step[entries] = self._model.step(price.take(entries), theta, slope, pull)
-        return step
+        step[entries], is_solved = self._model.step(price.take(entries), theta, slope, pull)
+        return step, is_solved
 
     def _search(
         self, price: Price, point: Point, step: ndarray, renew: bool
     ) -> tuple[Point, float] | None:
         """A point along the step where the cost is lower, and the share of the step to it."""
-        theta, size = point.theta, self._length(step)
+        theta, size, reach = point.theta, self._length(step), self._reach(point, 0.0)
         step = (theta + step) - theta  # as rounding will leave it
-        promise = point.slope @ step + price.change(theta, theta + step)
-        share = min(1.0, 1e3 * (point.level + self._reach(point, 1.0)) / size) if size else 1.0
-        for attempt in range(60):
-            moved = theta + step if share == 1 else theta + share * step
-            request = None
-            if renew and not attempt and share == 1:
+        is_near = self.loss.is_convex and size < 0.1 * reach
+        if point.value is None and not is_near:
+            point = expand(self.table, self.loss, theta)
+        promise = min(point.slope @ step + price.change(theta, theta + step), 0)
+        longest, share = 1e3 * (point.level + (reach or 1)), 1.0
+        if size > longest:
+            share = min(1.0, longest / largest_move(self.table, step, or_else=longest))
+
+        for _ in range(60):
+            moved, request = theta + share * step, None
+            if renew and share == 1:
                 request = self._ask(price, point._replace(theta=moved))
-            is_near = not attempt and self.loss.is_convex and size < 0.1 * self._reach(point, 0.0)
-            if is_near and request is None:
+            if is_near and share == 1 and request is None:
                 trial = update_slope(self.table, self.loss, point, moved)
             else:
                 trial = expand(self.table, self.loss, moved, request)
-            penalty = price.change(theta, moved)
-            rise = (point.slope + trial.slope) @ (moved - theta) / 2 if trial.is_finite else 0.0
-            if trial.value is not None and point.value is not None:
-                # The slopes see more finely than the values, but only over a short step.
-                measured = trial.value - point.value
-                rise = measured if abs(measured + penalty) > point.rounding else rise
-            if trial.is_finite and rise + penalty <= 1e-4 * share * min(promise, 0):
-                self._radius = share * size if share < 0.1 else 10 * self._radius
+            change = _change(price, point, trial) if trial.is_finite else math.inf
+            if change <= 1e-4 * share * promise:
+                self._radius *= 10
+                if share < 0.1:
+                    self._radius = share * largest_move(self.table, step, or_else=math.inf)
                 if share < 1:
                     return self._expand(moved, self._ask(price, trial)), share
                 self._adopt(trial, request)
@@ -221,8 +238,7 @@ class Newton:
             if point.root is None or share * size <= EPS * self._length(theta):
                 return None
             # The lowest point of the parabola through what is known, within safe bounds.
-            best = -promise * share / (2 * (rise + penalty - promise * share) or 1)
-            share *= min(max(best, 0.1), 0.5) if trial.is_finite else 0.1
+            share *= min(max(-promise * share / (2 * (change - promise * share)), 0.1), 0.5)
         return None
 
     def _length(self, theta: ndarray) -> float:
@@ -234,7 +250,10 @@ class Newton:
         return point.pull / bend if bend > 1e-30 * point.pull else default
 
     def _scale(self, point: Point) -> float:
-        return self._reach(point, 0.0) + 0.03 * (self._length(point.theta) + point.level)
+        """The size of a change in the predictions that matters, with room for their rounding."""
+        reach = self._reach(point, 0.0)
+        reach = min(reach, 1) if self.loss.is_likelihood else reach
+        return reach + 0.03 * (self._length(point.theta) + point.level) + 1e-300
 
     def _noise(self, point: Point) -> ndarray:
         """What rounding adds to each entry of the slope."""
@@ -244,21 +263,35 @@ class Newton:
     def _error(self, price: Price, point: Point) -> float:
         """The largest error in the optimality conditions, in units of the slope's rounding."""
         blur = np.repeat(self.table.noise, self.table.classes) * point.pull * ~price.penalised
-        noise = self._noise(point) + blur / 32
+        noise = self._noise(point) + blur / _ROUNDING
         return float((price.violation(point.theta, point.slope) / (noise + 1e-300)).max())
 
-    def _may_escape(self, price: Price, step: ndarray, scale: float) -> bool:
-        """Whether θ still moves where nothing holds it, though the slope has vanished."""
-        return self.loss.is_likelihood and self._length(step * ~price.penalised) > 1e-3 * min(
-            scale, 1
-        )
+    def _drifts(self, price: Price, step: ndarray) -> bool:
+        """Whether predictions still move where nothing holds θ, though the slope has vanished."""
+        steps = (step, step * ~price.penalised) if self.loss.is_likelihood else ()
+        return min((largest_move(self.table, each, 0) for each in steps), default=0) > 1e-2
 
-    def _is_worth_renewing(self, share: float, rate: float, last_step: float) -> bool:
-        """Whether the pass after a step of this size should make a Hessian, to save later passes."""
-        goal = last_step / 2 if self.wants_hessian else TOLERANCE / max(rate, EPS)
+    def _is_worth_renewing(self, share: float, rate: float, tolerance: float) -> bool:
+        """Whether the pass after this step should make a Hessian, to save later passes."""
+        goal = _last_step(tolerance) / 2 if self.wants_hessian else TOLERANCE / max(rate, EPS)
         if share * rate <= goal:
             return self.wants_hessian
         n, size = self.table.rows.n_obs, len(self._request.entries)
         hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5  # about in nanoseconds
         slope = 0.45 * n * (len(self.table.spread) + 60 * self.table.classes) + 3e5
         return rate > 0.5 or math.log(goal / share) / math.log(rate) > 3.5 + hessian / slope
+
+
+def _last_step(tolerance: float) -> float:
+    """The longest step that may be taken on trust, relative to the scale."""
+    return tolerance**0.5 / 1.5
+
+
+def _change(price: Price, start: Point, end: Point) -> float:
+    """Of the cost. The slopes see more finely than the values, but only over a short step."""
+    penalty = price.change(start.theta, end.theta)
+    if start.value is not None and end.value is not None:
+        measured = end.value - start.value + penalty
+        if abs(measured) > start.rounding:
+            return measured
+    return (start.slope + end.slope) @ (end.theta - start.theta) / 2 + penalty

@@ -20,9 +20,7 @@ def refuse_separation(table: Table, loss: Loss, price: Price, *directions: ndarr
     rays = [np.where(price.penalised | (price.positive & (ray < 0)), 0, ray) for ray in directions]
 
     def extremes(block: Block) -> ndarray:
-        moves = [table.predict(block._replace(offset=None), ray) for ray in rays]
-        if loss.is_joint:
-            moves = [move - move[:, :1] for move in moves]
+        moves = [_moves(table, block, ray) for ray in rays]
         return np.array(
             [[loss.rise(move, block.y).max(initial=0), abs(move).max(initial=0)] for move in moves]
         )
@@ -30,6 +28,17 @@ def refuse_separation(table: Table, loss: Loss, price: Price, *directions: ndarr
     rise, size = table.reduce(extremes, np.maximum).T
     if ((size > 0) & (rise <= _OVERLAP * size)).any():
         raise ConvergenceError(f"separation: {_cause(loss)}, {_REMEDY}")
+
+
+def largest_move(table: Table, step: ndarray, or_else: float) -> float:
+    """The most by which a step changes any prediction, if it does."""
+    largest = table.reduce(lambda block: abs(_moves(table, block, step)).max(initial=0), max)
+    return float(largest) or or_else
+
+
+def _moves(table: Table, block: Block, step: ndarray) -> ndarray:
+    moves = table.predict(block._replace(offset=None), step)
+    return moves - moves[:, :1] if table.classes > 1 else moves
 
 
 def no_minimum(loss: Loss, price: Price) -> ConvergenceError:

@@ -9,8 +9,8 @@ from jaxreg.core import factor
 from jaxreg.solvers.active.rowspace import row_space_solver
 from jaxreg.solvers.cholesky import inverse_factor
 
-_LIFT = 1e4  # a dependent column gets a ridge of this many times its noise times its norm
-_CANCELLED = 1e-6  # of a column's squared length; with less left, its digits are recovered
+_LIFT = 100  # a dependent column gets a ridge of this many times its noise times its norm
+_CANCELLED = 1e-2  # of a column's squared length; with less left, its digits are recovered
 
 
 class Inverse:
@@ -47,6 +47,10 @@ class Inverse:
         result[places] = B @ (v[places] @ B)
         return result
 
+    def clear(self) -> None:
+        self._is_held[:] = False
+        self._columns, self._ridges = self._columns[:0], self._ridges[:0]
+
     def condition(self) -> float:
         """The most by which a current column is longer than its part outside the others."""
         k = len(self._columns)
@@ -77,10 +81,10 @@ class Inverse:
 
         doubt = self._noise[new] ** 2 + self._noise[self._columns] ** 2 @ mix**2
         if len(new) == 1 and left[0, 0] <= doubt[0]:
-            lift = _LIFT * np.sqrt(doubt * np.maximum(squares, doubt))
+            lift = _LIFT * np.sqrt(doubt * np.maximum(squares, doubt)) + (squares == 0)
             left, ridge, doubt = left + lift, ridge + lift, 0 * doubt
         corner = inverse_factor(left)
-        least = _CANCELLED * 1e-4 * left.diagonal() + doubt
+        least = 1e-8 * left.diagonal() + doubt
         if corner is None or not (least * np.vecdot(corner, corner) <= 1).all():
             if len(new) == 1:
                 raise FloatingPointError("the Hessian holds NaN or infinity")
@@ -93,10 +97,9 @@ class Inverse:
 
     def _remove(self, places: ndarray) -> None:
         k, end = len(self._columns), len(self._columns) - len(places)
-        if 2 * end <= k:  # starting again is cheaper
-            self._is_held[:] = False
-            self._columns, self._ridges = self._columns[:0], self._ridges[:0]
-            return
+        sizes = self._norms[self._columns[places], None] * self._B[places, :k]
+        if 2 * end <= k or abs(sizes).max() > 1e7:  # starting again is cheaper, or more accurate
+            return self.clear()
         self._reserve(k)
         # A block reflection turns B's columns so that only the last few touch the leaving rows.
         B = self._B[:k, :k]
@@ -126,6 +129,7 @@ class Inverse:
         if self._wide is None or not np.array_equal(self._wide[0], columns):
             A, ridge = self.A[columns], self.ridge[columns]
             floor = 1e-14 * self._norms[columns] ** 2 + self._noise[columns] ** 2
+            floor += self._norms[columns] == 0
             rough = row_space_solver(A, np.maximum(ridge, floor), columns >= 0)
 
             def refined(v: ndarray) -> ndarray:
@@ -142,4 +146,4 @@ class Inverse:
 
 def arithmetic_noise(norms: ndarray) -> ndarray:
     """The noise of columns that are taken as exact."""
-    return factor.column_noise(0 * norms, norms, len(norms))
+    return factor.column_noise(0 * norms, norms, len(norms)) * (norms > 0)

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 from jaxreg.core.namespace import Matrix, apply_if, namespace, repeat_while
 from jaxreg.solvers.price import Price
 
-_IDLE_SOLVES = 30  # in a row that only refine; a usable factor needs two or three
+_IDLE_ROUNDS = 40  # in a row that change no sign; a usable factor needs two or three
 
 
 class Quadratic(NamedTuple):
     """A convex quadratic in θ, without the penalty."""
 
     slope: Callable[[Matrix], Matrix]
-    solve: Callable[[Matrix, Matrix], Matrix]  # (active, v) ↦ about (Hessian + l2)⁻¹v on those
+    # (active, v, is_slow) ↦ about (Hessian + l2)⁻¹v on the active entries. The last argument says
+    # that the solves so far have not been accurate enough.
+    solve: Callable[[Matrix, Matrix, Matrix], Matrix]
     norms: Matrix  # the roots of the Hessian's diagonal
     noise: Matrix  # in the slope, apart from what θ's own size brings
     rank: Any  # at most
@@ -48,7 +50,7 @@ def minimise(quadratic: Quadratic, price: Price, start: Matrix) -> tuple[Matrix,
     def step(state: _State) -> _State:
         theta, sign, slope, best, best_slope, is_bold, _, solves, idle = state
         active = free | (sign != 0)
-        move = -quadratic.solve(active, slope + price.l2 * theta + price.l1 * sign)
+        move = -quadratic.solve(active, slope + price.l2 * theta + price.l1 * sign, idle % 4 == 3)
         crossing = (sign != 0) & (sign * (theta + move) <= 0)
         times = xp.where(crossing, abs(theta) / xp.where(move != 0, abs(move), 1), 1)
         first, is_solved = times.min(), ~crossing.any()
@@ -78,15 +80,14 @@ def minimise(quadratic: Quadratic, price: Price, start: Matrix) -> tuple[Matrix,
         newcomers = xp.minimum(xp.minimum(8 + count // 2, room), len(theta))
         entering = (pull > 0) & (pull >= xp.sort(pull)[len(theta) - newcomers])
         sign = xp.where(entering, -xp.sign(slope), xp.where(free, 0, xp.sign(theta)))
-        is_idle = ((theta != 0) == (best != 0)).all() & ~retreat
-        idle = xp.where(is_idle, idle + 1, 0)
+        idle = xp.where((xp.sign(theta) == xp.sign(best)).all() | (gain >= 0), idle + 1, 0)
         return _State(theta, sign, slope, theta, slope, ~retreat, is_done, solves, idle)
 
     def goes_on(state: _State) -> Matrix:
-        has_time = (state.solves < 200 + 20 * len(start)) & (state.idle < _IDLE_SOLVES)
+        has_time = (state.solves < 200 + 20 * len(start)) & (state.idle < _IDLE_ROUNDS)
         return ~state.is_done & has_time & xp.isfinite(state.theta).all()
 
     slope, sign = quadratic.slope(start), xp.where(free, 0, xp.sign(start))
     yes, no, zero = xp.asarray(True), xp.asarray(False), xp.asarray(0, start.dtype)
     end = repeat_while(goes_on, step, _State(start, sign, slope, start, slope, yes, no, zero, zero))
-    return end.theta, end.is_done
+    return end.best, end.is_done

@@ -4,7 +4,6 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
-from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active import signs
 from jaxreg.solvers.active.inverse import Inverse, arithmetic_noise
 from jaxreg.solvers.price import Price
@@ -57,11 +56,15 @@ class ActiveSet:
         self._damping, self._noise = damping, noise
         self.inverse: Inverse | None = None
 
-    def step(self, price: Price, theta: ndarray, slope: ndarray, pull: float) -> ndarray:
-        """From θ to the minimum, where A gives the Hessian and this is the slope at θ."""
+    def step(
+        self, price: Price, theta: ndarray, slope: ndarray, pull: float
+    ) -> tuple[ndarray, bool]:
+        """From θ towards the minimum, where A gives the Hessian; and whether it gets there."""
         if price.is_smooth:
-            return -self._inverse_for(price).solve(np.arange(len(theta)), slope + price.l2 * theta)
-        return self.minimise(price, theta, slope, theta @ self.A, slope, pull)[0] - theta
+            everything = np.arange(len(theta))
+            return -self._inverse_for(price).solve(everything, slope + price.l2 * theta), True
+        found, _, is_solved = self.minimise(price, theta, slope, theta @ self.A, slope, pull)
+        return found - theta, is_solved
 
     def minimise(
         self,
@@ -71,8 +74,8 @@ class ActiveSet:
         target: ndarray,
         linear: ndarray,
         pull: float,
-    ) -> tuple[ndarray, ndarray]:
-        """The minimiser and its slope, from a θ with this slope. `pull` is the residuals' norm."""
+    ) -> tuple[ndarray, ndarray, bool]:
+        """θ, its slope and whether it is optimal, from a start. `pull` is the residuals' norm."""
         tolerance = 8 * EPS * (self.norms * np.linalg.norm(target) + abs(linear))
         if self._noise is not None:
             tolerance += ~price.penalised * self._noise * pull
@@ -85,25 +88,26 @@ class ActiveSet:
             rows = self.A[index]
             quadratic = self._quadratic(rows, columns, target, linear[index], tolerance[index])
             found, is_done = signs.minimise(quadratic, price.take(index), theta[index])
-            if not is_done:
-                break
             theta = np.zeros(len(theta))
             theta[index] = found
             slope = self.A @ (found @ rows - target) + linear
             slope -= 0 if self._damping is None else self._damping * theta
             rounding = 8 * EPS * (self.norms * np.linalg.norm(self.norms * theta) + abs(slope))
-            if is_all or not has_outsiders(price, slope, tolerance + rounding, columns):
-                return theta, slope
-        raise ConvergenceError(
-            "the columns in use are too close to dependent to solve for; "
-            "raise λ, pass scale='zscore', or use ElasticNet"
-        )
+            if (
+                not is_done
+                or is_all
+                or not has_outsiders(price, slope, tolerance + rounding, columns)
+            ):
+                return theta, slope, bool(is_done)
+        return theta, slope, False
 
     def _inverse_for(self, price: Price) -> Inverse:
         if self.inverse is None or not np.array_equal(self.inverse.ridge, price.l2):
             noise = arithmetic_noise(self.norms)
             if self._noise is not None:
-                noise = np.where(price.penalised, noise, np.maximum(noise, self._noise))
+                noise = np.where(price.penalised, noise, np.maximum(noise, self._noise)) * (
+                    self.norms > 0
+                )
             self.inverse = Inverse(self.A, self.norms, price.l2, noise)
         return self.inverse
 
@@ -116,7 +120,9 @@ class ActiveSet:
         def slope(theta: ndarray) -> ndarray:
             return rows @ (theta @ rows - target) + (linear - damping * theta)
 
-        def solve(active: ndarray, v: ndarray) -> ndarray:
+        def solve(active: ndarray, v: ndarray, is_slow: ndarray) -> ndarray:
+            if is_slow:  # rounding has built up in the factor, or a ridge is no longer needed
+                inverse.clear()
             result = np.zeros(len(v))
             result[active] = inverse.solve(columns[active], v[active])
             return result

@@ -190,7 +190,7 @@ def _active_set_step(problem: Problem, hessian: _Hessian, theta: Array, slope: A
     movable, eps = problem.movable, jnp.finfo(theta.dtype).eps
     quadratic = signs.Quadratic(
         slope=lambda at: jnp.where(movable, slope + hessian.times(at - theta), 0),
-        solve=lambda active, v: hessian.inverse(active & movable)(v),
+        solve=lambda active, v, _: hessian.inverse(active & movable)(v),
         norms=jnp.sqrt(hessian.diagonal),
         noise=8 * eps * abs(slope),
         rank=problem.y.size,

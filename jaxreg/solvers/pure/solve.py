@@ -173,7 +173,8 @@ def _by_newton(
             w += space.outside((X - still(X)).T @ dual)
         else:
             w = gain[:, None] * theta[lead:]
-        return _Found(w, theta[:lead].sum(axis=0) - x_mean @ w, is_unique, has_converged, steps)
+        b = theta[:lead].sum(axis=0) - x_mean @ w
+        return _Found(w, b - b.mean() if loss.is_joint else b, is_unique, has_converged, steps)
 
 
 def _run(
@@ -198,9 +199,10 @@ def _run(
 
     # Adding to every class alike changes nothing, so where that is free the last stays put.
     is_loose = ~price.penalised[:, None] & loss.is_joint
-    is_pinned = is_loose & price.free[:, None] & (jnp.arange(k) == k - 1)[None]
+    is_pinned = is_loose & (jnp.arange(k) == k - 1)[None]
     start -= jnp.where(is_loose, start[:, -1:], 0)
-    flat = Price(*(jnp.repeat(each, k) for each in price))
+    bound = price._replace(positive=price.positive & ~is_loose[:, 0])
+    flat = Price(*(jnp.repeat(each, k) for each in bound))
     problem = newton.Problem(Z, y - level[None], offset, share, loss, flat, ~is_pinned.ravel())
     theta, has_converged, steps = newton.minimise(is_smooth, problem, start.ravel())
     theta = theta.reshape(p, k)
