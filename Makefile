@@ -8,7 +8,7 @@ demo: $(VENV)/.sklearn
 	$(BIN)/python examples/diabetes.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -82,3 +82,13 @@ def test_california_with_every_dummy(reference_data):
     assert (summary.n_obs, round(summary.r_squared, 8)) == (20_433, 0.64646383)
     assert round(summary.to_dataframe().estimate["median_income"], 2) == 39259.57
     assert summary.identified.tolist() == [False] + 8 * [True] + 5 * [False]
+
+
+def test_saheart(reference_data):
+    table = pd.read_csv(reference_data / "real/SAheart.csv")
+    table["famhist"] = table["famhist"] == "Present"
+    X = table[["sbp", "tobacco", "ldl", "famhist", "obesity", "alcohol", "age"]]
+    summary = jaxreg.fit(X, table["chd"], loss=jaxreg.Logistic()).summary()
+    right = [-4.130, 0.006, 0.080, 0.185, 0.939, -0.035, 0.001, 0.043]
+    assert_allclose(summary.estimate, right, atol=5e-4)
+    assert round(summary.std_error[0], 3) == 0.964

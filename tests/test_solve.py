@@ -155,6 +155,8 @@ def test_vmap_reports_each_problem(rng, x64):
     "function",
     [
         lambda X, y: jaxreg.solve(X, y).params.w.sum(),
+        lambda X, y: jaxreg.solve(X, y, loss=jaxreg.Huber(1.0)).params.w.sum(),
+        lambda X, y: jaxreg.solve(X[:3], y[:3], penalty=jaxreg.L1(0.1)).params.w.sum(),
         lambda X, y: jaxreg.train(jaxreg.Params(X[0], 0.0), X, y, optax.adam(0.1), 3)[1][-1],
     ],
 )
@@ -163,3 +165,8 @@ def test_float32_products_ask_for_full_precision(rng, function):
     products = re.findall(r"dot_general\[(.*?)\] \w+ ", program, flags=re.DOTALL)
     assert products
     assert all("HIGHEST" in product for product in products)
+
+
+def test_a_transformed_solve_is_lowered_as_transformed():
+    lowered = jax.jit(jax.vmap(jaxreg.solve)).lower(np.ones((7, 9, 2)), np.ones((7, 9)))
+    assert lowered.out_info.params.w.shape == (7, 2)

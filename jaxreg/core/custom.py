@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -84,11 +85,17 @@ class _OnHost(Loss):
 
 
 def on_host(loss: Loss) -> Loss:
-    """The loss, with an `expand` that takes NumPy arrays."""
+    """The loss, with an `expand` that takes NumPy arrays and is traced afresh."""
     if not isinstance(loss, CustomLoss):
         return loss
-    # Each fit traces the function afresh: it may read a variable that has changed since.
     return _OnHost(jax.jit(lambda pairs: jnp.stack(loss.expand(*pairs))))
+
+
+def afresh(loss: Loss) -> Loss:
+    """The loss as JAX has never seen it, since a function may read a variable that has changed."""
+    return (
+        CustomLoss(partial(loss.function), *loss.numbers) if isinstance(loss, CustomLoss) else loss
+    )
 
 
 def as_loss(loss: Any) -> Loss:

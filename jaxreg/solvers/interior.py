@@ -53,9 +53,10 @@ def solve_program(
         at_low = now.up * before.under < now.under * before.up
         last, side = side, np.where(now.up > 0.5, at_high, -at_low.view(np.int8))
         is_steady, gap = np.array_equal(last, side), program.gap(now)
-        if gap <= program.least_gap(now) and program.is_balanced(now.theta, now.up):
-            return program.answer(now.theta, now.up, side)  # the residuals are all rounding
-        if not gap > 1e-30 * program.least_gap(now):
+        least = 1e-3 * EPS * program.size(now.theta)
+        if gap <= least and program.is_balanced(now.theta, now.up):
+            return program.answer(now.theta, now.up)  # the residuals are all rounding
+        if not gap > 1e-30 * least:
             break
     raise ConvergenceError(
         "the interior-point method has not converged; the columns may be almost dependent, "
@@ -114,8 +115,9 @@ class _Program:
     def gap(self, now: _Iterate) -> float:
         return float(self.mass @ (now.over * now.down + now.under * now.up) / self.barrier / 2)
 
-    def least_gap(self, now: _Iterate) -> float:
-        return 1e-3 * EPS * (float(np.linalg.norm(now.theta)) + 1e-3 * self.typical)
+    def size(self, theta: ndarray) -> float:
+        """Of the predictions, for their rounding."""
+        return float(np.linalg.norm(theta)) + 1e-3 * self.typical
 
     def start(self, theta: ndarray) -> _Iterate:
         """A point with every product at its goal."""
@@ -187,7 +189,7 @@ class _Program:
         """The exact optimum if `side` is right about which duals are at which bound."""
         is_inside, give = side == 0, now.give
         theta, up = now.theta, np.where(is_inside, now.up, side > 0)
-        firm = 1e-7 * (np.linalg.norm(theta) + 1e-3 * self.typical)
+        firm = 1e-7 * self.size(theta)
         stiffness, solve = self.factor(np.where(is_inside, np.minimum(give, firm), 1e3 * give))
         stiffness, last = stiffness * is_inside, np.inf
         for _ in range(30):  # the method of multipliers
@@ -199,15 +201,16 @@ class _Program:
                 break
             last = size
 
-        residual, size = self.residual(theta, up), np.linalg.norm(theta) + 1e-3 * self.typical
+        residual, size = self.residual(theta, up), self.size(theta)
         rounding = 16 * EPS * (abs(self.y) + size * np.append(self.lengths, 1 + 0 * self.kinked))
         is_right = (np.where(is_inside, abs(residual), -side * residual) <= rounding).all()
         if is_right and self.is_balanced(theta, up.clip(0, 1)):
-            return self.answer(theta, up.clip(0, 1), side)
+            return self.answer(theta, up.clip(0, 1))
         return None
 
-    def answer(self, theta: ndarray, up: ndarray, side: ndarray) -> tuple[ndarray, ndarray]:
-        kinks, size = theta[self.kinked], np.linalg.norm(theta) + 1e-3 * self.typical
-        is_zero = (side[self.rows :] * kinks >= 0) | (abs(kinks) <= 16 * EPS * size)
+    def answer(self, theta: ndarray, up: ndarray) -> tuple[ndarray, ndarray]:
+        """With the entries that are within rounding of a kink put on it."""
+        is_zero = abs(theta[self.kinked]) <= 16 * EPS * self.size(theta)
         theta[self.kinked[is_zero]] = 0
+        theta[self.positive] = np.maximum(theta[self.positive], 0)
         return theta / self.unit, -(self.floor + self.mass * up)[: self.rows]

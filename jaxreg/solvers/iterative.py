@@ -29,7 +29,7 @@ class Iterative:
     def __init__(self, table: Table, loss: Loss, compiled: Loss | None = None) -> None:
         self.table, self.loss = table, loss
         self.theta = _level(table, loss)
-        self.slope = np.zeros(len(self.theta))
+        self._dual_slope: ndarray | None = None
         self.newton = Newton(table, compiled or on_host(loss), self.theta)
         self._is_warm = False
 
@@ -44,15 +44,22 @@ class Iterative:
             try:
                 steps = _STEPS_BEFORE_INTERIOR if has_box else 500
                 self.theta = self.newton.solve(price, tolerance, steps)
-                self.slope = self.newton.slope
+                self._dual_slope = None
                 return self.theta
             except ConvergenceError:
                 if not has_box:
                     raise
         piecewise = Piecewise(self.table, self.loss, self.theta)
-        self.theta, self.slope = piecewise.solve(price), piecewise.slope
+        self.theta, self._dual_slope = piecewise.solve(price), piecewise.slope
         self.newton = Newton(self.table, self.loss, self.theta)
         return self.theta
+
+    @property
+    def slope(self) -> ndarray:
+        """Of the loss at the answer. At a kink, it is the one that proves the answer optimal."""
+        if self._dual_slope is not None:
+            return self._dual_slope
+        return expand(self.table, self.newton.loss, self.theta).slope
 
     def set_loss(self, loss: Loss) -> None:
         """Go on from the present θ with a loss of another scale."""

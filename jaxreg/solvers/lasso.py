@@ -68,25 +68,20 @@ class Lasso:
 
     def __init__(self, squares: Squares, target: int) -> None:
         self._squares, self._target, p = squares, target, squares.design.inputs
-        self.theta = np.zeros(p)
+        self.theta, self.slope = np.zeros(p), np.zeros(p)
         self.pull = float(squares.lengths[p + target]) / math.sqrt(squares.total)
-        self._is_exact = False
-        if squares.summary is None:
-            self._use_exact_rows()
-            return
-        A, damping = squares.gram_root
-        self._set = ActiveSet(A, damping, squares.noise)
-        self._y, self._linear = np.zeros(p), -squares.summary.cross[:, target] / squares.total
-        self.slope = self._linear
+        self._is_exact = squares.summary is None
+        self._set: ActiveSet | None = None
 
     def solve(self, price: Price) -> ndarray:
+        self._set = self._set or self._open()
         start = self.theta, self.slope
         *found, is_solved = self._set.minimise(price, *start, self._y, self._linear, self.pull)
         assert self._set.inverse is not None
         if not self._is_exact and not (
             is_solved and self._set.inverse.condition() < _GRAM_CONDITION
         ):
-            self._use_exact_rows()
+            self._is_exact, self._set = True, None
             return self.solve(price)
         if not is_solved:
             raise ConvergenceError(
@@ -96,9 +91,14 @@ class Lasso:
         self.theta, self.slope = found
         return self.theta
 
-    def _use_exact_rows(self) -> None:
+    def _open(self) -> ActiveSet:
+        """The problem on the exact rows, or on a root of the cross-products."""
         squares, p = self._squares, len(self.theta)
-        self._is_exact, self._set = True, ActiveSet(squares.columns, None, squares.noise)
-        self._y = squares.exact[:, p + self._target] / math.sqrt(squares.total)
-        self._linear = np.zeros(p)
-        self.slope = squares.columns @ (self.theta @ squares.columns - self._y)
+        if squares.summary is None or self._is_exact:
+            A, damping, self._linear = squares.columns, None, np.zeros(p)
+            self._y = squares.exact[:, p + self._target] / math.sqrt(squares.total)
+        else:
+            (A, damping), self._y = squares.gram_root, np.zeros(p)
+            self._linear = -squares.summary.cross[:, self._target] / squares.total
+        self.slope = A @ (self.theta @ A - self._y) + self._linear
+        return ActiveSet(A, damping, squares.noise)

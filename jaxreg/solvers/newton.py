@@ -38,11 +38,6 @@ class Newton:
         self._needs_exact = False
         self._rate = 1.0  # by which the Hessian in hand shrinks each step
 
-    @property
-    def slope(self) -> ndarray:
-        assert self._point is not None
-        return self._point.slope
-
     def value(self) -> tuple[float, float]:
         """The mean of what `loss.expand` gives at the answer, and its rounding error."""
         point = self._point
@@ -54,7 +49,7 @@ class Newton:
     def restart(self, theta: ndarray, loss: Loss) -> None:
         """Go on from θ with a similar loss. The Hessian is kept."""
         self.theta, self.loss, self._point = theta, loss, None
-        self._rate, self._radius = max(self._rate, 1e-3), math.inf
+        self._rate = max(self._rate, 1e-3)
 
     def move_to(self, table: Table) -> None:
         """Go on from a sample to all the rows."""
@@ -79,11 +74,14 @@ class Newton:
         return point.root
 
     def solve(self, price: Price, tolerance: float = TOLERANCE, max_steps: int = 500) -> ndarray:
+        self._radius = math.inf
         point = self._point or self._begin(price)
         if self._point is not None:  # a new price; the Hessian has yet to prove itself on it
             point, self._rate = point._replace(root=None), max(self._rate, 1e-2)
-        previous, is_stale, slow_steps, rounded_steps = math.inf, False, 0, 0
+        previous, is_stale, slow_steps, stuck_steps = math.inf, False, 0, 0
         for _ in range(max_steps):
+            if self.loss.is_likelihood and EPS * self._length(point.theta) > 1e-4:
+                break  # θ has run so far that rounding hides the slope
             if is_stale or self._lacks_columns(price, point):
                 point = self._expand(point.theta, self._ask(price, point))
             (step, is_solved), is_fresh = self._step(price, point), point.root is not None
@@ -94,20 +92,22 @@ class Newton:
                 return self._finish(point, point.theta + step)
 
             # With ill-conditioned columns, the steps never shrink below what rounding makes them.
-            rounded_steps += error <= _ROUNDING
-            if (
-                error <= _ROUNDING
-                and rounded_steps > 2
-                and is_fresh
-                and not self._drifts(price, step)
-            ):
+            is_rounding, is_slow = error <= _ROUNDING, not 0 < size <= previous / 2
+            is_stuck = is_rounding and is_slow
+            slow_steps, stuck_steps = slow_steps + is_slow, stuck_steps + is_stuck
+            if is_stuck and stuck_steps > 1 and is_fresh and not self._drifts(price, step):
                 return self._finish(point, point.theta)
-            slow_steps += size > previous / 2
-            if size > previous / 2 and slow_steps >= 3:
+            if is_slow and slow_steps >= 3:
                 refuse_separation(self.table, self.loss, price, point.theta, step)
 
-            renew = error <= _ROUNDING or self._is_worth_renewing(share, rate, tolerance)
-            found = self._search(price, point, step, renew)
+            found: tuple[Point, float] | None
+            if is_rounding and self.loss.is_likelihood and size < 0.1:
+                # The cost is too blurred to judge by, but rows of little weight may still need this.
+                moved = point._replace(theta=point.theta + step)
+                found = self._expand(moved.theta, self._ask(price, moved)), 1.0
+            else:
+                renew = is_rounding or self._is_worth_renewing(share, rate, tolerance)
+                found = self._search(price, point, step, renew)
             is_stale = found is None
             if found is not None:
                 point, previous = found[0], size if found[1] == 1 else math.inf
@@ -279,7 +279,10 @@ class Newton:
         n, size = self.table.rows.n_obs, len(self._request.entries)
         hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5  # about in nanoseconds
         slope = 0.45 * n * (len(self.table.spread) + 60 * self.table.classes) + 3e5
-        return rate > 0.5 or math.log(goal / share) / math.log(rate) > 3.5 + hessian / slope
+        return (
+            max(rate, share) > 0.5
+            or math.log(goal / share) / math.log(rate) > 3.5 + hessian / slope
+        )
 
 
 def _last_step(tolerance: float) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy import ndarray
 
-from jaxreg.core.custom import on_host
+from jaxreg.core.custom import afresh, on_host
 from jaxreg.core.penalties import L2, Penalty
 from jaxreg.core.scaling import Scaling
 from jaxreg.errors import ConvergenceError
@@ -94,7 +94,7 @@ class GeneralCourse(SquaresCourse):
         self.price = Price(price.l1[:, None] / unit, self.frame.lam, price.positive[:, None])
         is_smooth = price.is_smooth
         penalty = L2(self.price.l2[:, 0]) if is_smooth else _Priced(self.price)
-        self.terms = self.loss, penalty, self.offset
+        self.terms = afresh(self.loss), penalty, self.offset
         self._on_host = on_host(self.loss)
         self._is_adaptive = solver.is_automatic or solver.steps is None
 
