@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from jaxreg.solvers.pure.solve import solve as solve
     from jaxreg.solvers.training import train as train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that `jaxreg --help` does not wait for JAX.
 _MODULES = {

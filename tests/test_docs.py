@@ -26,3 +26,11 @@ def test_every_public_name_is_documented():
 def test_the_demo(capsys):
     runpy.run_path(str(ROOT / "examples/diabetes.py"))
     assert "The two fits agree" in capsys.readouterr().out
+
+
+def test_one_lambda_for_each_column_beats_a_shared_one(capsys):
+    runpy.run_path(str(ROOT / "examples/tune_penalties.py"))
+    lines = capsys.readouterr().out.splitlines()
+    shared, tuned, of_true, of_others = (float(line.split()[-1]) for line in lines)
+    assert tuned < 0.8 * shared
+    assert of_others > 10 * of_true

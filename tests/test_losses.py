@@ -16,6 +16,7 @@ from scipy.optimize import linprog
 
 import jaxreg
 from jaxreg import L1, L2, GradientDescent, Huber, Logistic, Params, Poisson, Quantile, Softmax
+from jaxreg.core.pytree import register
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_the_pure_functions_give_nan_for_what_a_loss_does_not_take(loss, y):
 
 
 def test_check_gradient_catches_a_wrong_slope_beside_kinks(rng):
-    @jax.tree_util.register_dataclass
+    @register
     @dataclass(frozen=True)
     class Lopsided(Huber):
         def value(self, prediction, y):

@@ -9,6 +9,7 @@ from reference import problem
 
 import jaxreg
 from jaxreg import L2, Params
+from jaxreg.core.pytree import register
 
 NEAR_MINIMUM = Params(
     np.array([0.39133535, 18.75376741, -53.36032453, -26.42131618]), 785.1811367994083
@@ -125,7 +126,7 @@ def test_rows_of_weight_zero_are_absent(wild):
     assert_allclose(jax.grad(jaxreg.cost)(params, x, y, weights=weights), [-0.5, -0.5], rtol=1e-6)
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class WrongLoss(jaxreg.Squared):
     factor: float
@@ -134,14 +135,14 @@ class WrongLoss(jaxreg.Squared):
         return self.factor * (prediction - y)
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class WrongPenalty(L2):
     def gradient(self, w):
         return 2 * self.lam * w
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class FoolsAutodiff(jaxreg.Squared):
     def value(self, prediction, y):

@@ -200,3 +200,13 @@ def test_awkward_columns(seed, name, shape, lam, kind, positive, ties):
     penalty = kind(lam, positive=positive)
     fit = jaxreg.fit(X, y, loss=LOSSES[name][0], penalty=penalty)
     assert violations(name, X, y, fit.params, penalty).max() < 1e-8 * lam
+
+
+def test_no_two_kinds_share_a_compiled_program():
+    kinds = [row[0] for name, row in LOSSES.items() if name != "custom"] + [
+        L1(),
+        L2(),
+        ElasticNet(),
+    ]
+    structures = [jax.tree.structure(kind) for kind in kinds]
+    assert [structures.count(each) for each in structures] == [1] * len(kinds)

@@ -3,16 +3,17 @@
 import math
 from dataclasses import dataclass, field
 
-import jax
+import numpy as np
 
 from jaxreg.core.losses import Loss
 from jaxreg.core.namespace import Matrix, log_gamma, namespace
+from jaxreg.core.pytree import register
 
 _TINY = 1e-30  # stands in for a probability or a mean of zero, in either precision
 _STIRLING = 50  # from this count on, three terms of Stirling's series are exact to rounding
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class Logistic(Loss):
     """log(1 + exp(z)) − yz, for the log-odds z = x·w + b and y of 0 or 1."""
@@ -54,7 +55,7 @@ class Logistic(Loss):
         return direction * (1 - 2 * y)
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class Softmax(Loss):
     """−log softmax(z)[y], for a score z = x·w + b of each class.
@@ -94,7 +95,7 @@ class Softmax(Loss):
         return y * (direction.max(axis=-1, keepdims=True) - direction)
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class Poisson(Loss):
     """exp(z) − yz + log y!, for the log-mean z = x·w + b + offset."""
@@ -107,7 +108,7 @@ class Poisson(Loss):
         xp = namespace(prediction)
         is_large = y > _STIRLING
         plain = xp.exp(prediction) - y * prediction + log_gamma(xp.where(is_large, 0, y) + 1)
-        if xp is not jax.numpy and not is_large.any():
+        if isinstance(y, np.ndarray) and not is_large.any():
             return plain
         # For a large count those three terms cancel, so they are taken about z = log y.
         y = xp.where(is_large, y, _STIRLING)

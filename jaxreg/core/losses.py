@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import jax
-
 from jaxreg.core.namespace import Matrix, like, namespace
+from jaxreg.core.pytree import register
 from jaxreg.errors import InputError
 
 
@@ -82,7 +81,7 @@ class Loss:
         return True
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class Squared(Loss):
     """½r², for r = y − ŷ."""
@@ -107,7 +106,7 @@ class Squared(Loss):
 SQUARED = Squared()
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class Huber(Loss):
     """½r² up to |r| = δ, then δ(|r| − δ/2). With no δ, `fit` and `path` estimate one."""
@@ -144,7 +143,7 @@ class Huber(Loss):
         return self.delta is None or (self.delta > 0) & (self.delta < math.inf)
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class Quantile(Loss):
     """max(qr, (q − 1)r), whose minimiser is the q-quantile of y given x."""

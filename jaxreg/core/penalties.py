@@ -3,9 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import jax
-
 from jaxreg.core.namespace import Matrix, like, namespace
+from jaxreg.core.pytree import register
 from jaxreg.errors import InputError
 
 
@@ -57,7 +56,7 @@ class Penalty:
         return w - (xp.minimum(w, reach) if self.positive else xp.clip(w, -reach, reach))
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class L2(Penalty):
     """The ridge penalty λ/2·‖w‖²."""
@@ -69,7 +68,7 @@ class L2(Penalty):
         return not self.positive
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class L1(Penalty):
     """The lasso penalty λ‖w‖₁."""
@@ -77,7 +76,7 @@ class L1(Penalty):
     ratio = 1.0
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class ElasticNet(Penalty):
     """λ·(l1_ratio·‖w‖₁ + (1 − l1_ratio)/2·‖w‖²), as in glmnet."""

@@ -92,5 +92,5 @@ def _blas() -> Any:
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """a @ b, while other threads run: `@` holds the GIL if its result is small, and `dot` copies."""
+    """a @ b, while other threads run. `@` holds the GIL for a small result; `dot` copies views."""
     return np.dot(a, b) if a.flags.forc and b.flags.forc else a @ b

@@ -102,7 +102,7 @@ class Newton:
 
             found: tuple[Point, float] | None
             if is_rounding and self.loss.is_likelihood and size < 0.1:
-                # The cost is too blurred to judge by, but rows of little weight may still need this.
+                # The cost is too blurred to judge by, but light rows may still need this step.
                 moved = point._replace(theta=point.theta + step)
                 found = self._expand(moved.theta, self._ask(price, moved)), 1.0
             else:

@@ -15,6 +15,7 @@ from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.model import Params, as_key
 from jaxreg.core.objective import Objective, prepare
 from jaxreg.core.penalties import Penalty, require_penalty
+from jaxreg.core.pytree import register
 from jaxreg.errors import InputError, require_count
 
 
@@ -57,7 +58,7 @@ def is_optimizer(value: Any) -> bool:
     return hasattr(value, "init") and hasattr(value, "update")
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class Plain:
     """The textbook step θ ← θ − α∇J."""
@@ -74,7 +75,7 @@ class Plain:
         return jax.tree.map(lambda p, g: p - rate * g, params, slope), state
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class Optax:
     """An optax optimiser, or a function that builds one from a traced rate."""

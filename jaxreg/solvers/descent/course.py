@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,6 +11,7 @@ from numpy import ndarray
 
 from jaxreg.core.custom import afresh, on_host
 from jaxreg.core.penalties import L2, Penalty
+from jaxreg.core.pytree import register
 from jaxreg.core.scaling import Scaling
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.choose import Problem
@@ -150,7 +150,7 @@ class GeneralCourse(SquaresCourse):
             return self._on_host.expand(prediction, self.table[:, len(theta) :])[1:]
 
 
-@jax.tree_util.register_dataclass
+@register
 @dataclass(frozen=True)
 class _Priced(Penalty):
     """A penalty whose `lam` is a price, so that the intercept can be one of its columns."""
