@@ -210,7 +210,10 @@ class _Program:
 
     def answer(self, theta: ndarray, up: ndarray) -> tuple[ndarray, ndarray]:
         """With the entries that are within rounding of a kink put on it."""
-        is_zero = abs(theta[self.kinked]) <= 16 * EPS * self.size(theta)
+        rounding = 16 * EPS * self.size(theta)
+        # Under a huge ridge, so small an entry may still be what balances its slope.
+        limit = np.minimum(rounding, _DUAL_TOLERANCE * self.most / (self.ridge + 1e-100))
+        is_zero = abs(theta[self.kinked]) <= limit[self.kinked]
         theta[self.kinked[is_zero]] = 0
         theta[self.positive] = np.maximum(theta[self.positive], 0)
         return theta / self.unit, -(self.floor + self.mass * up)[: self.rows]

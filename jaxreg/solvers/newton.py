@@ -85,6 +85,8 @@ class Newton:
             if is_stale or self._lacks_columns(price, point):
                 point = self._expand(point.theta, self._ask(price, point))
             (step, is_solved), is_fresh = self._step(price, point), point.root is not None
+            if not is_solved and self.loss.box():
+                break  # the interior-point method will do better
             size, error = self._length(step), self._error(price, point)
             share = size / self._scale(point) if size else 0.0
             rate = self._forecast(is_fresh, share, size / previous if previous else 1.0)
