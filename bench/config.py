@@ -6,6 +6,7 @@ from pathlib import Path
 import ladder
 import least_squares
 import models
+import tuning
 from harness import BenchError, Case
 
 JOBS = {
@@ -16,6 +17,8 @@ JOBS = {
     "least squares": least_squares.least_squares,
     "standard errors": least_squares.standard_errors,
     "lasso path": models.lasso_path,
+    "ridge loo": tuning.ridge_leave_one_out,
+    "lasso folds": tuning.lasso_folds,
     "logistic": models.logistic,
     "poisson": models.poisson,
     "huber": models.huber,

@@ -16,15 +16,18 @@ from scipy.special import expit
 import jaxreg
 
 
+def sparse_problem(case: Case):
+    """A few true weights, and noise of half their norm."""
+    rng, X = case.columns_only()
+    w, count = np.zeros(case.columns), min(case.true_columns, case.columns)
+    w[rng.choice(case.columns, count, replace=False)] = rng.standard_normal(count)
+    return X, X @ w + 0.5 * np.linalg.norm(w) * rng.standard_normal(case.rows)
+
+
 def lasso_path(case: Case):
     """100 values of λ. The error is the largest violation of the optimality conditions, over λ."""
-    rng, X = case.columns_only()
+    X, y = sparse_problem(case)
     n, d = X.shape
-    w = np.zeros(d)
-    w[rng.choice(d, min(case.true_columns, d), replace=False)] = rng.standard_normal(
-        min(case.true_columns, d)
-    )
-    y = X @ w + 0.5 * np.linalg.norm(w) * rng.standard_normal(n)
     centred, target = X - X.mean(axis=0), y - y.mean()
     lambdas = np.geomspace(1, 1e-2 if n < d else 1e-3, 100) * abs(target @ centred).max() / n
 
@@ -49,8 +52,8 @@ def lasso_path(case: Case):
     orders = X, np.asfortranarray(X)
     ways = [partial(lars, X=each, gram=gram) for each in orders for gram in {None, n > d or None}]
     return error, [
-        _peer("lars_path", "sklearn.linear_model", ways),
-        _peer("lasso_path", "sklearn.linear_model", [partial(coordinates, X=orders[1])]),
+        peer_of("lars_path", "sklearn.linear_model", ways),
+        peer_of("lasso_path", "sklearn.linear_model", [partial(coordinates, X=orders[1])]),
         Contender("jaxreg.path", [lambda: jaxreg.path(X, y).coef]),
     ]
 
@@ -87,7 +90,7 @@ def huber(case: Case):
         return _newton_step(X, answer, residual.clip(-delta, delta), abs(residual) <= delta)
 
     ways = _estimator_ways(X, y, "HuberRegressor", alpha=0)
-    peer = _peer("HuberRegressor", "sklearn.linear_model", ways, "it has another rule for δ")
+    peer = peer_of("HuberRegressor", "sklearn.linear_model", ways, "it has another rule for δ")
     return error, [peer, _ours(X, y, jaxreg.Huber())]
 
 
@@ -100,7 +103,7 @@ def median(case: Case):
         lambda api, Z=Z: api.QuantReg(y, Z).fit(0.5).params
         for Z in (design, np.asfortranarray(design))
     ]
-    peer = _peer("QuantReg", "statsmodels.api", ways)
+    peer = peer_of("QuantReg", "statsmodels.api", ways)
     return -dual.eqlin.marginals, [peer, _ours(X, y, jaxreg.Quantile(0.5))]
 
 
@@ -123,7 +126,7 @@ def batched(case: Case):
 
     solve_all = jax.jit(jax.vmap(jaxreg.solve))
     return np.array(right), [
-        _peer("scikit-learn loop", "sklearn.linear_model", [loop]),
+        peer_of("scikit-learn loop", "sklearn.linear_model", [loop]),
         Contender("batched NumPy", [normal_equations], "normal equations; no checks"),
         Contender("vmap(solve)", [lambda: np.column_stack(solve_all(X, y).params)]),
     ]
@@ -141,14 +144,14 @@ def _likelihood_fits(X, y, loss, estimator, no_penalty):
     glum = _estimator_ways(X, y, "GeneralizedLinearRegressor", family=family, alpha=0)
     return [
         *(
-            _peer(
+            peer_of(
                 f"scikit-learn {solver}",
                 "sklearn.linear_model",
                 _estimator_ways(X, y, estimator, solver=solver, **no_penalty),
             )
             for solver in ("newton-cholesky", "lbfgs")
         ),
-        _peer("glum", "glum", glum),
+        peer_of("glum", "glum", glum),
         _ours(X, y, loss),
     ]
 
@@ -160,7 +163,7 @@ def _estimator_ways(X, y, name, **settings):
     ]
 
 
-def _peer(name, module, ways, note=""):
+def peer_of(name, module, ways, note=""):
     """A contender with default tolerances. Each of its `ways` is a function of its module."""
     try:
         imported = import_module(module)

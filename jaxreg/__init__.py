@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from jaxreg.core.penalties import ElasticNet as ElasticNet
     from jaxreg.core.scaling import Scaling as Scaling
     from jaxreg.core.scaling import learn_scaling as learn_scaling
+    from jaxreg.data.splits import Split as Split
+    from jaxreg.data.splits import split as split
     from jaxreg.errors import ConvergenceError as ConvergenceError
     from jaxreg.errors import InputError as InputError
     from jaxreg.fitting.fit import fit as fit
@@ -32,6 +34,10 @@ if TYPE_CHECKING:
     from jaxreg.fitting.paths import path as path
     from jaxreg.fitting.result import Fit as Fit
     from jaxreg.fitting.statistics import FitSummary as FitSummary
+    from jaxreg.fitting.sweeps import Sweep as Sweep
+    from jaxreg.fitting.sweeps import sweep as sweep
+    from jaxreg.fitting.tuning import Tuning as Tuning
+    from jaxreg.fitting.tuning import tune as tune
     from jaxreg.solvers.descent.options import GradientDescent as GradientDescent
     from jaxreg.solvers.pure.solve import Solution as Solution
     from jaxreg.solvers.pure.solve import Status as Status
@@ -51,12 +57,15 @@ _MODULES = {
     "core.objective": ["cost", "gradient"],
     "core.penalties": ["ElasticNet", "L1", "L2"],
     "core.scaling": ["Scaling", "learn_scaling"],
+    "data.splits": ["Split", "split"],
     "errors": ["ConvergenceError", "InputError"],
     "fitting.fit": ["fit"],
     "fitting.gradient_check": ["check_gradient"],
     "fitting.paths": ["Path", "path"],
     "fitting.result": ["Fit"],
     "fitting.statistics": ["FitSummary"],
+    "fitting.sweeps": ["Sweep", "sweep"],
+    "fitting.tuning": ["Tuning", "tune"],
     "solvers.descent.options": ["GradientDescent"],
     "solvers.pure.solve": ["Solution", "Status", "solve"],
     "solvers.training": ["train"],
@@ -66,6 +75,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("metrics", "plot"):
+        return import_module(f"jaxreg.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"jaxreg.{_HOMES[name]}"), name)
@@ -73,4 +84,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "__version__", "metrics", "plot"]

@@ -2,10 +2,12 @@ import os
 from pathlib import Path
 
 import jax
+import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
 
+matplotlib.use("agg")
 settings.register_profile(
     "seeded",
     derandomize=True,

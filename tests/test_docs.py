@@ -12,10 +12,21 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(name for name in PAGES if "```python" in PAGES[name]))
+@pytest.mark.parametrize(
+    "name", sorted(name for name in PAGES if "```python" in PAGES[name] and name != "tutorial.md")
+)
 def test_the_examples_of_a_page_run(name, capsys):
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)), {})
     assert capsys.readouterr().out
+
+
+def test_the_tutorial_draws_the_figures_that_it_shows(tmp_path):
+    runpy.run_path(str(ROOT / "examples/tutorial_figures.py"))["draw"](tmp_path)
+    drawn, shown = (
+        sorted(each.name for each in at.glob("figures/*")) for at in (tmp_path, ROOT / "docs")
+    )
+    assert drawn == shown
+    assert len(drawn) == 6
 
 
 def test_every_public_name_is_documented():

@@ -13,6 +13,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from optimality import draw, violations
 from scipy.optimize import linprog
+from sklearn.datasets import load_diabetes
 
 import jaxreg
 from jaxreg import L1, L2, GradientDescent, Huber, Logistic, Params, Poisson, Quantile, Softmax
@@ -90,6 +91,8 @@ def test_check_gradient_catches_a_wrong_slope_beside_kinks(rng):
         (Poisson(), [0, 1, np.nan, 1], "y holds NaN at row 2"),
         (Poisson(), [0, 0, 0, 0], "zero in every row"),
         (lambda z, y: ((z - y) ** 2).mean(), [0, 1, 0, 1], "one value for each"),
+        (lambda r: r**2, [0, 1, 0, 1], r"take \(prediction, y\)"),
+        (lambda z, y: z if z > y else y, [0, 1, 0, 1], "jnp.where in place of if"),
         (lambda z, y: np.abs(z - y), [0, 1, 0, 1], "jax.numpy"),
     ],
 )
@@ -347,3 +350,62 @@ def test_a_loss_that_is_not_convex(rng, x64):
 def test_a_function_with_no_smooth_minimum_is_an_error(rng, loss):
     with pytest.raises(jaxreg.ConvergenceError):
         jaxreg.fit(*draw("huber", rng), loss=loss)
+
+
+def test_a_function_that_falls_for_ever_is_an_error(rng):
+    X, y = separated(rng, "partial", 40)
+
+    def loss(prediction, y):
+        return jax.nn.softplus(prediction) - prediction * y
+
+    with pytest.raises(jaxreg.ConvergenceError, match="keeps falling"):
+        jaxreg.fit(X, y, loss=loss)
+    for double in (False, True):
+        with jax.enable_x64(double):
+            assert jaxreg.solve(X, y, loss=loss).status == jaxreg.Status.NOT_CONVERGED
+
+
+@pytest.mark.parametrize("zeros", [9, 10, 11, 14])
+def test_hubers_scale_settles_on_tied_targets(zeros):
+    y = np.arange(30) >= zeros
+    fit = jaxreg.fit(np.empty((30, 0)), y, loss=Huber())
+    spread = np.median(abs(y - fit.intercept))
+    assert_allclose(fit.loss.delta, 1.345 * spread / 0.6745, rtol=1e-9, atol=1e-13)
+
+
+def test_solve_with_a_small_delta_is_right_or_says_so():
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    for delta in (1.0, 0.1, 1e-2, 1e-4):
+        found, right = jaxreg.solve(X, y, loss=Huber(delta)), jaxreg.fit(X, y, loss=Huber(delta))
+        if found.status != jaxreg.Status.NOT_CONVERGED or delta >= 0.1:
+            assert_allclose(found.params.w * X.std(axis=0), right.coef * X.std(axis=0), atol=5e-3)
+
+
+def test_softmax_under_a_faint_ridge_in_float32(rng):
+    X, y = draw("softmax", rng)
+
+    def exact(lam):
+        return jaxreg.fit(X, y, loss=Softmax(), penalty=L2(lam)).coef
+
+    solved = jax.jit(
+        jax.jacfwd(lambda lam: jaxreg.solve(X, y, loss=Softmax(), penalty=L2(lam)).params.w)
+    )
+    for lam in (0.0, 1e-7):
+        assert_allclose(solved(lam), (exact(lam + 1e-7) - exact(lam)) / 1e-7, atol=1e-3)
+
+
+def test_softmax_by_gradient_descent_is_centred_too(rng):
+    X, y = draw("softmax", rng)
+    settings = {"loss": Softmax(), "penalty": L1(0.02)}
+    stepped, exact = (jaxreg.fit(X, y, solver=s, **settings) for s in (GradientDescent(), None))
+    assert_allclose(stepped.intercept, exact.intercept, atol=1e-7)
+
+
+def test_a_quantile_path_on_ties_starts_where_the_first_column_enters():
+    data = sm.datasets.anes96.load_pandas()
+    path = jaxreg.path(data.exog, data.endog, loss=Quantile(), lambdas=2)
+    for share, is_zero in ((1.001, True), (0.96, False)):
+        fit = jaxreg.fit(
+            data.exog, data.endog, loss=Quantile(), penalty=L1(share * path.lambdas[0])
+        )
+        assert fit.coef.any() != is_zero

@@ -4,6 +4,7 @@ import jax
 import mpmath
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from optimality import draw, violations
@@ -198,3 +199,11 @@ def test_solve_refuses_what_it_cannot_do(rng):
         jaxreg.solve(X, y, loss=jaxreg.Huber())
     with pytest.raises(ValueError, match=r"Softmax\(classes=k\)"):
         jax.jit(lambda y: jaxreg.solve(X, y, loss=jaxreg.Softmax()))(y)
+
+
+def test_factors_go_by_name(rng):
+    X, y = problem(rng, d=3)
+    table, factors = pd.DataFrame(X, columns=list("abc")), pd.Series({"c": 0, "b": 1, "a": 1})
+    assert (jaxreg.fit(table, y, penalty=L1(99.0, factors=factors)).coef != 0).tolist() == [0, 0, 1]
+    with pytest.raises(jaxreg.InputError, match=r"no number for the columns \['a', 'b'\]"):
+        jaxreg.fit(table, y, penalty=L1(1.0, factors={"c": 0}))

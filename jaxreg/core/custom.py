@@ -44,9 +44,10 @@ class CustomLoss(Loss):
     def value(self, prediction: Array, y: Array) -> Array:
         try:
             values = jnp.asarray(self.function(prediction, y, *self.numbers))
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        except (TypeError, ValueError) as error:
             raise InputError(
-                "the loss function must be written with jax.numpy, and jnp.where in place of if"
+                "the loss function must take (prediction, y) as arrays, and be written with "
+                f"jax.numpy, with jnp.where in place of if. It raised: {str(error)[:200]}"
             ) from error
         if values.shape != prediction.shape:
             raise InputError(
@@ -71,6 +72,9 @@ class _OnHost(Loss):
     program: Callable[[ndarray], Array]
 
     is_convex = False
+
+    def value(self, prediction: ndarray, y: ndarray) -> ndarray:
+        return self.expand(prediction, np.broadcast_to(y, prediction.shape))[0]
 
     def expand(self, prediction: ndarray, y: ndarray) -> tuple[ndarray, ndarray, ndarray]:
         n = prediction.size

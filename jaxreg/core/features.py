@@ -25,6 +25,7 @@ class FeatureMap(ABC):
     """A row-by-row expansion of d inputs into terms."""
 
     rows_to_learn = 128  # how many training rows `learn` and `rounding` are shown
+    learns = False  # whether its terms depend on those rows
 
     def __call__(self, X: Any) -> Matrix:
         """The (n, terms) expansion of X, of X's own kind of array. A 1-D X is one input."""
@@ -182,6 +183,8 @@ class RadialBasis(FeatureMap):
         require_count("seed", self.seed, least=0)
         if self.width is not None:
             require_positive("width", self.width)
+
+    learns = True
 
     @property
     def rows_to_learn(self) -> int:  # type: ignore[override]

@@ -19,6 +19,7 @@ class Logistic(Loss):
     """log(1 + exp(z)) − yz, for the log-odds z = x·w + b and y of 0 or 1."""
 
     title = "Logistic regression"
+    steepest = 0.25
     domain = (0, 1)
     is_likelihood = is_classifier = True
 
@@ -67,6 +68,7 @@ class Softmax(Loss):
     classes: int | None = field(default=None, metadata={"static": True})
 
     title = "Softmax regression"
+    steepest = 0.5
     domain = (0, 1)
     is_likelihood = is_classifier = is_joint = True
 

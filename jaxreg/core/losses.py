@@ -28,6 +28,7 @@ class Loss:
     rule: ClassVar[str] = ""  # what `is_valid` asks for
     domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # of y
     is_smooth: ClassVar[bool] = True
+    steepest: ClassVar[float | None] = None  # a bound on the curvature, if there is one
     is_convex: ClassVar[bool] = True
     follows_residual: ClassVar[bool] = False  # it depends on y − prediction alone
     is_likelihood: ClassVar[bool] = False  # its minimum may then lie at infinity: see `rise`
@@ -87,6 +88,7 @@ class Squared(Loss):
     """½r², for r = y − ŷ."""
 
     title = "Least squares"
+    steepest = 1.0
     follows_residual = True
 
     @property
@@ -114,6 +116,7 @@ class Huber(Loss):
     delta: Any = None
 
     title = "Huber regression"
+    steepest = 1.0
     rule = "Huber's delta must be a positive number"
     follows_residual = True
 
@@ -153,6 +156,7 @@ class Quantile(Loss):
     title = "Quantile regression"
     rule = "Quantile's q must be a number between 0 and 1, such as 0.9"
     is_smooth = False
+    steepest = math.nan
     follows_residual = True
 
     def value(self, prediction: Matrix, y: Matrix) -> Matrix:

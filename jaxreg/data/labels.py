@@ -13,13 +13,13 @@ from jaxreg.errors import InputError
 MOST_CLASSES = 1000
 
 
-def as_labels(y: Any, weights: Any = None) -> tuple[ndarray, Any]:
+def as_labels(y: Any, weights: Any = None, name: str = "y") -> tuple[ndarray, Any]:
     """y as (n, targets), and an index of the rows of positive weight. None of those is missing."""
     labels = np.asarray(y)
     if labels.dtype.kind in "US" and isinstance(y, list | tuple):
         labels = np.asarray(y, dtype=object)  # NumPy would make the text "nan" of a missing label
     if labels.ndim not in (1, 2) or not labels.size:
-        raise InputError(f"y must hold a label for each row, not have shape {labels.shape}")
+        raise InputError(f"{name} must hold a label for each row, not have shape {labels.shape}")
     labels = labels.reshape(len(labels), -1)
     used = slice(None) if weights is None else check_weights(weights, len(labels)) > 0
     is_missing = np.zeros(labels.shape, bool)
@@ -31,7 +31,7 @@ def as_labels(y: Any, weights: Any = None) -> tuple[ndarray, Any]:
         is_missing[used] |= y.mask.reshape(labels.shape)[used]
     if is_missing.any():
         cell = np.argwhere(is_missing)[0][: 1 + (labels.shape[1] > 1)]
-        raise InputError(f"y holds NaN or another missing label at {position(cell)}")
+        raise InputError(f"{name} holds NaN, infinity or a missing label at {position(cell)}")
     return labels, used
 
 
@@ -81,7 +81,9 @@ def _distinct(labels: ndarray) -> ndarray:
         raise InputError(
             "y mixes labels that cannot be ordered, such as text and numbers"
         ) from error
-    return np.array(found) if isinstance(found[0], bool | int | float) else np.array(found, object)
+    return (
+        np.array(found) if isinstance(found[0], bool | int | float) else np.fromiter(found, object)
+    )
 
 
 def _is_missing(label: Any) -> bool:

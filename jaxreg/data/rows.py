@@ -108,14 +108,28 @@ class Rows:
             return self.take(numbers)
         return self.take(np.union1d(numbers, [self.weights.argmax()]))
 
-    def reduce(self, function: Callable[[Block], Result], merge: Callable[..., Any]) -> Result:
-        """The one pass: `function` of every block, merged."""
+    def subset(self, numbers: ndarray) -> "Rows":
+        """A copy of these rows, less those of weight zero."""
+        _, X, y, weights, offset = self.take(numbers)
+        total = float(len(X) if weights is None else weights.sum())
+        return Rows(X, y, weights, offset, len(X), total, self.terms)
 
-        def visit(numbers: range) -> Result:
+    def reduce(
+        self,
+        function: Callable[[Block], Result],
+        merge: Callable[..., Any],
+        among: ndarray | None = None,
+    ) -> Result:
+        """The one pass: `function` of every block, merged. `among` limits it to those rows."""
+
+        def visit(numbers: range | ndarray) -> Result:
             with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
                 return function(self.take(numbers))
 
-        return map_reduce(visit, merge, self.blocks)
+        if among is None:
+            return map_reduce(visit, merge, self.blocks)
+        size = len(self.blocks[0])
+        return map_reduce(visit, merge, np.split(among, range(size, len(among), size)))
 
     @cached_property
     def blocks(self) -> list[range]:

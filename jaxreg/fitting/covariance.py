@@ -28,6 +28,9 @@ class Request(NamedTuple):
     starts: ndarray | None = None  # where each cluster begins in that order
 
 
+CLASSICAL = Request("classical")
+
+
 def check_request(cov: Any, clusters: Any, rows: Rows) -> Request:
     kind = _SPELLINGS.get(cov.lower()) if isinstance(cov, str) else None
     if kind is None:

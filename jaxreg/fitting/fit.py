@@ -5,16 +5,18 @@ from typing import Any
 from jaxreg.core.losses import SQUARED
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Method
-from jaxreg.data.arrays import column_names
 from jaxreg.errors import InputError
-from jaxreg.fitting.covariance import check_request
+from jaxreg.fitting.covariance import CLASSICAL, Request, check_request
 from jaxreg.fitting.inference import Inference, lack_of_errors
-from jaxreg.fitting.problem import check_penalty, set_up
+from jaxreg.fitting.problem import Setting, check_data, check_penalty
 from jaxreg.fitting.result import Fit
-from jaxreg.solvers.choose import Problem, solve_problem
+from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.descent.driver import solve_by_descent
 from jaxreg.solvers.descent.options import GradientDescent
+from jaxreg.solvers.descent.run import Interrupted
 from jaxreg.solvers.direct import solve_direct
+from jaxreg.solvers.estimate import Estimate
+from jaxreg.solvers.summary import Summary
 
 
 def fit(
@@ -40,25 +42,52 @@ def fit(
     `scale` sets the units of the penalty, of the steps and of "smallest"; the coefficients come
     back in the user's units. `cov` and `clusters` choose the standard errors.
     """
-    penalty = check_penalty(penalty)
+    penalty = check_penalty(penalty, X)
     if not isinstance(solver, GradientDescent | None):
         raise InputError(f"solver must be None or jaxreg.GradientDescent(...), not {solver!r}")
-    setting = set_up(X, y, loss, weights, offset, intercept, features, scale)
-    design, loss, scaling, classes = setting
-    rows = design.rows
-    problem = Problem(design, loss, design.price(penalty, setting.unit), setting.unit)
+    setting = check_data(X, y, loss, weights, offset, intercept, scale).under(features)
+    return fit_setting(setting, penalty, solver, check_request(cov, clusters, setting.design.rows))
+
+
+def fit_setting(
+    setting: Setting,
+    penalty: Penalty | None,
+    solver: GradientDescent | None = None,
+    request: Request = CLASSICAL,
+    summary: Summary | None = None,
+) -> Fit:
+    """`fit`, once its arguments are checked. A `summary` spares the first pass."""
+    problem, rows, loss = setting.problem(penalty), setting.design.rows, setting.data.loss
     is_penalised = penalty is not None and not problem.price.is_nothing
-    request = check_request(cov, clusters, rows)
     if request.kind != "classical" and (why := lack_of_errors(loss, is_penalised, rows.y.shape[1])):
         raise InputError(f"{why} has no standard errors, so leave out cov and clusters")
 
     if solver is not None:
-        estimate = solve_by_descent(problem, scaling, solver)
+        try:
+            estimate = solve_by_descent(problem, setting.scaling, solver)
+        except Interrupted as stop:
+            interrupt: Any = KeyboardInterrupt()
+            unfinished = stop.args[0]._replace(loss=loss)
+            interrupt.fit = _wrap(setting, penalty, unfinished, is_penalised, CLASSICAL)
+            interrupt.add_note(
+                "Its .fit holds the steps so far; GradientDescent(init=) resumes it."
+            )
+            raise interrupt from None
     elif loss.is_quadratic and not is_penalised:
-        estimate = solve_direct(design, 0.0, setting.unit)
+        estimate = solve_direct(setting.design, 0.0, setting.unit, summary)
     else:
-        estimate = solve_problem(problem)
+        estimate = solve_problem(problem, summary)
+    return _wrap(setting, penalty, estimate, is_penalised, request)
 
+
+def _wrap(
+    setting: Setting,
+    penalty: Penalty | None,
+    estimate: Estimate,
+    is_penalised: bool,
+    request: Request,
+) -> Fit:
+    (design, data, scaling), rows = setting, setting.design.rows
     one_target = rows.y.shape[1] == 1
     return Fit(
         coef=(estimate.w[:, 0] if one_target else estimate.w).copy(),
@@ -69,9 +98,9 @@ def fit(
         scaling=scaling,
         loss=estimate.loss,
         penalty=penalty,
-        classes=classes,
+        classes=data.classes,
         _terms=rows.terms,
         _inference=Inference.of(design, estimate, is_penalised, request),
-        _target_names=None if one_target or loss.is_joint else column_names(y),
-        _has_offset=offset is not None,
+        _target_names=data.target_names,
+        _has_offset=rows.offset is not None,
     )

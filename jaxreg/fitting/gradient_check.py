@@ -55,7 +55,10 @@ def check_gradient(
         params, batch = prepare(Params(w, b), X, y, weights, offset, loss)
         autodiff, difference = map(float, _errors(params, Objective(batch, loss, penalty)))
     if np.isnan(autodiff + difference):
-        raise InputError("the cost or its gradient is NaN or infinite at these parameters")
+        raise InputError(
+            "the cost or its gradient is NaN or infinite at these parameters, "
+            "or y holds a value that the loss does not take"
+        )
     return GradientCheck(max(autodiff, difference), autodiff, difference)
 
 

@@ -11,9 +11,8 @@ from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.penalties import L1, Penalty
 from jaxreg.core.scaling import Method
 from jaxreg.errors import InputError, require_count
-from jaxreg.fitting.problem import check_penalty, check_strength, set_up
-from jaxreg.solvers.choose import Problem
-from jaxreg.solvers.paths import solve_path
+from jaxreg.fitting.problem import check_data, check_penalty, check_strength
+from jaxreg.solvers.paths import PathSolver
 
 MOST_LAMBDAS = 100_000
 
@@ -56,27 +55,34 @@ def path(
     `lambdas` is a sequence, which keeps its order, or the size of an automatic grid: 100 by
     default. That grid falls from the least λ that makes every penalised coefficient zero.
     """
-    checked = check_penalty(penalty)
-    if checked is None or checked.lam.ndim:
-        raise InputError(
-            "path needs a penalty whose lam it can vary, such as jaxreg.L1(); "
-            "give each column its own share through factors="
-        )
-    grid = _check_lambdas(100 if lambdas is None else lambdas)
-    setting = set_up(X, y, loss, weights, offset, intercept, features, scale)
-    design = setting.design
-    price = design.price(replace(checked, lam=1.0), setting.unit)
-    if not price.penalised.any():
+    penalty, grid = unit_penalty(penalty, X), check_lambdas(lambdas)
+    setting = check_data(X, y, loss, weights, offset, intercept, scale).under(features)
+    design, problem = setting.design, setting.problem(penalty)
+    if not problem.price.penalised.any():
         raise InputError("no column is penalised, so λ would change nothing")
 
-    grid, thetas, held = solve_path(Problem(design, setting.loss, price, setting.unit), grid)
-    w, b = map(np.array, zip(*thetas, strict=True))
+    solver = PathSolver(problem)
+    grid = solver.grid(grid) if isinstance(grid, int) else grid
+    w, b = map(np.array, zip(*map(design.coefficients, solver.solve(grid)), strict=True))
     if b.shape[1] == 1:
         w, b = w[:, :, 0], b[:, 0]
-    return Path(grid, w, b, design.rows.terms.names, held, setting.classes)
+    return Path(grid, w, b, design.rows.terms.names, solver.loss, setting.data.classes)
 
 
-def _check_lambdas(lambdas: Any) -> ndarray | int:
+def unit_penalty(penalty: Any, X: Any) -> Penalty:
+    """The checked penalty at λ = 1."""
+    checked = check_penalty(penalty, X)
+    if checked is None or checked.lam.ndim:
+        raise InputError(
+            "this needs a penalty with one lam to vary, such as jaxreg.L1(); "
+            "give each column its own share through factors="
+        )
+    return replace(checked, lam=1.0)
+
+
+def check_lambdas(lambdas: Any) -> ndarray | int:
+    """The values, or the size of an automatic grid."""
+    lambdas = 100 if lambdas is None else lambdas
     if isinstance(lambdas, Integral):
         require_count("lambdas, as the size of a grid,", lambdas, least=1)
         count, grid = int(lambdas), None

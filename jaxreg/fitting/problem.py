@@ -1,4 +1,4 @@
-"""From the arguments that `fit` and `path` share to a checked problem for the solvers."""
+"""From the arguments that `fit`, `path` and `tune` share to a checked problem for the solvers."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,40 +11,77 @@ from jaxreg.core.custom import as_loss
 from jaxreg.core.losses import Loss
 from jaxreg.core.penalties import Penalty, require_penalty
 from jaxreg.core.scaling import Method, Scaling, require_method
-from jaxreg.data.labels import encode_labels, require_counts
-from jaxreg.data.rows import check_rows
+from jaxreg.data.arrays import column_names, in_order
+from jaxreg.data.labels import as_labels, encode_labels, require_counts
+from jaxreg.data.rows import Rows, check_rows
+from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
+from jaxreg.solvers.choose import Problem
+from jaxreg.solvers.columns import measure_scaling
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.summary import measure_scaling
 from jaxreg.solvers.table import shift_for
 
 LARGEST_LAMBDA = 1e200
 
 
+class Data(NamedTuple):
+    """Checked rows, and what the user asks of them besides features and a penalty."""
+
+    rows: Rows
+    loss: Loss
+    intercept: bool
+    scale: Method | None
+    classes: ndarray | None
+    target_names: tuple[str, ...] | None
+
+    @property
+    def is_used(self) -> ndarray:
+        weights = self.rows.weights
+        return np.ones(len(self.rows.X), bool) if weights is None else weights > 0
+
+    def subset(self, numbers: ndarray) -> "Data":
+        rows = self.rows.subset(numbers)
+        if self.classes is not None and (rows.y.all(axis=0) | ~rows.y.any(axis=0)).any():
+            raise InputError("a class is missing; each needs rows in every training set")
+        return self._replace(rows=rows)
+
+    def under(self, features: Any) -> "Setting":
+        """Learn the features and the scaling from these rows."""
+        rows = self.rows if features is None else self.rows.with_features(features)
+        design = Design(rows, self.intercept)
+        scaling = None if self.scale is None else measure_scaling(design, self.scale)
+        if not self.loss.is_quadratic:
+            design.shift = shift_for(design, self.loss)
+        return Setting(design, self, scaling)
+
+
 class Setting(NamedTuple):
-    """The rows under their features, with what has been learnt from them."""
+    """The data under their features, with what has been learnt from them."""
 
     design: Design
-    loss: Loss
+    data: Data
     scaling: Scaling | None
-    classes: ndarray | None
 
     @property
     def unit(self) -> ndarray | None:
         return None if self.scaling is None else self.scaling.unit
 
+    def problem(self, penalty: Penalty | None, unit: ndarray | None = None) -> Problem:
+        unit = self.unit if unit is None else unit
+        return Problem(self.design, self.data.loss, self.design.price(penalty, unit), unit)
 
-def set_up(
+
+def check_data(
     X: Any,
     y: Any,
     loss: Any,
     weights: Any,
     offset: Any,
     intercept: bool,
-    features: Any,
     scale: Method | None,
-) -> Setting:
-    loss = _check_loss(loss)
+    terms: Terms | None = None,
+) -> Data:
+    loss, given = _check_loss(loss), y
     if not isinstance(intercept, bool | np.bool_):
         raise InputError(f"intercept must be True or False, not {intercept!r}")
     if scale is not None:
@@ -52,20 +89,65 @@ def set_up(
     classes = None
     if loss.is_classifier:
         y, classes = encode_labels(y, weights, loss)
-    rows = check_rows(X, y, weights, offset)
+    rows = check_rows(X, y, weights, offset, terms)
+    if loss.is_joint and offset is not None and np.shape(offset) != rows.y.shape:
+        raise InputError(f"offset must have a column for each class, so the shape {rows.y.shape}")
     if loss.is_likelihood and not loss.is_classifier:
         require_counts(rows)
-    if features is not None:
-        rows = rows.with_features(features)
-    design = Design(rows, bool(intercept))
-    scaling = None if scale is None else measure_scaling(design, scale)
-    if not loss.is_quadratic:
-        design.shift = shift_for(design, loss)
-    return Setting(design, loss, scaling, classes)
+    names = column_names(given) if rows.y.shape[1] > 1 and not loss.is_joint else None
+    return Data(rows, loss, bool(intercept), scale, classes, names)
 
 
-def check_penalty(penalty: Any) -> Penalty | None:
-    """The penalty with its numbers as float64 arrays."""
+def with_validation(
+    X: Any,
+    y: Any,
+    validation: Any,
+    loss: Any,
+    weights: Any,
+    offset: Any,
+    intercept: bool,
+    scale: Method | None,
+) -> tuple[Data, int]:
+    """The training rows followed by the validation rows, and how many of them are for training."""
+    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
+        raise InputError("validation must be (X, y), (X, y, weights) or (X, y, weights, offset)")
+    train = check_data(X, y, loss, weights, offset, intercept, scale)
+    X_held, y_held, held_weights, held_offset = (list(validation) + [None] * 2)[:4]
+    if (offset is None) != (held_offset is None):
+        raise InputError("an offset must be given for both the training and the validation rows")
+    rows, y_held = train.rows, in_order("y", y_held, train.target_names)
+    try:
+        if train.classes is not None:
+            y, y_held = as_labels(y, weights)[0], as_labels(y_held, held_weights)[0]
+            y, y_held = (
+                each if y.dtype == y_held.dtype else each.astype(object) for each in (y, y_held)
+            )
+        targets = y_held if train.classes is None else np.zeros((len(y_held), rows.y.shape[1]))
+        held = check_rows(rows.terms.match(X_held), targets, held_weights, held_offset, rows.terms)
+        held.reduce(held.refuse_bad_values, lambda *_: None)
+        if held.y.shape[1] != rows.y.shape[1]:
+            raise InputError(f"y has {held.y.shape[1]} columns, not {rows.y.shape[1]}")
+    except InputError as error:
+        raise InputError(f"in validation, {error}") from error
+
+    if weights is not None or held_weights is not None:  # rows without any get the others' mean
+        given = [each for each in (rows, held) if each.weights is not None]
+        mean = given[0].total_weight / given[0].n_obs
+        weights = np.concatenate(
+            [
+                np.full(len(each.X), mean) if each.weights is None else each.weights
+                for each in (rows, held)
+            ]
+        )
+    X = np.concatenate([rows.X, held.X])
+    y = np.concatenate([rows.y, held.y] if train.classes is None else [y, y_held])
+    offset = None if offset is None else np.concatenate([rows.offset, held.offset])  # type: ignore[arg-type]
+    both = check_data(X, y, loss, weights, offset, intercept, scale, rows.terms)
+    return both._replace(target_names=train.target_names), len(rows.X)
+
+
+def check_penalty(penalty: Any, X: Any) -> Penalty | None:
+    """The penalty with its numbers as float64 arrays. A series goes by the names of X's columns."""
     require_penalty(penalty)
     if penalty is None:
         return None
@@ -74,9 +156,25 @@ def check_penalty(penalty: Any) -> Penalty | None:
     ratio = np.asarray(penalty.ratio)
     if ratio.dtype.kind not in "fiu" or ratio.ndim or not 0 <= ratio <= 1:
         raise InputError(f"l1_ratio must be one number from 0 to 1, not {penalty.ratio!r}")
-    lam = check_strength("the penalty's lam (λ)", penalty.lam)
-    factors = None if penalty.factors is None else check_strength("factors", penalty.factors, 1e40)
+    lam = check_strength("the penalty's lam (λ)", _by_name(penalty.lam, X))
+    factors = (
+        None
+        if penalty.factors is None
+        else check_strength("factors", _by_name(penalty.factors, X), 1e40)
+    )
     return replace(penalty, lam=lam, factors=factors)
+
+
+def _by_name(values: Any, X: Any) -> Any:
+    if not hasattr(values, "keys"):
+        return values
+    named, columns = {str(name): value for name, value in values.items()}, column_names(X)
+    if columns and set(named) == set(columns):
+        return [named[column] for column in columns]
+    if columns and set(named) < set(columns):
+        missing = [column for column in columns if column not in named]
+        raise InputError(f"the penalty has no number for the columns {missing}")
+    return values
 
 
 def check_strength(name: str, values: Any, most: float = LARGEST_LAMBDA) -> ndarray:

@@ -1,7 +1,7 @@
 """`Fit`: a fitted model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +21,7 @@ from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
 from jaxreg.fitting.inference import Inference, critical_t
 from jaxreg.fitting.statistics import FitSummary, summarise_fit
+from jaxreg.solvers.descent.diagnosis import EXACT, Diagnosis, diagnose
 from jaxreg.solvers.summary import sum_squares
 
 
@@ -73,6 +74,21 @@ class Fit:
             return found.rank
         rank = found.geometry.evident_rank()
         return None if rank is None else rank - self._inference.lead
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        """How the fit ended and what to change, in words; with β, 2/β and the condition number."""
+        return EXACT if self.history is None else diagnose(self.history, self._run, self.converged)
+
+    @property
+    def path(self) -> Params | None:
+        """w and b at the start and after each step, if `keep_path` asked for them."""
+        path = self._run and self._run.path
+        return path and Params(*(each[..., 0] if self.coef.ndim == 1 else each for each in path))
+
+    @property
+    def _run(self) -> Any:
+        return self._inference.estimate.run
 
     @property
     def features(self) -> FeatureMap | None:
@@ -151,10 +167,17 @@ class Fit:
         rss, tss = rows.reduce(squares, np.add).reshape(2, -1)
         return float(np.mean(1 - rss / np.where(tss > 0, tss, np.nan)))
 
-    def summary(self, level: float = 0.95, target: int | None = None) -> FitSummary:
+    def summary(self, level: float = 0.95, target: Any = None) -> FitSummary:
         """The table of estimates and statistics. With several targets, say which one."""
         self._inference.require_converged("summary")
-        return summarise_fit(self._inference, self.names, self._check_target(target), level)
+        if self.classes is None or not self.loss.is_joint:
+            return summarise_fit(self._inference, self.names, self._check_target(target), level)
+        labels: list[Any] = self.classes.tolist()
+        at = self._check_target(
+            labels.index(target) if isinstance(target, str) and target in labels else target
+        )
+        found = summarise_fit(self._inference, self.names, at, level)
+        return replace(found, title=f"Class {labels[at]!r}: {found.title}")
 
     def covariance(self, target: int | None = None) -> ndarray:
         """The covariance of the estimates, intercept first; NaN for what is not identified."""

@@ -48,6 +48,16 @@ def solve_problem(problem: Problem, summary: Summary | None = None) -> Estimate:
     return Solver(problem, Squares(design, summary)).estimate()
 
 
+def centre_classes(problem: Problem, theta: ndarray, is_shifted: bool = True) -> ndarray:
+    """Adding to every class alike changes no probability. Take the smallest coefficients."""
+    design, _, price, _ = problem
+    common = np.where(price.positive, theta.min(axis=1), theta.mean(axis=1))
+    theta = theta - (common * (~price.penalised | price.free))[:, None]
+    if is_shifted:  # it is b that is to sum to zero
+        theta[: design.lead] -= design.coefficients(theta)[1].mean()
+    return theta
+
+
 class Solver:
     """Solves with λ times the problem's price, each time from the last answer."""
 
@@ -94,15 +104,7 @@ class Solver:
             found = [part.solve(price) if len(part.theta) else part.theta for part in self.parts]
         phi = np.hstack([each.reshape(-1, k) for each in found])
         theta = self.coordinates.theta(phi)
-        return self._centred(theta) if loss.is_joint else theta
-
-    def _centred(self, theta: ndarray) -> ndarray:
-        """Adding to every class alike changes no probability. Take the smallest coefficients."""
-        design, _, price, _ = self.problem
-        common = np.where(price.positive, theta.min(axis=1), theta.mean(axis=1))
-        theta = theta - (common * ~price.penalised)[:, None]
-        theta[: design.lead] -= design.coefficients(theta)[1].mean()
-        return theta
+        return centre_classes(self.problem, theta) if loss.is_joint else theta
 
     def estimate(self) -> Estimate:
         """The answer at λ = 1, with its statistics."""

@@ -1,6 +1,7 @@
 """The design matrix Z = [1, X − shift, y − shift], built a block at a time."""
 
 import math
+from copy import copy
 
 import numpy as np
 from numpy import ndarray
@@ -40,6 +41,12 @@ class Design:
         self.shift = np.zeros(self.width)
         if intercept:
             self.shift[1:] = self._sample_mean(rows.sample(min(32 + terms, 256)))
+
+    def on(self, rows: Rows) -> "Design":
+        """Other rows of the same terms, under the same shift."""
+        other = copy(self)
+        other.rows, other.is_wide = rows, rows.n_obs < self.inputs
+        return other
 
     @property
     def is_plain(self) -> bool:

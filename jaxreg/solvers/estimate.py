@@ -1,6 +1,6 @@
 """What the solvers hand back. None of it refers to the rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -68,3 +68,4 @@ class Estimate(NamedTuple):
     shifted: Shifted | None = None
     loss: Loss = SQUARED  # with any scale that was estimated
     likelihood: Likelihood | None = None
+    run: Any = None  # gradient descent's record

@@ -122,7 +122,12 @@ class Iterative:
             proposal = delta + gap
             if last is not None and delta != last[0]:
                 fall = (last[1] - gap) / (delta - last[0])
-                proposal = max(delta + gap / max(fall, 0.1), proposal / 4, least())
+                reach = (
+                    gap / max(fall, 1e-3)
+                    if fall > 0
+                    else 2 * (delta - last[0]) * (gap * last[1] > 0) + gap
+                )
+                proposal = min(max(delta + reach, proposal / 4, least()), 4 * proposal)
                 if not low < proposal < high:
                     proposal = (low + high) / 2 if high < math.inf else delta + gap
                 # While no row changes sides, θ is linear in δ.

@@ -20,6 +20,7 @@ from jaxreg.solvers.summary import (
     triangulate,
 )
 
+_SMALL = 2**18  # cells
 _GRAM_CONDITION = 300  # of the columns in use; cross-products lose its square in accuracy
 
 
@@ -71,12 +72,17 @@ class Lasso:
         self.theta, self.slope = np.zeros(p), np.zeros(p)
         self.pull = float(squares.lengths[p + target]) / math.sqrt(squares.total)
         self._is_exact = squares.summary is None
+        self._signs = np.zeros(p)  # of the answer before the last
         self._set: ActiveSet | None = None
 
     def solve(self, price: Price) -> ndarray:
         self._set = self._set or self._open()
         start = self.theta, self.slope
         *found, is_solved = self._set.minimise(price, *start, self._y, self._linear, self.pull)
+        if self._is_exact and price.l2.any():  # a faint ridge magnifies the first solve's rounding
+            *found, is_solved = self._set.minimise(
+                price, found[0], found[1], self._y, self._linear, self.pull
+            )
         assert self._set.inverse is not None
         if not self._is_exact and not (
             is_solved and self._set.inverse.condition() < _GRAM_CONDITION
@@ -88,8 +94,19 @@ class Lasso:
                 "the columns in use are too close to dependent to solve for; "
                 "raise λ, pass scale='zscore', or use ElasticNet"
             )
-        self.theta, self.slope = found
+        self._signs, (self.theta, self.slope) = np.sign(self.theta), found
         return self.theta
+
+    def ahead(self, price: Price, lam: float, lambdas: ndarray) -> ndarray:
+        """After solving for `lam` times a price with no ridge, θ at as many of `lambdas` as keep
+        its signs. Until one changes, θ is linear in λ."""
+        assert self._set is not None
+        if self._set.A.size > _SMALL and (self._signs != np.sign(self.theta)).any():
+            return np.empty((0, len(self.theta)))  # it is unlikely to get far, and costs a solve
+        thetas, slopes = self._set.extrapolate(price, lam, lambdas, self.theta, self.slope)
+        if len(thetas):
+            self.theta, self.slope = thetas[-1], slopes[-1]
+        return thetas
 
     def _open(self) -> ActiveSet:
         """The problem on the exact rows, or on a root of the cross-products."""

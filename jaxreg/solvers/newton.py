@@ -11,7 +11,12 @@ from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active.working import ActiveSet, gram_root, has_outsiders, working_set
 from jaxreg.solvers.expansion import Point, Request, expand, update_slope
 from jaxreg.solvers.price import Price
-from jaxreg.solvers.separation import largest_move, no_minimum, refuse_separation
+from jaxreg.solvers.separation import (
+    largest_move,
+    no_minimum,
+    refuse_endless_fall,
+    refuse_separation,
+)
 from jaxreg.solvers.table import Table
 
 TOLERANCE = 1e-13  # on the estimated error of the predictions, relative to their own scale
@@ -99,6 +104,8 @@ class Newton:
             slow_steps, stuck_steps = slow_steps + is_slow, stuck_steps + is_stuck
             if is_stuck and stuck_steps > 1 and is_fresh and not self._drifts(price, step):
                 return self._finish(point, point.theta)
+            if is_slow and slow_steps >= 10 and not self.loss.is_convex:
+                refuse_endless_fall(self.table, self.loss, price, point.theta, step)
             if is_slow and slow_steps >= 3:
                 refuse_separation(self.table, self.loss, price, point.theta, step)
 

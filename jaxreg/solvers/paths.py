@@ -5,96 +5,126 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.losses import Loss
 from jaxreg.solvers.choose import Problem, Solver, solve_problem
 from jaxreg.solvers.expansion import expand
 from jaxreg.solvers.lasso import Squares
-from jaxreg.solvers.price import Price
 from jaxreg.solvers.ridge_path import ridge_path
+from jaxreg.solvers.summary import Summary
 
 _ROWS_PER_TERM = 5  # with fewer, an unpenalised fit's residuals understate the noise
+_LOOK_AHEAD = 16  # values of λ that a lasso tries to reach with no change of signs
 
 
-def solve_path(
-    problem: Problem, lambdas: ndarray | int
-) -> tuple[ndarray, list[tuple[ndarray, ndarray]], Loss]:
-    """The values of λ that multiply the price, (w, b) at each, and the loss with its scale."""
-    design, loss, price, _ = problem
-    squares = Squares(design)
-    solver = Solver(problem, squares)
-    if loss.lacks_scale:
-        _hold_scale(solver)
+class PathSolver:
+    """Solves a problem for any values of λ that multiply its price. It holds one Huber δ."""
 
-    null, top = None, math.inf
-    if price.l1.any():
-        null = solver.solve(math.inf)
-        top = _least_prohibitive(solver)
-    if isinstance(lambdas, int):
-        ends = (
-            (top, top * (1e-2 if design.is_wide else 1e-3))
-            if price.l1.any()
-            else _ridge_ends(solver)
-        )
-        lambdas = np.geomspace(ends[0] or 1.0, ends[1] or 1e-3, lambdas)
+    def __init__(self, problem: Problem, summary: Summary | None = None) -> None:
+        self.problem, self.squares = problem, Squares(problem.design, summary)
+        self._solver = Solver(problem, self.squares)
+        if problem.loss.lacks_scale:
+            self._hold_scale()
+        self.loss = self._solver.loss
+        self._null, self._top = None, math.inf
+        if problem.price.l1.any():
+            self._null = self._solver.solve(math.inf)
+            self._top = self._least_prohibitive()
 
-    thetas, is_known = None, np.zeros(len(lambdas), bool)
-    if loss.is_quadratic and price.is_smooth:
-        thetas, is_known = ridge_path(squares, price.l2, lambdas)
-    found = {}
-    for at in np.argsort(-lambdas, kind="stable"):
-        lam = float(lambdas[at])
-        if thetas is not None and is_known[at]:
-            found[at] = design.coefficients(thetas[at])
-        elif null is not None and lam >= top and lam:
-            found[at] = design.coefficients(null)
-        elif thetas is not None or (loss.is_quadratic and not lam):
-            found[at] = solve_problem(problem._replace(price=price.times(lam)), squares.summary)[:2]
+    def grid(self, count: int) -> ndarray:
+        """Falling values of λ over the range where it matters."""
+        if self._null is None:
+            top, bottom = self._ridge_ends()
         else:
-            found[at] = design.coefficients(
-                (solver if lam else _sibling(solver, price.times(0))).solve(lam)
+            if not self.loss.is_smooth:
+                self._lower_top()
+            top, bottom = self._top, self._top * (1e-2 if self.problem.design.is_wide else 1e-3)
+        return np.geomspace(top or 1.0, bottom or 1e-3, count)
+
+    def solve(self, lambdas: ndarray) -> ndarray:
+        """The design's θ, (λ, inputs, targets)."""
+        (design, loss, price, _), order = self.problem, np.argsort(-lambdas, kind="stable")
+        is_ridge = loss.is_quadratic and price.is_smooth
+        thetas = np.empty((len(lambdas), design.inputs, design.width - design.inputs))
+        is_known = np.zeros(len(lambdas), bool)
+        if is_ridge and price.l2.any():
+            thetas, is_known = ridge_path(self.squares, price.l2, lambdas)
+        for place, at in enumerate(order):
+            lam = float(lambdas[at])
+            if is_known[at]:
+                continue
+            if self._null is not None and lam >= self._top and lam:
+                thetas[at] = self._null
+            elif is_ridge or (loss.is_quadratic and not lam):
+                thetas[at] = self._solve_alone(lam)
+            elif not lam and price.penalised.any():
+                thetas[at] = self._unpenalised().solve(1.0)
+            else:
+                thetas[at] = self._solver.solve(lam)
+                if loss.is_quadratic and not price.l2.any() and thetas.shape[2] == 1:
+                    later = order[place + 1 : place + _LOOK_AHEAD]
+                    later = later[lambdas[later] > 0]
+                    found = self._solver.parts[0].ahead(price, lam, lambdas[later])
+                    thetas[later[: len(found)], :, 0], is_known[later[: len(found)]] = found, True
+        return thetas
+
+    def _solve_alone(self, lam: float) -> ndarray:
+        design, _, price, _ = self.problem
+        found = solve_problem(self.problem._replace(price=price.times(lam)), self.squares.summary)
+        if found.geometry is not None:
+            return found.geometry.theta
+        if found.shifted is not None:
+            level = (found.shifted.level - design.shift[design.inputs :]).hi
+        else:
+            level = (
+                found.b
+                - design.shift[design.inputs :]
+                + design.shift[design.lead : design.inputs] @ found.w
             )
-    return lambdas, [found[at] for at in range(len(lambdas))], solver.loss
+        return np.vstack([level[None][: design.lead], found.w])
 
+    def _unpenalised(self) -> Solver:
+        """A solver for λ = 0, which calls for other coordinates, with the same losses."""
+        other = Solver(self.problem._replace(price=self.problem.price.times(0)), self.squares)
+        for part, own in zip(other.parts, self._solver.parts, strict=True):
+            if self.problem.loss.lacks_scale:
+                part.set_loss(own.loss)
+        return other
 
-def _sibling(solver: Solver, price: Price) -> Solver:
-    """A solver for another price, which may call for other coordinates, with the same losses."""
-    other = Solver(solver.problem._replace(price=price), solver.squares)
-    for part, own in zip(other.parts, solver.parts, strict=True):
-        part.set_loss(own.loss)
-    return other
+    def _hold_scale(self) -> None:
+        """Take δ from the fit with no penalty or, if rows are few, the one with no coefficients."""
+        design = self.problem.design
+        if design.rows.n_obs < _ROWS_PER_TERM * design.inputs:
+            self._solver.solve(math.inf)
+            return
+        other = self._unpenalised()
+        other.solve(1.0)
+        for part, estimated in zip(self._solver.parts, other.parts, strict=True):
+            part.set_loss(estimated.loss)
 
+    def _least_prohibitive(self) -> float:
+        """The least λ that holds every penalised entry at zero, given the slope there."""
+        price, parts = self._solver.price, self._solver.parts
+        held = price.l1 > 0
+        pulls = [price._replace(l1=0).excess(part.slope)[held] / price.l1[held] for part in parts]
+        return max(float(np.max(pulls)), 0.0)
 
-def _hold_scale(solver: Solver) -> None:
-    """Take δ from the fit with no penalty or, if rows are few, the one with no coefficients."""
-    design, _, price, _ = solver.problem
-    if design.rows.n_obs < _ROWS_PER_TERM * design.inputs:
-        solver.solve(math.inf)
-        return
-    other = _sibling(solver, price.times(0))
-    other.solve(1.0)
-    for part, estimated in zip(solver.parts, other.parts, strict=True):
-        part.set_loss(estimated.loss)
+    def _lower_top(self) -> None:
+        """Tied rows at a kink have many slopes, and the first found may overstate that λ."""
+        first, held = self._top, self.problem.price.l1 > 0
+        for _ in range(40):
+            if self._top <= 1e-6 * first or self._solver.solve(0.97 * self._top)[held].any():
+                return
+            self._top = min(self._least_prohibitive(), 0.97 * self._top)
 
-
-def _least_prohibitive(solver: Solver) -> float:
-    """The least λ that holds every penalised entry at zero, given the solver's slope there."""
-    price, held = solver.price, solver.price.l1 > 0
-    pulls = [
-        price._replace(l1=0).excess(part.slope)[held] / price.l1[held] for part in solver.parts
-    ]
-    return max(float(np.max(pulls)), 0.0)
-
-
-def _ridge_ends(solver: Solver) -> tuple[float, float]:
-    """From a λ that dwarfs the loss's curvature to one that every column's curvature dwarfs."""
-    squares, (_, loss, price, _) = solver.squares, solver.problem
-    bend = 1.0
-    if not loss.is_quadratic:
-        part = solver.parts[0]
-        if loss.is_smooth:
-            bend = expand(part.table, part.newton.loss, part.theta).bend / part.table.classes
-        if not loss.is_smooth or not bend:
-            bend = 1 / (float(np.mean(abs(part.table.sample(4096).rows.y))) or 1.0)
-    variances = squares.spread[price.penalised] / squares.total / price.l2[price.penalised]
-    variances = bend * variances[variances > 0]
-    return (100 * variances.sum(), 1e-4 * variances.min()) if len(variances) else (0.0, 0.0)
+    def _ridge_ends(self) -> tuple[float, float]:
+        """From a λ that dwarfs the loss's curvature to one that every column's curvature dwarfs."""
+        squares, (_, loss, price, _) = self.squares, self.problem
+        bend = 1.0
+        if not loss.is_quadratic:
+            part = self._solver.parts[0]
+            if loss.is_smooth:
+                bend = expand(part.table, part.newton.loss, part.theta).bend / part.table.classes
+            if not loss.is_smooth or not bend:
+                bend = 1 / (float(np.mean(abs(part.table.sample(4096).rows.y))) or 1.0)
+        variances = squares.spread[price.penalised] / squares.total / price.l2[price.penalised]
+        variances = bend * variances[variances > 0]
+        return (100 * variances.sum(), 1e-4 * variances.min()) if len(variances) else (0.0, 0.0)

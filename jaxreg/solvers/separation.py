@@ -1,4 +1,4 @@
-"""Telling that a likelihood has no minimum, because some direction lowers it for ever."""
+"""Telling that a loss has no minimum, because some direction lowers it for ever."""
 
 import numpy as np
 from numpy import ndarray
@@ -6,6 +6,7 @@ from numpy import ndarray
 from jaxreg.core.losses import Loss
 from jaxreg.data.rows import Block
 from jaxreg.errors import ConvergenceError
+from jaxreg.solvers.expansion import expand
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.table import Table
 
@@ -28,6 +29,18 @@ def refuse_separation(table: Table, loss: Loss, price: Price, *directions: ndarr
     rise, size = table.reduce(extremes, np.maximum).T
     if ((size > 0) & (rise <= _OVERLAP * size)).any():
         raise ConvergenceError(f"separation: {_cause(loss)}, {_REMEDY}")
+
+
+def refuse_endless_fall(
+    table: Table, loss: Loss, price: Price, theta: ndarray, step: ndarray
+) -> None:
+    """For a loss of unknown shape: raise if it is lower far along a long step, and yet farther."""
+    ray = np.where(price.penalised | (price.positive & (step < 0)), 0, step)
+    if largest_move(table, ray, 0) <= 1e-3 * largest_move(table, theta, np.inf):
+        return
+    here, *far = (expand(table, loss, theta + length * ray) for length in (0, 1e2, 1e4))
+    if all(each.is_finite and (each.value or 0) < (here.value or 0) for each in far):
+        raise ConvergenceError(f"the loss keeps falling, as it does under separation, {_REMEDY}")
 
 
 def largest_move(table: Table, step: ndarray, or_else: float) -> float:

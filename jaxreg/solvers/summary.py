@@ -1,5 +1,6 @@
 """The passes that reduce the rows to a small summary: cross-products, or a triangular factor."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,6 @@ from numpy import ndarray
 
 from jaxreg.core import factor
 from jaxreg.core.namespace import solve_upper
-from jaxreg.core.scaling import Method, Scaling, from_statistics
 from jaxreg.data.parallel import product
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
@@ -50,38 +50,41 @@ class Summary(NamedTuple):
 
 def summarise(design: Design) -> Summary:
     """One pass over the rows, which also checks their values."""
-    p = design.inputs
-
-    # NumPy sends ZᵀZ to BLAS's symmetric product, which XLA lacks: half the work, no compilation.
-    def products(block: Block) -> Summary:
-        Z = design.weighted(block)
-        if design.width - p <= _FEW_TARGETS:
-            full = product(Z.T, Z)
-            return Summary(full[:p, :p], full[:p, p:], full.diagonal()[p:])
-        A, T = Z[:, :p], Z[:, p:]
-        return Summary(A.T @ A, A.T @ T, sum_squares(T))
-
-    def products_in_place(block: Block) -> Summary:
-        X, lead, gram, cross = block.X, design.lead, np.empty((p, p)), np.empty((p, 1))
-        y = np.subtract(block.y[:, 0], design.shift[p], dtype=np.float64)
-        y = y if block.offset is None else y - block.offset[:, 0]
-        gram[lead:, lead:], cross[lead:, 0] = product(X.T, X), product(y, X)
-        if lead:
-            gram[0] = gram[:, 0] = np.append(len(X), product(np.ones(len(X)), X))
-            cross[0] = y.sum()
-        return Summary(gram, cross, np.array([y @ y]))
-
-    X = design.rows.X
-    is_ready = X.size > _SMALL and design.is_plain and X.dtype == np.float64 and X.flags.forc
-    visit = (
-        products_in_place
-        if is_ready and design.rows.weights is None and design.width == p + 1
-        else products
-    )
     with np.errstate(invalid="ignore", over="ignore"):
-        summary = design.rows.reduce(visit, Summary.merge)
+        summary = summarise_rows(design)
     design.check_values(np.concatenate([summary.gram.diagonal(), summary.squares]))
     return summary
+
+
+def summarise_rows(design: Design, numbers: ndarray | None = None) -> Summary:
+    """Of these rows, or of all, unchecked."""
+    X, is_single = design.rows.X, design.width == design.inputs + 1
+    is_ready = X.size > _SMALL and design.is_plain and X.dtype == np.float64 and X.flags.forc
+    visit = _in_place if is_ready and is_single and design.rows.weights is None else _products
+    return design.rows.reduce(partial(visit, design), Summary.merge, numbers)
+
+
+def _products(design: Design, block: Block) -> Summary:
+    # NumPy sends ZᵀZ to BLAS's symmetric product, which XLA lacks: half the work, no compilation.
+    Z, p = design.weighted(block), design.inputs
+    if design.width - p <= _FEW_TARGETS:
+        full = product(Z.T, Z)
+        return Summary(full[:p, :p], full[:p, p:], full.diagonal()[p:])
+    A, T = Z[:, :p], Z[:, p:]
+    return Summary(A.T @ A, A.T @ T, sum_squares(T))
+
+
+def _in_place(design: Design, block: Block) -> Summary:
+    """The same for one target, with no copy of an X that needs no shift."""
+    X, lead, p = block.X, design.lead, design.inputs
+    gram, cross = np.empty((p, p)), np.empty((p, 1))
+    y = np.subtract(block.y[:, 0], design.shift[p], dtype=np.float64)
+    y = y if block.offset is None else y - block.offset[:, 0]
+    gram[lead:, lead:], cross[lead:, 0] = product(X.T, X), product(y, X)
+    if lead:
+        gram[0] = gram[:, 0] = np.append(len(X), product(np.ones(len(X)), X))
+        cross[0] = y.sum()
+    return Summary(gram, cross, np.array([y @ y]))
 
 
 def triangulate(design: Design, width: int) -> ndarray:
@@ -109,37 +112,6 @@ def residual_squares(design: Design, theta: ndarray) -> ndarray:
         return sum_squares(Z[:, p:] - Z[:, :p] @ theta)
 
     return design.rows.reduce(squares, np.add)
-
-
-def measure_scaling(design: Design, method: Method) -> Scaling:
-    """The scaling of the terms, from one pass."""
-    centred = design if design.lead else Design(design.rows, intercept=True)
-
-    def statistics(block: Block) -> ndarray:
-        Z = centred.unweighted(block)
-        weights = np.ones(len(Z)) if block.weights is None else block.weights
-        extremes = (
-            [Z.max(axis=0, initial=-np.inf), -Z.min(axis=0, initial=np.inf)]
-            if method != "zscore"
-            else []
-        )
-        sums = weights @ Z
-        return np.array([sums, weights @ np.square(Z, out=Z), *extremes])
-
-    def merge(a: ndarray, b: ndarray) -> ndarray:
-        return np.vstack([a[:2] + b[:2], np.maximum(a[2:], b[2:])])
-
-    with np.errstate(invalid="ignore", over="ignore"):
-        found = design.rows.reduce(statistics, merge)
-    centred.check_values(found[1])
-    weight, terms = design.rows.total_weight, slice(1, centred.inputs)
-    shift, (sums, squares, *extremes) = centred.shift[terms], found[:, terms]
-    high, low = (shift + extremes[0], shift - extremes[1]) if extremes else (None, None)
-    variance, eps = centred.about_mean(squares, sums) / weight, design.rows.terms.rounding
-    variance *= variance > design.rows.terms.blur**2
-    return from_statistics(
-        method, bool(design.lead), shift + sums / weight, variance, low, high, eps
-    )
 
 
 def sum_squares(matrix: ndarray) -> ndarray:

@@ -50,8 +50,22 @@ def train(
     loss = as_loss(loss)
     rule = Optax(optimizer) if is_optimizer(optimizer) else Plain(optimizer)
     data = tuple(map(for_jax, (X, y, weights, offset)))
-    params, _, history = descend(params, None, rule, data, loss, penalty, key, steps, batch_size)
-    return params, history
+    return _train(params, rule, data, loss, penalty, key, steps, batch_size)
+
+
+@partial(jax.jit, static_argnames=("steps", "batch_size"))
+def _train(
+    params: Params,
+    rule: Any,
+    data: Any,
+    loss: Loss,
+    penalty: Penalty | None,
+    key: Any,
+    steps: int,
+    batch_size: int | None,
+) -> tuple[Params, Array]:
+    trace = descend(params, None, rule, data, loss, penalty, key, steps, batch_size)
+    return trace.params, trace.costs.at[0].set(trace.first_cost)
 
 
 def is_optimizer(value: Any) -> bool:
@@ -103,7 +117,17 @@ class _Carry(NamedTuple):
     order: Array | None  # this epoch's permutation of the rows
 
 
-@partial(jax.jit, static_argnames=("steps", "batch_size"))
+class Trace(NamedTuple):
+    """What a scan did. Compilation drops the parts that its caller does not read."""
+
+    params: Params
+    state: Any  # the optimiser's
+    first_cost: Array  # of all the rows, even with minibatches
+    costs: Array  # before each step, and of all the rows after the last
+    moves: Array  # the squared length of each step
+    path: Params  # before each step
+
+
 def descend(
     params: Params,
     state: Any,
@@ -114,8 +138,9 @@ def descend(
     key: Array | int | None,
     steps: int,
     batch_size: int | None,
-) -> tuple[Params, Any, Array]:
-    """The scan behind `train`. It takes and returns the optimiser's state, so runs can go on."""
+    taken: Any = 0,
+) -> Trace:
+    """The scan behind `train`. A run can go on from the optimiser's state and the steps `taken`."""
     params, batch = prepare(params, *data, loss)
     whole = Objective(batch, loss, penalty)
     is_proximal = penalty is not None and not penalty.is_smooth
@@ -134,27 +159,32 @@ def descend(
         def shuffle() -> Array:
             return jax.random.permutation(jax.random.fold_in(seed, epoch), n)
 
-        order = jax.lax.cond(position == 0, shuffle, lambda: order)
+        order = jax.lax.cond((position == 0) | (index == taken), shuffle, lambda: order)
         chosen = jax.lax.dynamic_slice_in_dim(order, position * size, size)
         return whole._replace(batch=jax.tree.map(lambda array: array[chosen], batch)), order
 
-    def step(carry: _Carry, index: Any) -> tuple[_Carry, Array]:
+    def step(carry: _Carry, index: Any) -> tuple[_Carry, Any]:
         objective, order = (whole, None) if carry.order is None else draw(carry.order, index)
         if is_proximal:
-            moved, value = _proximal_step(objective, rule, carry.params)
-            return _Carry(moved, carry.state, order), value
-        value, slope = objective.value_and_gradient(carry.params)
-        # L-BFGS, line searches and plateau schedules ask for the value and its function.
-        taken = rule.step(carry.params, carry.state, slope, value=value, value_fn=objective.value)
-        return _Carry(*taken, order), value
+            (moved, value), state = _proximal_step(objective, rule, carry.params), carry.state
+        else:
+            value, slope = objective.value_and_gradient(carry.params)
+            # L-BFGS, line searches and plateau schedules ask for the value and its function.
+            moved, state = rule.step(
+                carry.params, carry.state, slope, value=value, value_fn=objective.value
+            )
+        move = sum(
+            jax.tree.leaves(jax.tree.map(lambda a, b: ((a - b) ** 2).sum(), moved, carry.params))
+        )
+        return _Carry(moved, state, order), (value, move, carry.params)
 
-    order, indices = (jnp.arange(n), jnp.arange(steps)) if size < n else (None, None)
+    order, indices = (jnp.arange(n), taken + jnp.arange(steps)) if size < n else (None, None)
     start = _Carry(params, rule.init(params) if state is None else state, order)
-    end, costs = jax.lax.scan(step, start, indices, length=steps)
-    history = jnp.append(costs, whole.value(end.params))
-    if size < n:
-        history = history.at[0].set(whole.value(params))
-    return end.params, end.state, history
+    end, (costs, moves, path) = jax.lax.scan(step, start, indices, length=steps)
+    costs = jnp.append(costs, whole.value(end.params))
+    return Trace(
+        end.params, end.state, whole.value(params) if size < n else costs[0], costs, moves, path
+    )
 
 
 def _proximal_step(objective: Objective, rule: Any, params: Params) -> tuple[Params, Array]:

@@ -101,6 +101,23 @@ class ActiveSet:
                 return theta, slope, bool(is_done)
         return theta, slope, False
 
+    def extrapolate(
+        self, price: Price, lam: float, lambdas: ndarray, theta: ndarray, slope: ndarray
+    ) -> tuple[ndarray, ndarray]:
+        """From the optimum for lam·price, the optima and slopes for the first few of `lambdas`."""
+        (active,), turn = np.nonzero((theta != 0) | price.free), np.zeros(len(theta))
+        turn[active] = self._inverse_for(price).solve(active, (price.l1 * np.sign(theta))[active])
+        drift = self.A @ (turn @ self.A) - (0 if self._damping is None else self._damping * turn)
+        gaps = (lam - lambdas)[:, None]
+        thetas, slopes = theta + gaps * turn, slope + gaps * drift
+        size = np.sqrt(np.square(self.norms * thetas).sum(axis=1, keepdims=True))
+        errors = price._replace(l1=lambdas[:, None] * price.l1).violation(thetas, slopes)
+        is_right = (errors <= 32 * EPS * (self.norms * size + abs(slope))) & (
+            price.free | (thetas * theta >= 0)
+        )
+        count = int(np.cumprod(is_right.all(axis=1)).sum())
+        return thetas[:count], slopes[:count]
+
     def _inverse_for(self, price: Price) -> Inverse:
         if self.inverse is None or not np.array_equal(self.inverse.ridge, price.l2):
             noise = arithmetic_noise(self.norms)

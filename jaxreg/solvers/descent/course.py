@@ -13,8 +13,8 @@ from jaxreg.core.custom import afresh, on_host
 from jaxreg.core.penalties import L2, Penalty
 from jaxreg.core.pytree import register
 from jaxreg.core.scaling import Scaling
-from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.choose import Problem
+from jaxreg.solvers.descent.diagnosis import Conditioning
 from jaxreg.solvers.descent.options import GradientDescent
 from jaxreg.solvers.descent.standin import StandIn
 from jaxreg.solvers.price import Price
@@ -31,8 +31,24 @@ class SquaresCourse:
         self.table, self.weights = self._all_rows() if self.batch_size else (self.frame.table, None)
         self.terms: Any = None  # the loss, penalty and offset, if they are not those of ridge
 
-    def safe_rate(self, theta: ndarray) -> float:
-        return 1 / self.frame.smoothness()
+    def conditioning(self, theta: ndarray, earlier: Conditioning | None) -> Conditioning:
+        """Over the run so far, which has come to θ."""
+        return earlier or Conditioning(self.rows, self.frame)
+
+    def safe_rate(self, theta: ndarray, conditioning: Conditioning) -> float:
+        beta = conditioning.figures.smoothness
+        return 1 / beta if beta > 0 else 1.0
+
+    def breaks_lemma(
+        self,
+        start: ndarray,
+        end: ndarray,
+        curve: ndarray,
+        moves: ndarray,
+        rate: float,
+        conditioning: Conditioning,
+    ) -> bool:
+        return False  # this gradient is jaxreg's own
 
     def has_risen(self, first: float, curve: ndarray) -> bool:
         """A stable plain step never raises the cost; momentum and minibatches may, for a while."""
@@ -45,12 +61,6 @@ class SquaresCourse:
         if self.is_monotone:  # the slack covers the rounding of a cost with large terms
             return last > least + 1e-9 * first + 1e-12 * math.sqrt(least * y_size) + 1e-24 * y_size
         return last > 1e6 * max(first + y_size, curve[: len(curve) // 2 + 1].max())
-
-    def divergence(self) -> ConvergenceError:
-        return ConvergenceError(
-            "gradient descent diverged. Plain full-batch steps are stable for a learning_rate "
-            f"below {2 / self.frame.smoothness():.2e}; lower the rate, or pass scale='zscore'"
-        )
 
     def has_converged(self, theta: ndarray, curve: ndarray) -> bool:
         # The curve usually settles the question, and the full test costs as much as a tiny run.
@@ -98,39 +108,82 @@ class GeneralCourse(SquaresCourse):
         self._on_host = on_host(self.loss)
         self._is_adaptive = solver.is_automatic or solver.steps is None
 
-    def safe_rate(self, theta: ndarray) -> float:
-        """1/β at this θ. Elsewhere a loss may curve more, so the driver watches the cost."""
-        bend = float(self._share() @ self._expand(theta)[1].max(axis=1))
-        return super().safe_rate(theta) / (bend if 0 < bend < math.inf else 1)
+    def conditioning(self, theta: ndarray, earlier: Conditioning | None) -> Conditioning:
+        bend = self.loss.steepest
+        if bend is None:  # it has no bound, so take the most that any row has shown
+            bend = max(float(self._expand(theta)[2].max()), earlier.bend if earlier else 0) or 1.0
+        is_same = earlier is not None and not bend > earlier.bend
+        return earlier if earlier and is_same else Conditioning(self.rows, self.frame, bend)
+
+    def safe_rate(self, theta: ndarray, conditioning: Conditioning) -> float:
+        """1/β, or a guess at it that the run will halve if the cost rises."""
+        rate = super().safe_rate(theta, conditioning)
+        if self.loss.steepest is not None:
+            return rate
+        usual = float(self._share() @ self._expand(theta)[2].max(axis=1))
+        return rate * conditioning.bend / usual if 0 < usual < math.inf else rate
+
+    def breaks_lemma(
+        self,
+        start: ndarray,
+        end: ndarray,
+        curve: ndarray,
+        moves: ndarray,
+        rate: float,
+        conditioning: Conditioning,
+    ) -> bool:
+        """Whether a wrong gradient made a step miss J(θ⁺) ≤ J(θ) − α(1 − αβ/2)‖∇J‖²."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            promised = (1 / rate - conditioning.figures.smoothness / 2) * moves  # a move is α∇J
+            shortfall = np.diff(curve) + promised - 1e-10 * np.maximum.accumulate(abs(curve))[1:]
+        # β may hold only near θ, and the start may break a constraint. So ask the values too.
+        return bool((shortfall > 0).any()) and any(map(self._has_wrong_slope, (start, end)))
+
+    def _has_wrong_slope(self, theta: ndarray) -> bool:
+        """Whether most of the rows' slopes lie outside the secants on either side of them."""
+        A = self.table[:, : len(theta)]
+        with np.errstate(invalid="ignore", over="ignore"):
+            level = abs(A) @ abs(theta) + (
+                abs(self.table[:, len(theta) :]) if self.loss.follows_residual else 1
+            )
+            step = 1e-5 * (level + level.mean()) * (np.arange(theta.shape[1]) == 0)
+            (low, *_), (mid, slope, _), (high, *_) = (
+                self._expand(theta, t * step) for t in (-1, 0, 1)
+            )
+            left, right = ((b - a).sum(axis=1) / step[:, 0] for a, b in ((low, mid), (mid, high)))
+            excess = (
+                abs(slope[:, 0] - (left + right) / 2)
+                - abs(right - left)
+                - 1e-14 * abs(mid).sum(axis=1) / step[:, 0]
+            )
+            return bool(self._share() @ excess.clip(0) > 1e-4 * self._share() @ abs(left + right))
 
     def has_risen(self, first: float, curve: ndarray) -> bool:
-        if self.loss.is_quadratic:  # the start may lie outside the constraint, at a lower cost
-            return super().has_risen(first, curve[1:] if len(curve) > 1 else curve)
+        curve = curve[
+            int(self.price.positive.any() and len(curve) > 1) :
+        ]  # it may start infeasible
+        if self.loss.is_quadratic:
+            return super().has_risen(first, curve)
         if not np.isfinite(curve).all():
             return True
+        if not (self.is_monotone and self.loss.is_smooth):
+            return False
         # A bounded slope makes a high rate oscillate, which a fixed number of steps may do.
-        rises = np.diff(curve[int(self.price.positive.any()) :])
-        slack = 1e-12 * abs(curve).max()
-        return self.is_monotone and self._is_adaptive and bool((rises > slack).any())
-
-    def divergence(self) -> ConvergenceError:
-        if self.loss.is_quadratic:
-            return super().divergence()
-        return ConvergenceError(
-            "gradient descent diverged or oscillates; lower the learning_rate or leave it out, "
-            "or pass scale='zscore'"
-        )
+        slack = 1e-12 * max(abs(first), abs(curve[0]))
+        if self._is_adaptive:
+            return bool((np.diff(curve) > slack).any())
+        return len(curve) > 1 and curve[len(curve) // 2 :].min() > max(first, curve[0]) + slack
 
     def has_converged(self, theta: ndarray, curve: ndarray) -> bool:
         """Whether the optimality conditions hold, with each column in units of its spread."""
         if not self.loss.is_smooth:
             return False
         A, share, lead = self.table[:, : len(theta)], self._share(), self.frame.lead
-        slope = A.T @ (share[:, None] * self._expand(theta)[0])
+        slope = A.T @ (share[:, None] * self._expand(theta)[1])
         # The size of the rows' slopes at θ or, in case that fits perfectly, with no coefficients.
         level = theta * (np.arange(len(theta)) < lead)[:, None]
         pull = np.sqrt(
-            max(share @ (self._expand(at)[0] ** 2).mean(axis=1) for at in (theta, level))
+            max(share @ (self._expand(at)[1] ** 2).mean(axis=1) for at in (theta, level))
         )
         rest = A[:, lead:] - A[:, :lead] @ (share * A[:, :lead].T @ A[:, lead:])
         most = pull * np.sqrt(np.append(np.ones(lead), share @ rest**2) + 1e-12 * share @ A**2)
@@ -142,12 +195,11 @@ class GeneralCourse(SquaresCourse):
         weights = np.ones(len(self.table)) if self.weights is None else self.weights
         return weights / weights.sum()
 
-    def _expand(self, theta: ndarray) -> tuple[ndarray, ndarray]:
-        prediction = self.table[:, : len(theta)] @ theta + (
-            0 if self.offset is None else self.offset
-        )
+    def _expand(self, theta: ndarray, nudge: Any = 0.0) -> tuple[ndarray, ndarray, ndarray]:
+        prediction = self.table[:, : len(theta)] @ theta + nudge
+        prediction += 0 if self.offset is None else self.offset
         with np.errstate(over="ignore", invalid="ignore"):
-            return self._on_host.expand(prediction, self.table[:, len(theta) :])[1:]
+            return self._on_host.expand(prediction, self.table[:, len(theta) :])
 
 
 @register

@@ -18,17 +18,28 @@ class GradientDescent:
     optimizer: an optax optimiser such as `optax.adam(0.1)`, or `optax.adam` itself together with
         `learning_rate`, which spares a compilation for each new rate.
     batch_size: rows in each minibatch, shuffled with seed 0. By default every step uses all rows.
-    init: the `Params` to start from, zero by default.
+    init: the `Params` to start from, zero by default. A `Fit` resumes its run, with its optimiser's
+        state and, unless others are given, its rate, optimiser and batch size.
+    keep_path: record the parameters at every step, as `fit.path`.
     """
 
     learning_rate: float | None = None
     steps: int | None = None
     optimizer: Any = None
     batch_size: int | None = None
-    init: Params | None = None
+    init: Any = None
+    keep_path: bool = False
 
     def __post_init__(self) -> None:
+        if self.init is not None and not isinstance(self.start, Params):
+            raise InputError(f"init must be a Fit or Params(w, b), not {type(self.init).__name__}")
+        if (earlier := self.resumes) is not None:
+            self._inherit(earlier)
         rate, optimizer = self.learning_rate, self.optimizer
+        if callable(rate):
+            raise InputError(
+                "for a schedule, give optimizer=optax.sgd(schedule) and no learning_rate"
+            )
         if rate is not None:
             require_positive("learning_rate", rate)
         if self.steps is not None:
@@ -43,8 +54,27 @@ class GradientDescent:
                 "give either optimizer=optax.adam(0.1), "
                 "or optimizer=optax.adam with learning_rate=0.1"
             )
-        if self.init is not None and not isinstance(self.init, Params):
-            raise InputError(f"init must be jaxreg.Params(w, b), not {type(self.init).__name__}")
+        if not isinstance(self.keep_path, bool):
+            raise InputError(f"keep_path must be True or False, not {self.keep_path!r}")
+
+    def _inherit(self, earlier: Any) -> None:
+        inherited = {"batch_size": self.batch_size or earlier.batch_size}
+        if self.optimizer is None and (self.learning_rate is None or callable(earlier.optimizer)):
+            if isinstance(earlier.optimizer, str):
+                raise InputError("a fit's optimizer does not survive pickling, so give it again")
+            rate = self.learning_rate or earlier.learning_rate
+            inherited |= {"learning_rate": rate, "optimizer": earlier.optimizer}
+        for name, value in inherited.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def start(self) -> Params:
+        return getattr(self.init, "params", self.init)
+
+    @property
+    def resumes(self) -> Any:
+        """The record of the run that `init` is the fit of, if any."""
+        return getattr(self.init, "_run", None)
 
     @property
     def is_automatic(self) -> bool:

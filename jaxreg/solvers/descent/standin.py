@@ -38,16 +38,10 @@ class Frame(NamedTuple):
         return np.vstack([level[None][: self.lead], w]) * self.unit
 
     def leave(self, theta: ndarray) -> tuple[ndarray, ndarray]:
+        """w and b, for one θ or for a stack of them."""
         p, theta = len(self.unit), theta / self.unit
         b = self.centre[p:] - self.centre[:p] @ theta
-        return theta[self.lead :], b + theta[0] if self.lead else b
-
-    def smoothness(self) -> float:
-        """β, the Hessian's largest eigenvalue; a bound on it for a wide X with a penalty."""
-        A = self.A / math.sqrt(len(self.A))
-        if len(A) < A.shape[1]:
-            return float(np.linalg.eigvalsh(A @ A.T)[-1] + self.lam.max()) or 1.0
-        return float(np.linalg.eigvalsh(A.T @ A + np.diag(self.lam[:, 0]))[-1]) or 1.0
+        return theta[..., self.lead :, :], b + theta[..., 0, :] if self.lead else b
 
     def is_minimum(self, w: ndarray, b: ndarray, flattest: float) -> bool:
         """Whether the gradient and Newton's step are negligible. Ask a standard frame.

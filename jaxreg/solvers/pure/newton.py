@@ -27,7 +27,14 @@ class Problem(NamedTuple):
     share: Array  # (n, 1), summing to 1
     loss: Loss
     price: Price
-    movable: Array  # the other entries of θ stay zero
+    is_centred: Array  # (p,): the rows of θ that sum to zero over the classes of a joint loss
+
+    def centre(self, theta: Array) -> Array:
+        """Adding to every class alike changes no loss, so rounding must not steer that."""
+        if not self.loss.is_joint:
+            return theta
+        rows = theta.reshape(len(self.is_centred), -1)
+        return (rows - jnp.where(self.is_centred, rows.mean(axis=1), 0)[:, None]).ravel()
 
     def times(self, theta: Array) -> Array:
         return self.Z @ theta.reshape(self.Z.shape[1], -1)
@@ -51,6 +58,7 @@ class _State(NamedTuple):
     steps: Array
     is_done: Array
     has_failed: Array
+    stride: Array  # the last long step
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -62,7 +70,7 @@ def minimise(is_smooth: bool, problem: Problem, start: Array) -> tuple[Array, Ar
         end = jax.lax.while_loop(
             lambda state: ~state.is_done & ~state.has_failed & (state.steps < _MAX_STEPS),
             partial(_iterate, is_smooth, problem),
-            _State(start, caution, jnp.inf * one, one, jnp.int32(0), no, no),
+            _State(start, caution, jnp.inf * one, one, jnp.int32(0), no, no, 0 * start),
         )
     return end.theta, end.is_done & ~end.has_failed, end.steps
 
@@ -72,15 +80,16 @@ def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
     """Differentiate slope + l2·θ + l1·sign θ = 0, which holds wherever θ is not held at zero."""
     problem = primals[0]
     theta, *_ = found = minimise(is_smooth, *primals)
-    active = problem.movable & ((theta != 0) | problem.price.free)
+    active = (theta != 0) | problem.price.free
 
     def balance(of: Problem, at: Array) -> Array:
         pull = of.slope(at) + of.price.l2 * at + of.price.l1 * jnp.sign(theta)
-        return jnp.where(active, pull, 0)
+        return of.centre(jnp.where(active, pull, 0))
 
     def hessian_times(v: Array) -> Array:
-        bent = jax.jvp(partial(balance, problem), (theta,), (jnp.where(active, v, 0),))[1]
-        return jnp.where(active, bent, v)
+        moved = problem.centre(jnp.where(active, v, 0))
+        bent = jax.jvp(partial(balance, problem), (theta,), (moved,))[1]
+        return bent + (v - moved)
 
     with full_precision(theta):
         still, at = jax.lax.stop_gradient((problem, theta))
@@ -91,7 +100,7 @@ def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
         )
 
         def invert(times: Callable[[Array], Array], v: Array) -> Array:
-            x = jnp.where(active, rough(v), v)
+            x = rough(v) + (v - still.centre(jnp.where(active, v, 0)))
             for _ in range(3):  # refinement removes the damping
                 x += rough(v - times(x))
             return x
@@ -119,12 +128,18 @@ def _hessian(problem: Problem, prediction: Array, curvature: Array, is_convex: b
     ridge = jnp.where(ridge > 0, ridge, 1)
     probability = loss.response(prediction) if loss.is_joint else None
 
+    def centred(inverse: Any, active: Array) -> Callable[[Array], Array]:
+        solve = inverse(active)
+        return lambda v: problem.centre(solve(problem.centre(v)))
+
     if len(Z) < Z.shape[1] and is_convex:
         roots = jnp.sqrt(curvature)[:, :, None]
         if probability is not None:
             roots = jnp.sqrt(share)[:, :, None] * joint_root(probability)
         A = (Z[:, None, :, None] * roots[:, :, None]).reshape(-1, len(ridge)).T
-        return _Hessian(lambda v: A @ (v @ A), partial(row_space_solver, A, ridge), diagonal)
+        return _Hessian(
+            lambda v: A @ (v @ A), partial(centred, partial(row_space_solver, A, ridge)), diagonal
+        )
 
     if probability is None:
         gram = Z.T @ (curvature * Z)
@@ -136,7 +151,7 @@ def _hessian(problem: Problem, prediction: Array, curvature: Array, is_convex: b
         factor = jnp.linalg.cholesky(matrix), True
         return lambda v: jax.scipy.linalg.cho_solve(factor, jnp.where(active, v, 0))
 
-    return _Hessian(lambda v: gram @ v, inverse, diagonal)
+    return _Hessian(lambda v: gram @ v, partial(centred, inverse), diagonal)
 
 
 def _iterate(is_smooth: bool, problem: Problem, state: _State) -> _State:
@@ -148,10 +163,11 @@ def _iterate(is_smooth: bool, problem: Problem, state: _State) -> _State:
     slope = problem.transposed_times(slopes)
 
     # The test of optimality: each condition against the rounding of the sum that makes it.
-    magnitude = problem._replace(Z=abs(problem.Z)).times(abs(theta)) + abs(problem.offset)
-    doubt = problem.weigh((abs(slopes) + curvature * magnitude) ** 2)
-    noise = 8 * eps * (jnp.sqrt((problem.Z**2).T @ doubt).ravel() + abs(slope))
-    violation = jnp.where(problem.movable, price.violation(theta, slope), 0)
+    sizes = problem._replace(Z=abs(problem.Z))
+    magnitude = sizes.times(abs(theta)) + abs(problem.offset)
+    pulls, blur = (sizes.transposed_times(each) for each in (abs(slopes), curvature * magnitude))
+    noise = eps * (8 * pulls + 2 * blur)
+    violation = price.violation(theta, slope)
     error = jnp.where(violation > 0, violation / noise, 0).max()
 
     # Where the loss is flat, the secant to the data point keeps the step in bounds.
@@ -161,19 +177,29 @@ def _iterate(is_smooth: bool, problem: Problem, state: _State) -> _State:
     safe = abs(slopes) / jnp.where(distance > 0, distance, 1)
     hessian = _hessian(problem, prediction, jnp.maximum(curvature, state.caution * safe), True)
     if is_smooth:
-        step = -hessian.inverse(problem.movable)(slope + price.l2 * theta)
+        step = -hessian.inverse(price.free)(slope + price.l2 * theta)
     else:
         step = _active_set_step(problem, hessian, theta, slope)
 
     share = _line_search(problem, prediction, theta, step)
     caution = jnp.where(share < 1, jnp.clip(30 * state.caution, 0, 1), state.caution / 10)
     is_stuck = (error > state.error / 2) & (error < eps**-0.25)
-    is_done, has_failed = error <= state.slack, ~jnp.isfinite(error + step.sum())
+    # Rows on a flat stretch of the loss pull by a fixed amount, which must stand out of the noise.
+    flat = sizes.transposed_times(jnp.where(curvature > 0, 0, abs(slopes)))
+    is_sharp = ((2 * flat <= pulls) | (violation <= eps**0.6 * flat)).all()
+    is_done, has_failed = (error <= state.slack) & is_sharp, ~jnp.isfinite(error + step.sum())
     if loss.is_likelihood:  # whose slope may vanish while θ runs off
         loose = jnp.where(price.penalised | (price.positive & (step < 0)), 0, step)
         is_done &= _largest(problem, abs(problem.times(loose))) <= 10 * eps**0.5
         held = jnp.where(price.penalised, 0, theta)
         has_failed |= _separates(problem, loose, eps) | _separates(problem, held, eps)
+    stride = jnp.where(
+        (abs(step).max() > 0.01 * abs(theta).max()) & (error > 10), step, state.stride
+    )
+    if not loss.is_convex:
+        has_failed |= (
+            is_done & (state.steps > 8) & _falls_for_ever(problem, prediction, stride, eps)
+        )
     has_failed |= (share == 0) & ~is_stuck & ~is_done & (state.caution == caution)
     return _State(
         jnp.where(share == 1, theta + step, theta + share * step),
@@ -183,14 +209,15 @@ def _iterate(is_smooth: bool, problem: Problem, state: _State) -> _State:
         state.steps + 1,
         is_done,
         has_failed,
+        stride,
     )
 
 
 def _active_set_step(problem: Problem, hessian: _Hessian, theta: Array, slope: Array) -> Array:
-    movable, eps = problem.movable, jnp.finfo(theta.dtype).eps
+    eps = jnp.finfo(theta.dtype).eps
     quadratic = signs.Quadratic(
-        slope=lambda at: jnp.where(movable, slope + hessian.times(at - theta), 0),
-        solve=lambda active, v, _: hessian.inverse(active & movable)(v),
+        slope=lambda at: slope + hessian.times(at - theta),
+        solve=lambda active, v, _: hessian.inverse(active)(v),
         norms=jnp.sqrt(hessian.diagonal),
         noise=8 * eps * abs(slope),
         rank=problem.y.size,
@@ -222,6 +249,16 @@ def _line_search(problem: Problem, prediction: Array, theta: Array, step: Array)
 
 def _largest(problem: Problem, values: Array) -> Array:
     return jnp.where(problem.share > 0, values, 0).max()
+
+
+def _falls_for_ever(problem: Problem, prediction: Array, stride: Array, eps: float) -> Array:
+    """Whether the loss is no higher far along the last long step, where that pays no penalty."""
+    move = problem.times(jnp.where(problem.price.penalised, 0, stride))
+    here, far = (problem.loss.value(prediction + t * move, problem.y) for t in (0, eps**-0.25))
+    blur = abs(here) + eps**-0.25 * abs(move).max() * abs(
+        problem.loss.derivative(prediction, problem.y)
+    )
+    return move.any() & (problem.weigh(far - here - 8 * eps * blur).sum() <= 0)
 
 
 def _separates(problem: Problem, direction: Array, eps: float) -> Array:

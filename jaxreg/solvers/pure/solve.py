@@ -51,6 +51,8 @@ def _count_classes(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None
     """Shapes must be known before tracing, so read the number of classes off labels that are."""
     y = arguments[1] if len(arguments) > 1 else keywords.get("y", 0)
     if keywords.get("loss") == Softmax() and not isinstance(y, jax.core.Tracer) and np.ndim(y) == 1:
+        if np.asarray(y).dtype.kind not in "biuf":
+            raise InputError("solve takes class numbers from 0; for other labels, use jaxreg.fit")
         labels = np.asarray(y, float)
         if keywords.get("weights") is not None and not isinstance(
             keywords["weights"], jax.core.Tracer
@@ -197,14 +199,12 @@ def _run(
     elif lead and loss.is_likelihood:
         start = start.at[0].set(loss.link((share * y).sum(axis=0)) - (share * offset).sum(axis=0))
 
-    # Adding to every class alike changes nothing, so where that is free the last stays put.
-    is_loose = ~price.penalised[:, None] & loss.is_joint
-    is_pinned = is_loose & (jnp.arange(k) == k - 1)[None]
-    start -= jnp.where(is_loose, start[:, -1:], 0)
-    bound = price._replace(positive=price.positive & ~is_loose[:, 0])
+    # Adding to every class alike meets the constraint, where that is free.
+    is_loose = ~price.penalised & loss.is_joint
+    bound = price._replace(positive=price.positive & ~is_loose)
     flat = Price(*(jnp.repeat(each, k) for each in bound))
-    problem = newton.Problem(Z, y - level[None], offset, share, loss, flat, ~is_pinned.ravel())
-    theta, has_converged, steps = newton.minimise(is_smooth, problem, start.ravel())
+    problem = newton.Problem(Z, y - level[None], offset, share, loss, flat, bound.free)
+    theta, has_converged, steps = newton.minimise(is_smooth, problem, problem.centre(start.ravel()))
     theta = theta.reshape(p, k)
-    common = jnp.where(price.positive, theta.min(axis=1), theta.mean(axis=1))[:, None]
-    return (theta - jnp.where(is_loose, common, 0)).at[:lead].add(level[None]), has_converged, steps
+    lowest = jnp.where(price.positive & is_loose, theta.min(axis=1), 0)
+    return (theta - lowest[:, None]).at[:lead].add(level[None]), has_converged, steps

@@ -1,0 +1,154 @@
+"""`tune`: choosing λ, the elastic-net mix and the feature map on held-out rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.losses import SQUARED
+from jaxreg.core.penalties import L1, ElasticNet, Penalty
+from jaxreg.core.scaling import Method
+from jaxreg.data.splits import Folds, dealt_folds, given_folds
+from jaxreg.errors import ConvergenceError, InputError, require_count
+from jaxreg.fitting.fit import fit_setting
+from jaxreg.fitting.paths import check_lambdas, unit_penalty
+from jaxreg.fitting.problem import Data, check_data, with_validation
+from jaxreg.fitting.result import Fit
+from jaxreg.fitting.validation import Trial, Validator
+from jaxreg.solvers.paths import PathSolver
+
+_LASSO = L1()
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    """The result of `tune`.
+
+    best: the choice of lowest mean score, refitted on all the rows; `best_lambda` is its λ.
+    one_se: likewise, the simplest choice within one standard error of that score.
+    lambdas, scores: those of the best choice's trial; `scores` is (folds, λ).
+    trials: one for each feature map and penalty, in the order given.
+    """
+
+    best: Fit = field(repr=False)
+    best_lambda: float
+    one_se: Fit = field(repr=False)
+    one_se_lambda: float
+    best_trial: Trial
+    trials: list[Trial] = field(repr=False)
+
+    @property
+    def lambdas(self) -> ndarray:
+        return self.best_trial.lambdas
+
+    @property
+    def scores(self) -> ndarray:
+        return self.best_trial.scores
+
+
+def tune(
+    X: Any,
+    y: Any,
+    *,
+    penalty: Any = _LASSO,
+    lambdas: Any = None,
+    cv: Any = None,
+    validation: Any = None,
+    seed: int = 0,
+    loss: Any = SQUARED,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    features: Any = None,
+    scale: Method | None = None,
+) -> Tuning:
+    """Score each λ, and each of several `features` or penalties, by the held-out mean loss.
+
+    cv: a number of folds (5 by default) shuffled by `seed`, "loo", or (train, test) pairs of rows.
+    validation: in place of `cv`, held-out rows as (X, y), with their weights and offset if any.
+    """
+    penalties, grid = _penalties(penalty, X), check_lambdas(lambdas)
+    maps = list(features) if isinstance(features, list | tuple) else [features]
+    if not maps or not penalties:
+        raise InputError("features and penalty must each leave at least one choice")
+    if validation is None:
+        data = check_data(X, y, loss, weights, offset, intercept, scale)
+        has_shortcut = data.loss.is_quadratic and all(
+            each is None or each.is_smooth for each in penalties
+        )
+        folds = _folds(data, 5 if cv is None else cv, seed, has_shortcut, (X, y))
+    elif cv is None:
+        data, count = with_validation(X, y, validation, loss, weights, offset, intercept, scale)
+        folds = given_folds(data.is_used, [np.split(np.arange(len(data.rows.X)), [count])])
+    else:
+        raise InputError("give either cv or validation, not both")
+    if data.loss.lacks_scale:
+        data = _with_one_scale(data, maps, penalties[0])
+
+    trials, settings = [], {}
+    for each in maps:
+        validator = Validator(data, each, folds)
+        for one in penalties:
+            trials.append(validator.run(one, 1 if one is None else grid))
+            settings[trials[-1]] = validator.setting, validator.summary
+
+    def refit(trial: Trial, at: int) -> tuple[Fit, float]:
+        (setting, summary), lam = settings[trial], float(trial.lambdas[at])
+        chosen = trial.penalty and replace(trial.penalty, lam=np.asarray(lam))
+        return fit_setting(setting, chosen, summary=summary), lam
+
+    best, simplest = _choose(trials)
+    found = refit(*best)
+    return Tuning(*found, *(found if simplest == best else refit(*simplest)), best[0], trials)
+
+
+def _choose(trials: list[Trial]) -> tuple[tuple[Trial, int], tuple[Trial, int]]:
+    """The lowest score; and within its standard error, the fewest terms and then the largest λ."""
+    choices = [
+        (trial, int(at)) for trial in trials for at in np.flatnonzero(np.isfinite(trial.mean))
+    ]
+    if not choices:
+        raise ConvergenceError("every choice has an infinite or undefined loss on held-out rows")
+    best = trial, at = min(
+        choices, key=lambda c: (c[0].mean[c[1]], c[0].terms, -c[0].lambdas[c[1]])
+    )
+    limit = trial.mean[at] + np.nan_to_num(trial.standard_error[at], posinf=0)
+    near = (c for c in choices if c[0].penalty is trial.penalty and c[0].mean[c[1]] <= limit)
+    return best, min(near, key=lambda c: (c[0].terms, -c[0].lambdas[c[1]]))
+
+
+def _penalties(penalty: Any, X: Any) -> list[Penalty | None]:
+    if isinstance(penalty, ElasticNet) and np.ndim(penalty.l1_ratio) == 1:
+        penalty = [replace(penalty, l1_ratio=ratio) for ratio in penalty.l1_ratio]
+    choices = penalty if isinstance(penalty, list | tuple) else [penalty]
+    return [None if each is None else unit_penalty(each, X) for each in choices]
+
+
+def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Folds | None:
+    """None for ridge's leave-one-out."""
+    if isinstance(cv, str) and cv.lower() == "loo":
+        if data.rows.n_obs < 2:
+            raise InputError('cv="loo" needs at least 2 rows')
+        return None if has_shortcut else dealt_folds(data.is_used, data.rows.n_obs, None, None)
+    if isinstance(cv, Integral):
+        require_count("cv", cv, least=2)
+        y, classes = data.rows.y, None
+        if data.classes is not None:
+            classes = y.argmax(axis=1) if data.loss.is_joint else y[:, 0]
+        return dealt_folds(data.is_used, int(cv), seed, classes)
+    if isinstance(cv, str) or not (isinstance(cv, Iterable) or hasattr(cv, "split")):
+        raise InputError(f'cv must be a count, "loo", or (train, test) pairs of rows, not {cv!r}')
+    return given_folds(data.is_used, cv.split(*given) if hasattr(cv, "split") else cv)
+
+
+def _with_one_scale(data: Data, maps: list[Any], penalty: Penalty | None) -> Data:
+    """Scores under different values of Huber's δ cannot be compared, so take the least."""
+    if data.rows.y.shape[1] > 1:
+        raise InputError("with several targets, tune needs a delta for Huber")
+    losses: list[Any] = [
+        PathSolver(data.under(each).problem(penalty or _LASSO)).loss for each in maps
+    ]
+    return data._replace(loss=min(losses, key=lambda each: each.delta))

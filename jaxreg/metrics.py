@@ -1,0 +1,128 @@
+"""The usual measures of predictions. Each takes the truth first, and optional row weights."""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.data.arrays import as_columns, refuse_bad_values, refuse_cells
+from jaxreg.data.labels import as_labels
+from jaxreg.data.rows import check_weights
+from jaxreg.errors import InputError
+
+
+def mse(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The mean squared error: twice the mean `Squared` loss. It averages over targets."""
+    y, predicted, share = _numbers(y, predicted, weights)
+    return float(np.mean(share @ (y - predicted) ** 2))
+
+
+def rmse(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The root of `mse`."""
+    return mse(y, predicted, weights) ** 0.5
+
+
+def mae(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The mean absolute error."""
+    y, predicted, share = _numbers(y, predicted, weights)
+    return float(np.mean(share @ abs(y - predicted)))
+
+
+def r_squared(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The share of y's variance that is explained, averaged over targets. NaN if y is constant."""
+    y, predicted, share = _numbers(y, predicted, weights)
+    moved = y - y[0]
+    total = share @ (moved - share @ moved) ** 2
+    return float(np.mean(1 - share @ (y - predicted) ** 2 / np.where(total > 0, total, np.nan)))
+
+
+def accuracy(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The share of labels that are right."""
+    y, predicted, share = _labels(y, predicted, weights)
+    return float(np.mean(share @ (y == predicted)))
+
+
+def confusion_matrix(y: Any, predicted: Any, weights: Any = None) -> ndarray:
+    """Counts, or weights: a row for each true label and a column for each predicted one, sorted."""
+    y, predicted, _ = _labels(y, predicted, weights)
+    classes, (true, guess) = _codes(np.concatenate([y, predicted], axis=1).T)
+    weights = None if weights is None else (kept := np.ravel(weights))[kept > 0]
+    k = len(classes)
+    return np.bincount(true * k + guess, weights, k * k).reshape(k, k)
+
+
+def log_loss(y: Any, probabilities: Any, weights: Any = None, classes: Any = None) -> float:
+    """The mean of −log of each true label's probability.
+
+    The columns go with `classes`, by default y's own in order. One column is for the second of two.
+    """
+    labels, chances, share = _scored(y, probabilities, "probabilities", weights)
+    refuse_cells(
+        "probabilities",
+        chances,
+        (chances < 0) | (chances > 1),
+        range(len(chances)),
+        "each must be from 0 to 1",
+    )
+    classes = _codes(labels)[0] if classes is None else np.asarray(classes)
+    chances = np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
+    matches = labels == classes
+    if len(classes) != chances.shape[1] or not matches.any(axis=1).all():
+        raise InputError(
+            f"the {chances.shape[1]} columns of probabilities do not go with y's labels; "
+            "pass classes=fit.classes, which must hold them all"
+        )
+    with np.errstate(divide="ignore"):
+        return float(share @ -np.log(chances[matches]))
+
+
+def roc_auc(y: Any, scores: Any, weights: Any = None) -> float:
+    """The chance that a row of the second class outscores one of the first. Ties count half.
+
+    Of two columns of scores, as from `predict_proba`, the second is used.
+    """
+    labels, scores, share = _scored(y, scores, "scores", weights)
+    classes, codes = _codes(labels)
+    if len(classes) != 2 or scores.shape[1] > 2:
+        raise InputError(f"roc_auc needs two classes and their scores, but y holds {len(classes)}")
+    rank = np.unique(scores[:, -1], return_inverse=True)[1]
+    first, second = (np.bincount(rank, share * (codes[:, 0] == code)) for code in (0, 1))
+    return float(second @ (np.cumsum(first) - first / 2) / (first.sum() * second.sum()))
+
+
+def _numbers(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+    y, predicted = as_columns("y", y), as_columns("predicted", predicted)
+    used, share = _shares(y, predicted.shape, weights)
+    return _finite("y", y, used), _finite("predicted", predicted, used), share
+
+
+def _labels(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+    y, predicted = as_labels(y, weights)[0], as_labels(predicted, name="predicted")[0]
+    used, share = _shares(y, predicted.shape, weights)
+    if isinstance(y[used[0], 0], str) != isinstance(predicted[used[0], 0], str):
+        raise InputError("one of y and predicted holds text, and the other numbers")
+    return y[used], predicted[used], share
+
+
+def _scored(y: Any, scores: Any, name: str, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+    y, scores = as_labels(y, weights)[0], as_columns(name, scores)
+    used, share = _shares(y, (len(scores), 1), weights)
+    return y[used], _finite(name, scores, used), share
+
+
+def _shares(y: ndarray, shape: tuple[int, ...], weights: Any) -> tuple[ndarray, ndarray]:
+    """The rows of positive weight, and their shares of it."""
+    if y.shape != shape or not y.size:
+        raise InputError(f"y has shape {y.shape}, but the predictions call for {shape}, not empty")
+    weights = np.ones(len(y)) if weights is None else check_weights(weights, len(y)).astype(float)
+    return np.flatnonzero(weights), weights[weights > 0] / weights.sum()
+
+
+def _finite(name: str, values: ndarray, used: ndarray) -> ndarray:
+    refuse_bad_values(name, values[used], used)  # type: ignore[arg-type]
+    return values[used].astype(np.float64)
+
+
+def _codes(labels: ndarray) -> tuple[ndarray, ndarray]:
+    classes, codes = np.unique(labels, return_inverse=True)
+    return classes, codes.reshape(labels.shape)

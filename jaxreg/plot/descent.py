@@ -1,0 +1,88 @@
+"""Plots of gradient descent."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+
+from jaxreg.errors import InputError
+from jaxreg.fitting.result import Fit
+from jaxreg.fitting.surface import cost_surface
+from jaxreg.fitting.sweeps import Sweep
+from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, thinned
+
+
+def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
+    """The cost at each step: of a `Fit` or a history, or of a dict of them by label."""
+    curves = {}
+    for label, run in runs.items() if isinstance(runs, dict) else [("", runs)]:
+        history = run.history if isinstance(run, Fit) else run
+        if history is None or np.ndim(history) != 1:
+            raise InputError("a loss curve needs a history, or a fit with solver=GradientDescent()")
+        curves[str(label)] = np.asarray(history, float)
+    ax, handles = open_axes(ax, "step", "cost"), {}
+    for label, curve in curves.items():
+        (handles[label],) = ax.plot(steps := thinned(len(curve)), curve[steps])
+    log_if_wide(ax, np.concatenate([[np.nan], *curves.values()]))
+    if isinstance(runs, dict):
+        add_legend(ax, handles)
+    return ax
+
+
+def sweep(result: Sweep, *, ax: Axes | None = None) -> Axes:
+    """A loss curve for each rate. The best is bold, and those that diverge are dashed."""
+    ax, handles, steps = open_axes(ax, "step", "cost"), {}, thinned(result.histories.shape[1])
+    stable, order = result.histories[result.is_stable], np.argsort(result.rates)
+    ceiling = stable.max() + 3 * np.ptp(stable)
+    for at, colour in zip(
+        order, colormaps["viridis"](np.linspace(0, 0.9, len(order))), strict=True
+    ):
+        rate, is_stable = result.rates[at], result.is_stable[at]
+        style = {"color": colour, "linewidth": 1.2, "linestyle": "-" if is_stable else "--"}
+        note = "" if is_stable else " diverges"
+        if rate == result.best_rate:
+            style, note = {"color": "C3", "linewidth": 2.5}, " best"
+        curve = result.histories[at, steps].clip(max=ceiling + 100 * abs(ceiling))
+        (handles[f"{rate:.2g}{note}"],) = ax.plot(steps, curve, **style)  # type: ignore[arg-type]
+    log_if_wide(ax, stable)
+    if ceiling > stable.min():
+        floor = stable.min() - 0.05 * np.ptp(stable)
+        ax.set_ylim(
+            None if ax.get_yscale() == "log" else floor,
+            ceiling if ax.get_yscale() == "log" else stable.max() + 0.3 * np.ptp(stable),
+        )
+    add_legend(ax, handles, title="rate", loc="center left", bbox_to_anchor=(1, 0.5))
+    return ax
+
+
+def contours(
+    fit: Fit,
+    X: Any,
+    y: Any,
+    terms: Any = None,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The cost over two parameters, with the path of a `GradientDescent(keep_path=True)`.
+
+    `terms` names them, from `fit.names` and "intercept". The axes are in the units of `scale`.
+    """
+    surface = cost_surface(fit, X, y, terms, weights, offset)
+    kind = "" if fit.scaling is None else "scaled "
+    labels = [
+        name if name == "intercept" else f"coefficient of {kind}{name}" for name in surface.names
+    ]
+    ax, cost = open_axes(ax, *labels), surface.cost
+    # Levels at even shares of the area show a narrow valley as clearly as a round bowl.
+    levels = np.unique(np.quantile(cost[np.isfinite(cost)], np.linspace(0.14, 0.95, 10) ** 2))
+    ax.contour(surface.first, surface.second, cost, levels, colors="0.65", linewidths=0.8)
+    path = surface.path[thinned(len(surface.path))]
+    handles = {
+        "steps" if len(path) > 1 else "fit": ax.plot(*path.T, ".-", markersize=4, linewidth=1)[0],
+        "minimum": ax.plot(*surface.minimum, "*", color="C3", markersize=11)[0],
+    }
+    add_legend(ax, handles)
+    return ax

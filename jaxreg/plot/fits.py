@@ -1,0 +1,91 @@
+"""Plots of a fit against its rows."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy import ndarray
+
+from jaxreg.data.arrays import as_numbers, column_names
+from jaxreg.errors import InputError
+from jaxreg.fitting.result import Fit
+from jaxreg.plot.axes import add_legend, open_axes, thinned
+
+_DOTS: dict[str, Any] = {
+    "linestyle": "",
+    "marker": "o",
+    "markersize": 4,
+    "alpha": 0.7,
+    "markeredgewidth": 0,
+}
+
+
+def fitted_curve(
+    fit: Fit, x: Any, y: Any, *, kind: Any = None, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
+    """The rows and the curve of a fit with one input, and its interval if it has one.
+
+    `kind` is as in `Fit.interval`. A logistic fit is drawn as the probability of its second class.
+    """
+    inputs = fit._terms.match(x)
+    if inputs.shape[1] > 1 or fit.coef.ndim > 1 or fit._has_offset:
+        raise InputError("a fitted curve needs one input, one target and no offset; plot residuals")
+    values = as_numbers("y", y) if fit.classes is None else np.asarray(y) == fit.classes[1]
+    if values.size != len(inputs):
+        raise InputError(f"x has {len(inputs)} rows but y has shape {values.shape}")
+    grid, shown = np.linspace(inputs.min(), inputs.max(), 400), thinned(len(inputs))
+    curve = fit.loss.response(fit.linear_predictor(grid))
+
+    target = (column_names(y) or ["y"])[0]
+    label = target if fit.classes is None else f"probability that {target} is {fit.classes[1]}"
+    ax = open_axes(ax, (fit._terms.columns or ["x"])[0], label)
+    handles: dict[str, Any] = {
+        "data": ax.plot(inputs[shown, 0], values.ravel()[shown], color="0.35", **_DOTS)[0],
+        "fit": ax.plot(grid, curve)[0],
+    }
+    if kind or (fit.converged and fit._inference.has_errors):
+        kind = kind or ("confidence" if fit.loss.is_likelihood else "prediction")
+        band = ax.fill_between(
+            grid,
+            *fit.interval(grid, kind, level),
+            color=handles["fit"].get_color(),
+            alpha=0.15,
+            linewidth=0,
+        )
+        handles[f"{100 * level:g}% {kind} interval"] = band
+    add_legend(ax, handles)
+    return ax
+
+
+def residuals(fit: Fit, X: Any, y: Any, *, offset: Any = None, ax: Axes | None = None) -> Axes:
+    """y − ŷ against ŷ. A curve or a funnel in it shows what the model misses."""
+    left = _residuals(fit, X, y, offset)
+    predicted, shown = (
+        fit.predict(X, offset),
+        np.union1d(thinned(len(left)), np.argsort(abs(left))[-100:]),
+    )
+    ax = open_axes(ax, "prediction", "residual")
+    ax.axhline(0, color="0.5", linewidth=1)
+    ax.plot(predicted[shown], left[shown], **_DOTS)
+    return ax
+
+
+def qq(fit: Fit, X: Any, y: Any, *, offset: Any = None, ax: Axes | None = None) -> Axes:
+    """The sorted residuals against a normal sample's, with the line through their quartiles."""
+    from scipy.special import ndtri
+
+    left = np.sort(_residuals(fit, X, y, offset))
+    n = len(left)
+    shown = np.union1d(thinned(n), np.arange(-100, 100) % n)
+    normal, (low, high) = ndtri((shown + 0.5) / n), np.quantile(left, [0.25, 0.75])
+    ax = open_axes(ax, "normal quantile", "residual")
+    ax.axline((ndtri(0.25), low), (ndtri(0.75), high), color="0.5", linewidth=1)
+    ax.plot(normal, left[shown], **_DOTS)
+    return ax
+
+
+def _residuals(fit: Fit, X: Any, y: Any, offset: Any) -> ndarray:
+    left = fit.residuals(X, y, offset)
+    if left.ndim > 1:
+        raise InputError("this plot needs a fit of one target")
+    return left

@@ -1,0 +1,59 @@
+"""One chunk of steps: the scan of `train`, with its arrays packed for the trip to the device."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg.core.losses import SQUARED
+from jaxreg.core.model import Params
+from jaxreg.core.penalties import L2
+from jaxreg.solvers.training import Optax, Plain, descend
+
+
+class Plan(NamedTuple):
+    """All that a chunk is compiled for, besides its shapes."""
+
+    optimizer: Any
+    has_rate: bool
+    steps: int
+    batch_size: int | None
+    targets: int
+    keeps_path: bool = False
+
+    def rule(self, rate: Any) -> Plain | Optax:
+        rate = rate if self.has_rate else None
+        return Plain(rate) if self.optimizer is None else Optax(self.optimizer, rate)
+
+
+@partial(jax.jit, static_argnums=0)
+def take_steps(
+    plan: Plan, table: Array, weights: Any, numbers: Array, terms: Any, state: Any
+) -> tuple[Array, Any, Any]:
+    """On table = [A, y], from numbers = [θ, λ, rate, steps so far] to [θ, first cost, costs].
+
+    They travel together because each array sent or fetched costs as much as 200 tiny steps. Also
+    returned are the optimiser's state and, where they are wanted, each step's squared length and θ.
+    """
+    k, p = plan.targets, table.shape[1] - plan.targets
+    loss, penalty, offset = terms or (SQUARED, L2(numbers[p * k : -2]), None)
+    theta, y = numbers[: p * k].reshape(p, k), table[:, p:]
+    if k == 1:  # XLA runs vectors faster than one-column matrices
+        theta, y, offset = theta[:, 0], y[:, 0], None if offset is None else offset[:, 0]
+    data, rule = (table[:, :p], y, weights, offset), plan.rule(numbers[-2])
+    trace = descend(
+        Params(theta, None),
+        state,
+        rule,
+        data,
+        loss,
+        penalty,
+        None,
+        plan.steps,
+        plan.batch_size,
+        numbers[-1].astype(int),
+    )
+    results = jnp.concatenate([trace.params.w.ravel(), trace.first_cost[None], trace.costs])
+    return results, trace.state, (terms and trace.moves, trace.path.w if plan.keeps_path else None)
