@@ -18,8 +18,8 @@ from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
 from jaxreg.solvers.choose import Problem
 from jaxreg.solvers.columns import measure_scaling
+from jaxreg.solvers.coordinates import shift_for
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.table import shift_for
 
 LARGEST_LAMBDA = 1e200
 

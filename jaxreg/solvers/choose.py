@@ -12,6 +12,7 @@ from jaxreg.core.losses import Loss
 from jaxreg.core.namespace import invert_upper
 from jaxreg.data.parallel import many_passes
 from jaxreg.errors import InputError
+from jaxreg.solvers.coordinates import choose_coordinates
 from jaxreg.solvers.design import LARGEST_FACTOR, Design
 from jaxreg.solvers.direct import shifted_model, solve_direct
 from jaxreg.solvers.estimate import Estimate, Geometry
@@ -20,7 +21,6 @@ from jaxreg.solvers.lasso import Lasso, Squares
 from jaxreg.solvers.likelihood import likelihood
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.summary import Summary
-from jaxreg.solvers.table import choose_coordinates
 
 _NARROW = 300  # coefficients; a factor of more is worth all of BLAS's threads
 

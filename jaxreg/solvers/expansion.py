@@ -12,6 +12,7 @@ from jaxreg.data.arrays import EPS
 from jaxreg.data.rows import Block
 from jaxreg.solvers.active.working import gram_root
 from jaxreg.solvers.hessian import joint_gram, joint_root
+from jaxreg.solvers.price import Price
 from jaxreg.solvers.table import Table
 
 
@@ -26,6 +27,7 @@ class Request(NamedTuple):
 class Point(NamedTuple):
     """The loss near θ. Its scalars are means over the rows."""
 
+    table: Table
     theta: ndarray
     value: float | None
     rounding: float  # of the value
@@ -39,6 +41,30 @@ class Point(NamedTuple):
     def is_finite(self) -> bool:
         sizes = (self.value or 0) + self.pull + self.bend + self.level
         return math.isfinite(sizes) and bool(np.isfinite(self.slope).all())
+
+    @property
+    def magnitude(self) -> float:
+        """Of the terms that add up to a prediction."""
+        return self.table.length(self.theta) + self.level
+
+    def reach(self, radius: float) -> float:
+        """How far the predictions must move for the rows' slopes to change by their own size.
+
+        It is 0 where nothing bends. `radius` is that of a `Request`.
+        """
+        bend = self.bend + self.pull / radius
+        return self.pull / bend if bend > 1e-30 * self.pull else 0.0
+
+    def noise(self) -> ndarray:
+        """What rounding adds to each entry of the slope."""
+        return EPS * (self.pull + self.bend * self.magnitude) * self.table.spreads
+
+    def error(self, price: Price) -> float:
+        """The largest error in the optimality conditions, in units of the slope's rounding."""
+        # An unpenalised column may depend on the others, up to the rounding of the input itself.
+        blur = np.repeat(self.table.noise, self.table.classes) * ~price.penalised * (self.pull / 32)
+        errors = price.violation(self.theta, self.slope) / (self.noise() + blur + 1e-300)
+        return float(errors.max())
 
 
 def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = None) -> Point:
@@ -88,7 +114,7 @@ def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = N
     value, value_squares, bend, level, pull = (sums / total).tolist()
     pull, level = math.sqrt(pull), math.sqrt(level)
     rounding = 64 * EPS * (math.sqrt(value_squares) + pull * level)
-    point = Point(theta, value, rounding, slope / total, pull, bend, level, None)
+    point = Point(table, theta, value, rounding, slope / total, pull, bend, level, None)
     if request is None or not point.is_finite:
         return point
     if as_rows:

@@ -41,7 +41,7 @@ def solve_program(
     """Minimise the mean loss of y − θ·A plus the price. Return θ, and the loss's slope in θ·A."""
     program = _Program(A, y, weights, box, price)
     now = program.start(start)
-    side, is_steady = np.zeros(0, np.int8), False
+    side, is_steady, proven = np.zeros(0, np.int8), False, None
     first_gap = gap = program.gap(now)
     for _ in range(_MAX_STEPS):
         is_ripe = is_steady and gap < 1e-3 * first_gap
@@ -53,11 +53,14 @@ def solve_program(
         at_low = now.up * before.under < now.under * before.up
         last, side = side, np.where(now.up > 0.5, at_high, -at_low.view(np.int8))
         is_steady, gap = np.array_equal(last, side), program.gap(now)
-        least = 1e-3 * EPS * program.size(now.theta)
-        if gap <= least and program.is_balanced(now.theta, now.up):
-            return program.answer(now.theta, now.up)  # the residuals are all rounding
-        if not gap > 1e-30 * least:
+        # If the residuals that decide the sides are all rounding, the gap itself is the proof.
+        least = EPS * program.size(now.theta)
+        if gap <= least and program.is_balanced(now.theta, now.up, 100):
+            proven = now, side
+        if gap <= 1e-3 * least and (proven or gap <= 1e-30 * least):
             break
+    if proven:
+        return program.answer(proven[0].theta, proven[0].up, proven[1])
     raise ConvergenceError(
         "the interior-point method has not converged; the columns may be almost dependent, "
         "so pass scale='zscore' with a penalty, or drop one"
@@ -109,8 +112,8 @@ class _Program:
         """Minus the cost's slope, under these duals."""
         return self.transposed_times(self.floor + self.mass * up) - self.ridge * theta
 
-    def is_balanced(self, theta: ndarray, up: ndarray) -> bool:
-        return bool((abs(self.imbalance(theta, up)) <= _DUAL_TOLERANCE * self.most).all())
+    def is_balanced(self, theta: ndarray, up: ndarray, slack: float = 1) -> bool:
+        return bool((abs(self.imbalance(theta, up)) <= slack * _DUAL_TOLERANCE * self.most).all())
 
     def gap(self, now: _Iterate) -> float:
         return float(self.mass @ (now.over * now.down + now.under * now.up) / self.barrier / 2)
@@ -205,15 +208,16 @@ class _Program:
         rounding = 16 * EPS * (abs(self.y) + size * np.append(self.lengths, 1 + 0 * self.kinked))
         is_right = (np.where(is_inside, abs(residual), -side * residual) <= rounding).all()
         if is_right and self.is_balanced(theta, up.clip(0, 1)):
-            return self.answer(theta, up.clip(0, 1))
+            return self.answer(theta, up.clip(0, 1), side)
         return None
 
-    def answer(self, theta: ndarray, up: ndarray) -> tuple[ndarray, ndarray]:
+    def answer(self, theta: ndarray, up: ndarray, side: ndarray) -> tuple[ndarray, ndarray]:
         """With the entries that are within rounding of a kink put on it."""
-        rounding = 16 * EPS * self.size(theta)
+        kinks = theta[self.kinked]
         # Under a huge ridge, so small an entry may still be what balances its slope.
-        limit = np.minimum(rounding, _DUAL_TOLERANCE * self.most / (self.ridge + 1e-100))
-        is_zero = abs(theta[self.kinked]) <= limit[self.kinked]
+        is_needed = abs(self.ridge[self.kinked] * kinks) > _DUAL_TOLERANCE * self.most
+        is_needed &= side[self.rows :] * kinks < 0
+        is_zero = (abs(kinks) <= 16 * EPS * self.size(theta)) & ~is_needed
         theta[self.kinked[is_zero]] = 0
         theta[self.positive] = np.maximum(theta[self.positive], 0)
         return theta / self.unit, -(self.floor + self.mass * up)[: self.rows]

@@ -103,7 +103,7 @@ class Iterative:
         typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
         def least() -> float:  # residuals below this are rounding
-            return 16 * EPS * (float(np.linalg.norm(self.table.spread * self.theta)) + typical)
+            return 16 * EPS * (self.table.length(self.theta) + typical)
 
         delta, change = max(_scale(self.table, self.theta), least()), 1.0
         low, high, last = 0.0, math.inf, None
@@ -133,7 +133,7 @@ class Iterative:
                 # While no row changes sides, θ is linear in δ.
                 ahead = theta + (theta - last[2]) * ((proposal - delta) / (delta - last[0]))
                 self.theta = np.where(price.free | (ahead * theta > 0), ahead, 0)
-            last, delta = (delta, gap, theta), proposal
+            last, delta = (delta, gap, theta), max(proposal, least())
         raise ConvergenceError("the estimate of Huber's delta has not settled; give Huber a delta")
 
 

@@ -73,12 +73,16 @@ class Lasso:
         self.pull = float(squares.lengths[p + target]) / math.sqrt(squares.total)
         self._is_exact = squares.summary is None
         self._signs = np.zeros(p)  # of the answer before the last
+        self._is_solved = False  # whether θ suits the next price already, but for missing columns
         self._set: ActiveSet | None = None
 
     def solve(self, price: Price) -> ndarray:
         self._set = self._set or self._open()
         start = self.theta, self.slope
-        *found, is_solved = self._set.minimise(price, *start, self._y, self._linear, self.pull)
+        *found, is_solved = self._set.minimise(
+            price, *start, self._y, self._linear, self.pull, self._is_solved
+        )
+        self._is_solved = False
         if self._is_exact and price.l2.any():  # a faint ridge magnifies the first solve's rounding
             *found, is_solved = self._set.minimise(
                 price, found[0], found[1], self._y, self._linear, self.pull
@@ -103,10 +107,11 @@ class Lasso:
         assert self._set is not None
         if self._set.A.size > _SMALL and (self._signs != np.sign(self.theta)).any():
             return np.empty((0, len(self.theta)))  # it is unlikely to get far, and costs a solve
-        thetas, slopes = self._set.extrapolate(price, lam, lambdas, self.theta, self.slope)
+        thetas, slopes, count = self._set.extrapolate(price, lam, lambdas, self.theta, self.slope)
         if len(thetas):
             self.theta, self.slope = thetas[-1], slopes[-1]
-        return thetas
+        self._is_solved = len(thetas) > count
+        return thetas[:count]
 
     def _open(self) -> ActiveSet:
         """The problem on the exact rows, or on a root of the cross-products."""

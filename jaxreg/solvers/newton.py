@@ -9,7 +9,8 @@ from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.data.arrays import EPS
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active.working import ActiveSet, gram_root, has_outsiders, working_set
-from jaxreg.solvers.expansion import Point, Request, expand, update_slope
+from jaxreg.solvers.expansion import Point, Request, expand
+from jaxreg.solvers.line_search import search
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.separation import (
     largest_move,
@@ -35,7 +36,6 @@ class Newton:
     def __init__(self, table: Table, loss: Loss, theta: ndarray) -> None:
         self.table, self.loss, self.theta = table, loss, theta
         self.wants_hessian = False  # at the answer, for standard errors
-        self._spread = np.repeat(table.spread, table.classes)
         self._point: Point | None = None
         self._request = Request(np.empty(0, int), math.inf, False)  # behind the model
         self._model: ActiveSet | None = None
@@ -85,14 +85,14 @@ class Newton:
             point, self._rate = point._replace(root=None), max(self._rate, 1e-2)
         previous, is_stale, slow_steps, stuck_steps = math.inf, False, 0, 0
         for _ in range(max_steps):
-            if self.loss.is_likelihood and EPS * self._length(point.theta) > 1e-4:
+            if self.loss.is_likelihood and EPS * self.table.length(point.theta) > 1e-4:
                 break  # θ has run so far that rounding hides the slope
             if is_stale or self._lacks_columns(price, point):
                 point = self._expand(point.theta, self._ask(price, point))
             (step, is_solved), is_fresh = self._step(price, point), point.root is not None
             if not is_solved and self.loss.box():
                 break  # the interior-point method will do better
-            size, error = self._length(step), self._error(price, point)
+            size, error = self.table.length(step), point.error(price)
             share = size / self._scale(point) if size else 0.0
             rate = self._forecast(is_fresh, share, size / previous if previous else 1.0)
             if is_solved and self._is_last(point, share, rate, error, tolerance):
@@ -180,7 +180,7 @@ class Newton:
         """A Hessian of the entries that may matter."""
         entries = np.arange(len(self.theta))
         if point is not None:
-            entries = working_set(price, point.theta, point.slope, self._spread)
+            entries = working_set(price, point.theta, point.slope, self.table.spreads)
         entries = entries[~self._pinned(price)[entries]]
         return Request(entries, self._radius, self._needs_exact or self._is_ill_conditioned())
 
@@ -201,7 +201,7 @@ class Newton:
         if known.all():
             return False
         is_used = (point.theta != 0) | price.free
-        tolerance = _ROUNDING * self._noise(point)
+        tolerance = _ROUNDING * point.noise()
         return bool(is_used[~known].any()) or has_outsiders(price, point.slope, tolerance, known)
 
     def _step(self, price: Price, point: Point) -> tuple[ndarray, bool]:
@@ -211,69 +211,33 @@ class Newton:
         theta, slope = point.theta[entries], point.slope[entries]
         pull = point.pull / math.sqrt(point.bend) if point.bend else 0.0
         step[entries], is_solved = self._model.step(price.take(entries), theta, slope, pull)
+        if (k := self.table.classes) > 1:  # a ridge, however faint, keeps the classes' mean at zero
+            mean = np.repeat((point.theta + step).reshape(-1, k).mean(axis=1), k)
+            step -= mean * (price.free & price.penalised)
         return step, is_solved
 
     def _search(
         self, price: Price, point: Point, step: ndarray, renew: bool
     ) -> tuple[Point, float] | None:
-        """A point along the step where the cost is lower, and the share of the step to it."""
-        theta, size, reach = point.theta, self._length(step), self._reach(point, 0.0)
-        step = (theta + step) - theta  # as rounding will leave it
-        is_near = self.loss.is_convex and size < 0.1 * reach
-        if point.value is None and not is_near:
-            point = expand(self.table, self.loss, theta)
-        promise = min(point.slope @ step + price.change(theta, theta + step), 0)
-        longest, share = 1e3 * (point.level + (reach or 1)), 1.0
-        if size > longest:
-            share = min(1.0, longest / largest_move(self.table, step, or_else=longest))
-
-        for _ in range(60):
-            moved, request = theta + share * step, None
-            if renew and share == 1:
-                request = self._ask(price, point._replace(theta=moved))
-            if is_near and share == 1 and request is None:
-                trial = update_slope(self.table, self.loss, point, moved)
-            else:
-                trial = expand(self.table, self.loss, moved, request)
-            change = _change(price, point, trial) if trial.is_finite else math.inf
-            if change <= 1e-4 * share * promise:
-                self._radius *= 10
-                if share < 0.1:
-                    self._radius = share * largest_move(self.table, step, or_else=math.inf)
-                if share < 1:
-                    return self._expand(moved, self._ask(price, trial)), share
-                self._adopt(trial, request)
-                return trial, share
-            if point.root is None or share * size <= EPS * self._length(theta):
-                return None
-            # The lowest point of the parabola through what is known, within safe bounds.
-            share *= min(max(-promise * share / (2 * (change - promise * share)), 0.1), 0.5)
-        return None
-
-    def _length(self, theta: ndarray) -> float:
-        return float(np.linalg.norm(self._spread * theta))
-
-    def _reach(self, point: Point, default: float) -> float:
-        """How far the predictions must move for the rows' slopes to change by their own size."""
-        bend = point.bend + point.pull / self._radius
-        return point.pull / bend if bend > 1e-30 * point.pull else default
+        """The next point and the share of the step to it. A shortened step renews the Hessian."""
+        request = self._ask(price, point._replace(theta=point.theta + step)) if renew else None
+        found = search(self.loss, price, point, step, point.reach(self._radius), request)
+        if found is None:
+            return None
+        trial, share = found
+        self._radius *= 10
+        if share < 0.1:
+            self._radius = share * largest_move(self.table, step, or_else=math.inf)
+        if share < 1:
+            return self._expand(trial.theta, self._ask(price, trial)), share
+        self._adopt(trial, request)
+        return found
 
     def _scale(self, point: Point) -> float:
         """The size of a change in the predictions that matters, with room for their rounding."""
-        reach = self._reach(point, 0.0)
+        reach = point.reach(self._radius)
         reach = min(reach, 1) if self.loss.is_likelihood else reach
-        return reach + 0.03 * (self._length(point.theta) + point.level) + 1e-300
-
-    def _noise(self, point: Point) -> ndarray:
-        """What rounding adds to each entry of the slope."""
-        size = point.pull + point.bend * (self._length(point.theta) + point.level)
-        return EPS * size * self._spread
-
-    def _error(self, price: Price, point: Point) -> float:
-        """The largest error in the optimality conditions, in units of the slope's rounding."""
-        blur = np.repeat(self.table.noise, self.table.classes) * point.pull * ~price.penalised
-        noise = self._noise(point) + blur / _ROUNDING
-        return float((price.violation(point.theta, point.slope) / (noise + 1e-300)).max())
+        return reach + 0.03 * point.magnitude + 1e-300
 
     def _drifts(self, price: Price, step: ndarray) -> bool:
         """Whether predictions still move where nothing holds θ, though the slope has vanished."""
@@ -297,13 +261,3 @@ class Newton:
 def _last_step(tolerance: float) -> float:
     """The longest step that may be taken on trust, relative to the scale."""
     return tolerance**0.5 / 1.5
-
-
-def _change(price: Price, start: Point, end: Point) -> float:
-    """Of the cost. The slopes see more finely than the values, but only over a short step."""
-    penalty = price.change(start.theta, end.theta)
-    if start.value is not None and end.value is not None:
-        measured = end.value - start.value + penalty
-        if abs(measured) > start.rounding:
-            return measured
-    return (start.slope + end.slope) @ (end.theta - start.theta) / 2 + penalty

@@ -1,27 +1,18 @@
-"""The rows as the iterative solvers read them, in coordinates that suit the problem."""
+"""The rows as the iterative solvers read them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.losses import Loss
 from jaxreg.data.parallel import product
 from jaxreg.data.rows import Block, Rows
 from jaxreg.data.terms import Terms
-from jaxreg.solvers.design import Design
-from jaxreg.solvers.direct import whiten
-from jaxreg.solvers.estimate import Dependence
-from jaxreg.solvers.lasso import Squares
-from jaxreg.solvers.price import Price
 
 Result = TypeVar("Result")
-
-_HELD_CELLS = 2**20  # a table up to this size is prepared once, not for every pass
-_PLAIN_CONDITION = 1e3  # up to here, unpenalised columns need no whitening
 
 
 @dataclass(frozen=True)
@@ -35,6 +26,15 @@ class Table:
     spread: ndarray  # the root mean square of each input, the ones included
     noise: ndarray  # of the rank rule, in the same units
     gram: ndarray | None  # the inputs' mean cross-products, if they are at hand
+
+    @cached_property
+    def spreads(self) -> ndarray:
+        """`spread`, for each entry of the flat θ."""
+        return np.repeat(self.spread, self.classes)
+
+    def length(self, theta: ndarray) -> float:
+        """Of a flat θ, with each column in units of its spread."""
+        return float(np.linalg.norm(self.spreads * theta))
 
     def reduce(self, function: Callable[[Block], Result], merge: Callable[..., Any]) -> Result:
         return self.rows.reduce(lambda block: function(self.prepare(block)), merge)
@@ -87,98 +87,3 @@ class Table:
         X = X if X.flags.f_contiguous else np.ascontiguousarray(X)
         rows = Rows(X, y, weights, offset, len(X), total, Terms(X.shape[1], None, 0.0))
         return replace(self, rows=rows, prepare=lambda same: same)
-
-
-class Coordinates(NamedTuple):
-    """What a solver steps in: φ, with θ = basis·φ for the design's θ."""
-
-    squares: Squares
-    basis: ndarray | None  # None for θ itself
-    price: Price
-    rank: int | None = None
-    dependence: Dependence | None = None
-
-    def table(self, loss: Loss, targets: slice) -> Table:
-        design, basis = self.squares.design, self.basis
-        lead, p = design.lead, design.inputs
-        is_plain = basis is None and design.is_plain
-        level = design.shift[p:][targets] if loss.follows_residual else None
-
-        def prepare(block: Block) -> Block:
-            if is_plain:
-                X = block.X.astype(np.float64, copy=False)
-            else:
-                Z = design.unweighted(block)[:, :p]
-                X = Z[:, lead:] if basis is None else Z @ basis[:, lead:]
-            y = block.y[:, targets].astype(np.float64, copy=False)
-            y = y if level is None else y - level
-            offset = None if block.offset is None else block.offset[:, targets].astype(np.float64)
-            if loss.follows_residual and offset is not None:
-                y, offset = y - offset, None
-            return Block(block.numbers, X, y, block.weights, offset)
-
-        spread = self.squares.lengths[:p] / math.sqrt(self.squares.total)
-        noise, classes = self.squares.noise, targets.stop - targets.start
-        gram = self.squares.summary and self.squares.summary.gram / self.squares.total
-        table = Table(design.rows, prepare, lead, classes, spread, noise, gram)
-        is_small = design.rows.n_obs * p <= _HELD_CELLS
-        if basis is not None:
-            size = basis.shape[1]
-            table = replace(table, spread=np.ones(size), noise=np.zeros(size), gram=None)
-        return table.held() if design.is_wide or is_small else table
-
-    def theta(self, phi: ndarray) -> ndarray:
-        return phi if self.basis is None else self.basis @ phi
-
-
-def choose_coordinates(squares: Squares, price: Price, unit: ndarray | None) -> Coordinates:
-    """Whitened columns if there is no penalty, row space for a wide ridge, else the design's."""
-    design = squares.design
-    if not price.is_smooth or (price.l2.any() and not design.is_wide):
-        return Coordinates(squares, None, price)
-    if price.l2.any():
-        return _row_space(squares, price)
-
-    # The whitener spans the solution of smallest norm, so no step leaves that space.
-    whitener = whiten(design, squares.summary, price.l2, unit)
-    B, rank = whitener.matrix, whitener.matrix.shape[1] - design.lead
-    if B.shape[1] == design.inputs and whitener.condition < _PLAIN_CONDITION:
-        return Coordinates(squares, None, price, rank)
-    basis = B * math.sqrt(squares.total)
-    basis[: design.lead, : design.lead] = 1
-    return Coordinates(squares, basis, price.take(slice(B.shape[1])), rank, whitener.dependence)
-
-
-def _row_space(squares: Squares, price: Price) -> Coordinates:
-    """A ridge solution is a mix of the rows, so n coordinates do for all the penalised columns."""
-    A, held = squares.columns, price.penalised
-    root, (free,) = np.sqrt(price.l2[held, None]), np.nonzero(~held)
-    scaled = A[held] / root
-    order = np.argsort(-np.vecdot(scaled, scaled))  # largest first, which keeps QR accurate for all
-    basis = np.zeros((len(A), len(free) + min(scaled.shape)))
-    basis[free, np.arange(len(free))] = 1
-    basis[np.flatnonzero(held)[order], len(free) :] = np.linalg.qr(scaled[order])[0] / root[order]
-    spread = np.linalg.norm(A.T @ basis, axis=0)
-    spread = np.where(spread > 0, spread, 1)
-    # A direction that the rows hardly reach keeps a unit in which its ridge is moderate.
-    spread[len(free) :] = np.maximum(spread[len(free) :], 1e-8 * spread[len(free) :].max())
-    l2 = np.append(np.zeros(len(free)), spread[len(free) :] ** -2)
-    return Coordinates(squares, basis / spread, Price(0 * l2, l2, l2 < 0))
-
-
-def shift_for(design: Design, loss: Loss) -> ndarray:
-    """The design's shift for a loss that takes many passes.
-
-    Columns near zero are left alone, so that a pass need not copy them. y is moved only if the
-    loss follows the residual, and then by a median, which no outlier drags away.
-    """
-    p, shift = design.inputs, design.shift.copy()
-    if not design.lead:
-        return shift
-    with np.errstate(invalid="ignore", over="ignore"):
-        sample = design.rows.sample(64)
-        Z = design.unweighted(sample)[:, :p]
-        shift[:p][shift[:p] ** 2 < 9 * np.var(Z, axis=0)] = 0
-        y = sample.y if sample.offset is None else np.subtract(sample.y, sample.offset, dtype=float)
-        shift[p:] = np.sort(y, axis=0)[len(y) // 2] if loss.follows_residual else 0
-    return shift

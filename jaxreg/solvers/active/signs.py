@@ -36,9 +36,12 @@ class _State(NamedTuple):
     idle: Matrix
 
 
-def minimise(quadratic: Quadratic, price: Price, start: Matrix) -> tuple[Matrix, Matrix]:
+def minimise(
+    quadratic: Quadratic, price: Price, start: Matrix, is_solved: bool = False
+) -> tuple[Matrix, Matrix]:
     """The minimiser, and whether it meets the optimality conditions up to rounding.
 
+    `is_solved` says that the start is the minimiser among the points with its signs.
     A bold round drops at once every entry that a solve gives the wrong sign. If that has not
     lowered the cost, a cautious round follows, which moves only as far as the first zero and
     cannot fail to. So no guess comes up twice. On a singular block the solve is damped; its long
@@ -53,15 +56,15 @@ def minimise(quadratic: Quadratic, price: Price, start: Matrix) -> tuple[Matrix,
         move = -quadratic.solve(active, slope + price.l2 * theta + price.l1 * sign, idle % 4 == 3)
         crossing = (sign != 0) & (sign * (theta + move) <= 0)
         times = xp.where(crossing, abs(theta) / xp.where(move != 0, abs(move), 1), 1)
-        first, is_solved = times.min(), ~crossing.any()
-        theta = theta + xp.where(is_bold & ~is_solved, 0, first) * move
+        first, is_over = times.min(), ~crossing.any()
+        theta = theta + xp.where(is_bold & ~is_over, 0, first) * move
         leaving = (crossing & (is_bold | (times <= first))) | (sign * theta < 0)
         theta, sign = xp.where(leaving, 0, theta), xp.where(leaving, 0, sign)
         slope = quadratic.slope(theta)
         moved = _State(
             theta, sign, slope, best, best_slope, is_bold, state.is_done, solves + 1, idle
         )
-        return apply_if(is_solved, judge, moved)
+        return apply_if(is_over, judge, moved)
 
     def judge(state: _State) -> _State:
         """End a round: stop, or keep the better θ and let in the columns that pull hardest."""
@@ -89,5 +92,6 @@ def minimise(quadratic: Quadratic, price: Price, start: Matrix) -> tuple[Matrix,
 
     slope, sign = quadratic.slope(start), xp.where(free, 0, xp.sign(start))
     yes, no, zero = xp.asarray(True), xp.asarray(False), xp.asarray(0, start.dtype)
-    end = repeat_while(goes_on, step, _State(start, sign, slope, start, slope, yes, no, zero, zero))
+    state = _State(start, sign, slope, start, slope, no if is_solved else yes, no, zero, zero)
+    end = repeat_while(goes_on, step, judge(state) if is_solved else state)
     return end.best, end.is_done

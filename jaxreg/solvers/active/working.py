@@ -74,6 +74,7 @@ class ActiveSet:
         target: ndarray,
         linear: ndarray,
         pull: float,
+        is_solved: bool = False,
     ) -> tuple[ndarray, ndarray, bool]:
         """θ, its slope and whether it is optimal, from a start. `pull` is the residuals' norm."""
         tolerance = 8 * EPS * (self.norms * np.linalg.norm(target) + abs(linear))
@@ -87,7 +88,8 @@ class ActiveSet:
             index = slice(None) if is_all else columns
             rows = self.A[index]
             quadratic = self._quadratic(rows, columns, target, linear[index], tolerance[index])
-            found, is_done = signs.minimise(quadratic, price.take(index), theta[index])
+            found, is_done = signs.minimise(quadratic, price.take(index), theta[index], is_solved)
+            is_solved = True
             theta = np.zeros(len(theta))
             theta[index] = found
             slope = self.A @ (found @ rows - target) + linear
@@ -103,8 +105,11 @@ class ActiveSet:
 
     def extrapolate(
         self, price: Price, lam: float, lambdas: ndarray, theta: ndarray, slope: ndarray
-    ) -> tuple[ndarray, ndarray]:
-        """From the optimum for lam·price, the optima and slopes for the first few of `lambdas`."""
+    ) -> tuple[ndarray, ndarray, int]:
+        """From the optimum for lam·price, θ and its slope along `lambdas` while no sign changes.
+
+        The last result counts those that are optimal. One more may follow that lacks a column.
+        """
         (active,), turn = np.nonzero((theta != 0) | price.free), np.zeros(len(theta))
         turn[active] = self._inverse_for(price).solve(active, (price.l1 * np.sign(theta))[active])
         drift = self.A @ (turn @ self.A) - (0 if self._damping is None else self._damping * turn)
@@ -112,11 +117,11 @@ class ActiveSet:
         thetas, slopes = theta + gaps * turn, slope + gaps * drift
         size = np.sqrt(np.square(self.norms * thetas).sum(axis=1, keepdims=True))
         errors = price._replace(l1=lambdas[:, None] * price.l1).violation(thetas, slopes)
-        is_right = (errors <= 32 * EPS * (self.norms * size + abs(slope))) & (
-            price.free | (thetas * theta >= 0)
-        )
-        count = int(np.cumprod(is_right.all(axis=1)).sum())
-        return thetas[:count], slopes[:count]
+        keeps_signs = (price.free | (thetas * theta >= 0)).all(axis=1)
+        is_right = (errors <= 32 * EPS * (self.norms * size + abs(slope))).all(axis=1)
+        count = int(np.cumprod(is_right & keeps_signs).sum())
+        end = count + int(keeps_signs[count : count + 1].sum())
+        return thetas[:end], slopes[:end], count
 
     def _inverse_for(self, price: Price) -> Inverse:
         if self.inverse is None or not np.array_equal(self.inverse.ridge, price.l2):
