@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import as_columns, refuse_bad_values, refuse_cells
+from jaxreg.data.arrays import as_columns, column_names, in_order, refuse_bad_values, refuse_cells
 from jaxreg.data.labels import as_labels
 from jaxreg.data.rows import check_weights
 from jaxreg.errors import InputError
@@ -45,6 +45,8 @@ def accuracy(y: Any, predicted: Any, weights: Any = None) -> float:
 def confusion_matrix(y: Any, predicted: Any, weights: Any = None) -> ndarray:
     """Counts, or weights: a row for each true label and a column for each predicted one, sorted."""
     y, predicted, _ = _labels(y, predicted, weights)
+    if y.shape[1] > 1:
+        raise InputError("a confusion matrix needs one column of labels")
     classes, (true, guess) = _codes(np.concatenate([y, predicted], axis=1).T)
     weights = None if weights is None else (kept := np.ravel(weights))[kept > 0]
     k = len(classes)
@@ -66,6 +68,10 @@ def log_loss(y: Any, probabilities: Any, weights: Any = None, classes: Any = Non
     )
     classes = _codes(labels)[0] if classes is None else np.asarray(classes)
     chances = np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
+    if (off := abs(chances.sum(axis=1) - 1)).max() > 1e-3:
+        raise InputError(
+            f"each row of probabilities must add up to 1, but one is off by {off.max():.3g}"
+        )
     matches = labels == classes
     if len(classes) != chances.shape[1] or not matches.any(axis=1).all():
         raise InputError(
@@ -91,6 +97,9 @@ def roc_auc(y: Any, scores: Any, weights: Any = None) -> float:
 
 
 def _numbers(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+    if hasattr(y, "columns") and hasattr(predicted, "columns"):
+        is_same = set(column_names(y) or ()) == set(column_names(predicted) or ())
+        predicted = in_order("predicted", predicted, column_names(y)) if is_same else predicted
     y, predicted = as_columns("y", y), as_columns("predicted", predicted)
     used, share = _shares(y, predicted.shape, weights)
     return _finite("y", y, used), _finite("predicted", predicted, used), share
@@ -101,6 +110,10 @@ def _labels(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, nda
     used, share = _shares(y, predicted.shape, weights)
     if isinstance(y[used[0], 0], str) != isinstance(predicted[used[0], 0], str):
         raise InputError("one of y and predicted holds text, and the other numbers")
+    if predicted.dtype.kind == "f" and not np.isin(predicted[predicted % 1 != 0], y).all():
+        raise InputError(
+            "predicted holds fractions that are not labels of y; pass labels, not scores"
+        )
     return y[used], predicted[used], share
 
 

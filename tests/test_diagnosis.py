@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from optimality import draw
@@ -242,3 +243,38 @@ def test_a_sweep_of_other_losses_and_optimisers(rng, houses):
         jaxreg.sweep(*houses, [1e-6, 1e-3])
     with pytest.raises(ValueError, match="positive numbers"):
         jaxreg.sweep(*houses, [0.1, 0])
+
+
+def test_the_stable_rate_of_counts_is_stable(rng):
+    X, y = draw("poisson", rng)
+    settings = {"loss": jaxreg.Poisson(), "scale": "zscore"}
+    found = jaxreg.sweep(X, 1000 * y, **settings)
+    assert found.is_stable[found.rates < found.stable_rate].all()
+    with pytest.raises(ConvergenceError, match=f"below 2/β = {found.stable_rate:.2e}"):
+        jaxreg.fit(X, 1000 * y, solver=GradientDescent(0.01, 100), **settings)
+
+
+def test_optimisers_and_minibatches_that_blow_up_have_diverged(rng):
+    X, y = problem(rng, 400)
+    rate = 1.15 * descend(X, y, 0.1, 1).diagnosis.stable_rate
+    for settings in ({"optimizer": optax.sgd}, {"batch_size": 200}):
+        with pytest.raises(ConvergenceError, match="diverged"):
+            descend(X, y, rate, 24, **settings)
+    assert jaxreg.sweep(X, y, [rate / 2, rate], 8, optimizer=optax.sgd).is_stable.tolist() == [1, 0]
+
+
+def test_advice_points_the_right_way(rng):
+    X, y = draw("logistic", rng)
+    loss = jaxreg.Logistic()
+    rate = 1.1 * descend(X, y, 0.1, 1, loss=loss).diagnosis.stable_rate
+    assert descend(X, y, rate, 30, loss=loss).diagnosis.verdict == "falling"
+    assert "raise it" in descend(X, y, 1e-5, 200, batch_size=8).diagnosis
+    decayed = optax.sgd(optax.linear_schedule(0.01, 0, 20))
+    assert "schedule has decayed" in descend(X, y, steps=100, optimizer=decayed).diagnosis
+
+
+def test_resuming_on_other_columns_is_refused(rng):
+    X, y = problem(rng)
+    table = pd.DataFrame(X, columns=list("abcd"))
+    with pytest.raises(ValueError, match="init was fitted on the columns"):
+        descend(table[list("dcba")], y, steps=5, init=descend(table, y, 0.1, 5))

@@ -218,6 +218,8 @@ def test_one_delta_for_every_fold(rng):
     ("settings", "message"),
     [
         ({"cv": 1}, "cv must be a whole number of 2"),
+        ({"seed": None}, "seed must be"),
+        ({"cv": GroupKFold(3)}, "For groups"),
         ({"cv": 51}, "at least 51 rows"),
         ({"cv": "kfold"}, "cv must be"),
         ({"cv": 0.2}, "cv must be"),
@@ -277,3 +279,36 @@ def test_metrics(rng, is_weighted):
         assert_allclose(function(*arguments, weights), right(*arguments, sample_weight=weights))
         with pytest.raises(jaxreg.InputError, match="shape"):
             function(arguments[0], arguments[1][1:])
+
+
+def test_metrics_refuse_scores_for_labels_and_match_names():
+    with pytest.raises(jaxreg.InputError, match="not scores"):
+        jaxreg.metrics.accuracy([0, 1, 1], [0.2, 0.9, 0.7])
+    with pytest.raises(jaxreg.InputError, match="add up to 1"):
+        jaxreg.metrics.log_loss([0, 1], [[0.9, 0.9], [0.9, 0.9]])
+    table = pd.DataFrame({"a": [1, 2], "b": [5, 9]})
+    assert jaxreg.metrics.mse(table, table[["b", "a"]]) == 0
+
+
+def test_the_grid_reaches_columns_in_small_units(rng):
+    X, y = problem(rng, 300)
+    mixed = jaxreg.tune(X * [1e9, 1, 1e-2, 1], y)
+    assert mixed.best_trial.mean.min() < 1.01 * jaxreg.tune(X, y).best_trial.mean.min()
+
+
+@pytest.mark.parametrize("penalty", [None, L2()])
+def test_leave_one_out_near_interpolation(rng, penalty):
+    x, y, lambdas = (
+        np.linspace(0, 1, 12),
+        rng.standard_normal(12),
+        [1e-3, 1e-12] if penalty else [0],
+    )
+    tuned = jaxreg.tune(x, y, features=Polynomial(9), penalty=penalty, lambdas=lambdas, cv="loo")
+    right = by_refits(x, y, each_row(12), penalty, lambdas, features=Polynomial(9))
+    assert_allclose(tuned.scores, right, rtol=1e-9)
+
+
+def test_a_validation_set_has_no_say_in_hubers_delta(rng):
+    X, y = draw("huber", rng)
+    tuned = jaxreg.tune(X, y, loss=jaxreg.Huber(), lambdas=[0.1], validation=(X, 100 * y))
+    assert_allclose(tuned.best.loss.delta, jaxreg.fit(X, y, loss=jaxreg.Huber()).loss.delta)

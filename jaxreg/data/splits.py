@@ -29,7 +29,7 @@ def split(
     `validation` and `test` are shares of the whole. With `stratify`, a label for each row, every
     part gets its share of every class.
     """
-    n: Any = rows if isinstance(rows, Real) else len(rows)
+    n: Any = len(rows) if hasattr(rows, "__len__") else rows
     require_count("rows", n, least=1)
     shares = validation, test
     if not all(isinstance(each, Real) and each >= 0 for each in shares) or not sum(shares) < 1:

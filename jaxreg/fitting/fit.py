@@ -63,6 +63,11 @@ def fit_setting(
         raise InputError(f"{why} has no standard errors, so leave out cov and clusters")
 
     if solver is not None:
+        earlier = getattr(solver.init, "_terms", rows.terms).columns
+        if earlier and rows.terms.columns and earlier != rows.terms.columns:
+            raise InputError(
+                f"init was fitted on the columns {list(earlier)}; give X the same, in order"
+            )
         try:
             estimate = solve_by_descent(problem, setting.scaling, solver)
         except Interrupted as stop:

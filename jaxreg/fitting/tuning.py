@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy import ndarray
 from jaxreg.core.losses import SQUARED
 from jaxreg.core.penalties import L1, ElasticNet, Penalty
 from jaxreg.core.scaling import Method
-from jaxreg.data.splits import Folds, dealt_folds, given_folds
+from jaxreg.data.splits import MOST_FOLDS, Folds, dealt_folds, given_folds
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.fitting.fit import fit_setting
 from jaxreg.fitting.paths import check_lambdas, unit_penalty
@@ -86,7 +87,7 @@ def tune(
     else:
         raise InputError("give either cv or validation, not both")
     if data.loss.lacks_scale:
-        data = _with_one_scale(data, maps, penalties[0])
+        data = _with_one_scale(data, folds, maps, penalties[0])
 
     trials, settings = [], {}
     for each in maps:
@@ -123,8 +124,9 @@ def _choose(trials: list[Trial]) -> tuple[tuple[Trial, int], tuple[Trial, int]]:
 def _penalties(penalty: Any, X: Any) -> list[Penalty | None]:
     if isinstance(penalty, ElasticNet) and np.ndim(penalty.l1_ratio) == 1:
         penalty = [replace(penalty, l1_ratio=ratio) for ratio in penalty.l1_ratio]
-    choices = penalty if isinstance(penalty, list | tuple) else [penalty]
-    return [None if each is None else unit_penalty(each, X) for each in choices]
+    if isinstance(penalty, list | tuple):
+        return [one for each in penalty for one in _penalties(each, X)]
+    return [None if penalty is None else unit_penalty(penalty, X)]
 
 
 def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Folds | None:
@@ -135,20 +137,30 @@ def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Fo
         return None if has_shortcut else dealt_folds(data.is_used, data.rows.n_obs, None, None)
     if isinstance(cv, Integral):
         require_count("cv", cv, least=2)
+        require_count("seed", seed, least=0)
         y, classes = data.rows.y, None
         if data.classes is not None:
             classes = y.argmax(axis=1) if data.loss.is_joint else y[:, 0]
         return dealt_folds(data.is_used, int(cv), seed, classes)
-    if isinstance(cv, str) or not (isinstance(cv, Iterable) or hasattr(cv, "split")):
+    if isinstance(cv, str | type) or not (isinstance(cv, Iterable) or hasattr(cv, "split")):
         raise InputError(f'cv must be a count, "loo", or (train, test) pairs of rows, not {cv!r}')
-    return given_folds(data.is_used, cv.split(*given) if hasattr(cv, "split") else cv)
+    try:
+        pairs = list(islice(cv.split(*given), MOST_FOLDS + 1)) if hasattr(cv, "split") else cv
+    except ValueError as error:
+        raise InputError(
+            f"cv failed: {error} For groups, pass cv=cv.split(X, y, groups)"
+        ) from error
+    return given_folds(data.is_used, pairs)
 
 
-def _with_one_scale(data: Data, maps: list[Any], penalty: Penalty | None) -> Data:
+def _with_one_scale(
+    data: Data, folds: Folds | None, maps: list[Any], penalty: Penalty | None
+) -> Data:
     """Scores under different values of Huber's δ cannot be compared, so take the least."""
     if data.rows.y.shape[1] > 1:
         raise InputError("with several targets, tune needs a delta for Huber")
+    seen = data.subset(folds.rows(folds.train[0])) if folds and len(folds.train) == 1 else data
     losses: list[Any] = [
-        PathSolver(data.under(each).problem(penalty or _LASSO)).loss for each in maps
+        PathSolver(seen.under(each).problem(penalty or _LASSO)).loss for each in maps
     ]
     return data._replace(loss=min(losses, key=lambda each: each.delta))

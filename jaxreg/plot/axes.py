@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy import ndarray
 
+from jaxreg.errors import InputError
 from jaxreg.text import printable
 
 MOST_POINTS = 20_000  # in a scatter or a line; more would not show
@@ -19,6 +20,11 @@ def open_axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
     ax.set_xlabel(printable(xlabel), parse_math=False)
     ax.set_ylabel(printable(ylabel), parse_math=False)
     return ax
+
+
+def require(result: Any, kind: type, source: str) -> None:
+    if not isinstance(result, kind):
+        raise InputError(f"this plot takes the result of {source}, not a {type(result).__name__}")
 
 
 def add_legend(ax: Axes, handles: dict[str, Any], **settings: Any) -> None:

@@ -10,12 +10,14 @@ from jaxreg.errors import InputError
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.surface import cost_surface
 from jaxreg.fitting.sweeps import Sweep
-from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, thinned
+from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, require, thinned
 
 
 def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
     """The cost at each step: of a `Fit` or a history, or of a dict of them by label."""
     curves = {}
+    if isinstance(runs, list | tuple) and runs and not np.isscalar(runs[0]):
+        runs = dict(enumerate(runs))
     for label, run in runs.items() if isinstance(runs, dict) else [("", runs)]:
         history = run.history if isinstance(run, Fit) else run
         if history is None or np.ndim(history) != 1:
@@ -32,8 +34,14 @@ def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
 
 def sweep(result: Sweep, *, ax: Axes | None = None) -> Axes:
     """A loss curve for each rate. The best is bold, and those that diverge are dashed."""
+    require(result, Sweep, "jaxreg.sweep")
     ax, handles, steps = open_axes(ax, "step", "cost"), {}, thinned(result.histories.shape[1])
     stable, order = result.histories[result.is_stable], np.argsort(result.rates)
+    digits = next(
+        k
+        for k in range(2, 18)
+        if len({f"{r:.{k}g}" for r in result.rates}) == len(set(result.rates))
+    )
     ceiling = stable.max() + 3 * np.ptp(stable)
     for at, colour in zip(
         order, colormaps["viridis"](np.linspace(0, 0.9, len(order))), strict=True
@@ -44,7 +52,7 @@ def sweep(result: Sweep, *, ax: Axes | None = None) -> Axes:
         if rate == result.best_rate:
             style, note = {"color": "C3", "linewidth": 2.5}, " best"
         curve = result.histories[at, steps].clip(max=ceiling + 100 * abs(ceiling))
-        (handles[f"{rate:.2g}{note}"],) = ax.plot(steps, curve, **style)  # type: ignore[arg-type]
+        (handles[f"{rate:.{digits}g}{note}"],) = ax.plot(steps, curve, **style)  # type: ignore[arg-type]
     log_if_wide(ax, stable)
     if ceiling > stable.min():
         floor = stable.min() - 0.05 * np.ptp(stable)

@@ -25,12 +25,15 @@ def fitted_curve(
 ) -> Axes:
     """The rows and the curve of a fit with one input, and its interval if it has one.
 
-    `kind` is as in `Fit.interval`. A logistic fit is drawn as the probability of its second class.
+    `kind` is as in `Fit.interval`; for a weighted fit it is "confidence" by default. A logistic fit
+    is drawn as the probability of its second class.
     """
     inputs = fit._terms.match(x)
     if inputs.shape[1] > 1 or fit.coef.ndim > 1 or fit._has_offset:
         raise InputError("a fitted curve needs one input, one target and no offset; plot residuals")
     values = as_numbers("y", y) if fit.classes is None else np.asarray(y) == fit.classes[1]
+    if fit.classes is not None and not np.isin(y, fit.classes).all():
+        raise InputError(f"y holds labels other than the fit's classes, {fit.classes.tolist()}")
     if values.size != len(inputs):
         raise InputError(f"x has {len(inputs)} rows but y has shape {values.shape}")
     grid, shown = np.linspace(inputs.min(), inputs.max(), 400), thinned(len(inputs))
@@ -44,7 +47,9 @@ def fitted_curve(
         "fit": ax.plot(grid, curve)[0],
     }
     if kind or (fit.converged and fit._inference.has_errors):
-        kind = kind or ("confidence" if fit.loss.is_likelihood else "prediction")
+        kind = kind or (
+            "confidence" if fit.loss.is_likelihood or fit._inference.log_weights else "prediction"
+        )
         band = ax.fill_between(
             grid,
             *fit.interval(grid, kind, level),
@@ -57,24 +62,25 @@ def fitted_curve(
     return ax
 
 
-def residuals(fit: Fit, X: Any, y: Any, *, offset: Any = None, ax: Axes | None = None) -> Axes:
+def residuals(
+    fit: Fit, X: Any, y: Any, *, weights: Any = None, offset: Any = None, ax: Axes | None = None
+) -> Axes:
     """y − ŷ against ŷ. A curve or a funnel in it shows what the model misses."""
-    left = _residuals(fit, X, y, offset)
-    predicted, shown = (
-        fit.predict(X, offset),
-        np.union1d(thinned(len(left)), np.argsort(abs(left))[-100:]),
-    )
+    predicted, left = _residuals(fit, X, y, weights, offset)
+    shown = np.union1d(thinned(len(left)), np.argsort(abs(left))[-100:])
     ax = open_axes(ax, "prediction", "residual")
     ax.axhline(0, color="0.5", linewidth=1)
     ax.plot(predicted[shown], left[shown], **_DOTS)
     return ax
 
 
-def qq(fit: Fit, X: Any, y: Any, *, offset: Any = None, ax: Axes | None = None) -> Axes:
+def qq(
+    fit: Fit, X: Any, y: Any, *, weights: Any = None, offset: Any = None, ax: Axes | None = None
+) -> Axes:
     """The sorted residuals against a normal sample's, with the line through their quartiles."""
     from scipy.special import ndtri
 
-    left = np.sort(_residuals(fit, X, y, offset))
+    left = np.sort(_residuals(fit, X, y, weights, offset)[1])
     n = len(left)
     shown = np.union1d(thinned(n), np.arange(-100, 100) % n)
     normal, (low, high) = ndtri((shown + 0.5) / n), np.quantile(left, [0.25, 0.75])
@@ -84,8 +90,10 @@ def qq(fit: Fit, X: Any, y: Any, *, offset: Any = None, ax: Axes | None = None) 
     return ax
 
 
-def _residuals(fit: Fit, X: Any, y: Any, offset: Any) -> ndarray:
+def _residuals(fit: Fit, X: Any, y: Any, weights: Any, offset: Any) -> tuple[ndarray, ndarray]:
+    """The predictions, and the residuals times the roots of their weights."""
+    if fit.coef.ndim > 1 or fit.classes is not None:
+        raise InputError("this plot needs a regression of one target")
+    _, X, y, weights, offset = fit._check_rows(X, y, weights, offset).whole()
     left = fit.residuals(X, y, offset)
-    if left.ndim > 1:
-        raise InputError("this plot needs a fit of one target")
-    return left
+    return y[:, 0] - left, left if weights is None else left * np.sqrt(weights)

@@ -9,13 +9,14 @@ from numpy import ndarray
 from jaxreg.errors import InputError
 from jaxreg.fitting.paths import Path
 from jaxreg.fitting.tuning import Tuning
-from jaxreg.plot.axes import add_legend, log_if_wide, open_axes
+from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, require
 
 _MOST_NAMED = 10
 
 
 def coefficient_path(path: Path, *, target: int | None = None, ax: Axes | None = None) -> Axes:
     """Each coefficient against λ. The ten that grow largest are named."""
+    require(path, Path, "jaxreg.path")
     if path.coef.ndim == 3 and target not in range(path.coef.shape[2]):
         raise InputError(
             f"choose a target or class with target=, from 0 to {path.coef.shape[2] - 1}"
@@ -41,6 +42,7 @@ def validation_curve(tuning: Tuning, against: str | None = None, *, ax: Axes | N
 
     By default it is against λ, if there was more than one. Each feature map is shown at its best λ.
     """
+    require(tuning, Tuning, "jaxreg.tune")
     best = tuning.best_trial
     against = against or ("lambda" if len(best.lambdas) > 1 else "features")
     if against == "lambda":
@@ -55,6 +57,8 @@ def validation_curve(tuning: Tuning, against: str | None = None, *, ax: Axes | N
             if None in degrees
             else ("degree", np.array(degrees))
         )
+        if len(set(x)) < len(x):
+            label, x = "place in the list of features", np.arange(len(x))
         rows = [
             np.array([t.training, t.mean, t.standard_error])[
                 :, np.nan_to_num(t.mean, nan=np.inf).argmin()

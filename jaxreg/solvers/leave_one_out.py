@@ -17,7 +17,6 @@ from jaxreg.solvers.direct import solve_direct
 from jaxreg.solvers.lasso import Squares
 from jaxreg.solvers.summary import sum_squares
 
-_LEAST_SLACK = 1e-5  # of 1 − h; a row of more leverage is left to a refit
 _PLAIN_CONDITION = 1e5  # of the cross-products
 
 
@@ -38,6 +37,10 @@ def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> ndarray:
 
     def fill(spectrum: _Spectrum, columns: ndarray) -> None:
         index = slice(None) if columns.all() else columns
+        # h is off by about eps times the condition, which matters more the nearer it is to 1.
+        give = 1 / (spectrum.values[:, None] + spectrum.is_held[:, None] * total * lambdas[index])
+        condition = np.sqrt(sum_squares(squares.lengths[:p, None] * spectrum.basis) @ give)
+        least = np.clip(1e-5 * condition, 1e-4, 0.5)
 
         def visit(block: Block) -> None:
             Z, start = design.weighted(block), block.numbers[0] if len(block.numbers) else 0
@@ -47,7 +50,7 @@ def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> ndarray:
                 T, ridge = part[:, :p] @ spectrum.basis, (total - weights) * lambdas[index]
                 leverage, fitted = _sums(T, spectrum, ridge)
                 slack = np.subtract(1, leverage, out=leverage)
-                slack[slack < _LEAST_SLACK] = np.nan
+                slack[slack < least] = np.nan
                 residuals = [
                     y[:, None] - each for y, each in zip(part[:, p:].T, fitted, strict=True)
                 ]
@@ -140,7 +143,7 @@ def _wide(squares: Squares, l2: ndarray, lambdas: ndarray) -> ndarray:
     T, weights = rest @ V, _weights(squares.design.rows.whole(), slice(None))
     spectrum = _Spectrum(V, singular**2, singular >= 0, T.T @ Z[:, p:])
     slack, residuals = _sums(T, spectrum, (squares.total - weights) * lambdas)
-    slack[sum_squares(rest.T) < _LEAST_SLACK] = np.nan
+    slack[sum_squares(rest.T) < 1e-4] = np.nan
     return _losses(residuals, slack, weights)
 
 

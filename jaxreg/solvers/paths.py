@@ -12,6 +12,7 @@ from jaxreg.solvers.ridge_path import ridge_path
 from jaxreg.solvers.summary import Summary
 
 _ROWS_PER_TERM = 5  # with fewer, an unpenalised fit's residuals understate the noise
+_UNEQUAL = 30  # columns whose spreads differ by more lengthen the automatic grid
 _LOOK_AHEAD = 16  # values of λ that a lasso tries to reach with no change of signs
 
 
@@ -37,6 +38,7 @@ class PathSolver:
             if not self.loss.is_smooth:
                 self._lower_top()
             top, bottom = self._top, self._top * (1e-2 if self.problem.design.is_wide else 1e-3)
+            bottom /= self._disparity()
         return np.geomspace(top or 1.0, bottom or 1e-3, count)
 
     def solve(self, lambdas: ndarray) -> ndarray:
@@ -106,6 +108,14 @@ class PathSolver:
         held = price.l1 > 0
         pulls = [price._replace(l1=0).excess(part.slope)[held] / price.l1[held] for part in parts]
         return max(float(np.max(pulls)), 0.0)
+
+    def _disparity(self) -> float:
+        """How much smaller a λ the column of least spread needs to enter, if that is much."""
+        l1 = self.problem.price.l1
+        varies = (l1 > 0) & (self.squares.spread > self.squares.total * self.squares.noise**2)
+        sizes = np.sqrt(self.squares.spread[varies]) / l1[varies]
+        ratio = float(sizes.max() / sizes.min()) if len(sizes) else 1.0
+        return ratio if ratio > _UNEQUAL else 1.0
 
     def _lower_top(self) -> None:
         """Tied rows at a kink have many slopes, and the first found may overstate that λ."""

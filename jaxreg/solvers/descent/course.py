@@ -29,6 +29,7 @@ class SquaresCourse:
         self.batch_size = solver.batch_size if (solver.batch_size or math.inf) < n else None
         self.is_monotone = solver.optimizer is None and self.batch_size is None
         self.table, self.weights = self._all_rows() if self.batch_size else (self.frame.table, None)
+        self.is_quadratic, self.is_proximal = True, False
         self.terms: Any = None  # the loss, penalty and offset, if they are not those of ridge
 
     def conditioning(self, theta: ndarray, earlier: Conditioning | None) -> Conditioning:
@@ -60,7 +61,10 @@ class SquaresCourse:
         y_size = float(np.mean(self.rows.user_frame().y ** 2))
         if self.is_monotone:  # the slack covers the rounding of a cost with large terms
             return last > least + 1e-9 * first + 1e-12 * math.sqrt(least * y_size) + 1e-24 * y_size
-        return last > 1e6 * max(first + y_size, curve[: len(curve) // 2 + 1].max())
+        early = curve[: len(curve) // 2 + 1].max()
+        return last > 1e6 * max(first + y_size, early) or _keeps_growing(
+            first + 1e-12 * y_size, curve
+        )
 
     def has_converged(self, theta: ndarray, curve: ndarray) -> bool:
         # The curve usually settles the question, and the full test costs as much as a tiny run.
@@ -103,6 +107,7 @@ class GeneralCourse(SquaresCourse):
             self.offset = None if block.offset is None else block.offset.astype(np.float64)
         self.price = Price(price.l1[:, None] / unit, self.frame.lam, price.positive[:, None])
         is_smooth = price.is_smooth
+        self.is_quadratic, self.is_proximal = self.loss.is_quadratic, not is_smooth
         penalty = L2(self.price.l2[:, 0]) if is_smooth else _Priced(self.price)
         self.terms = afresh(self.loss), penalty, self.offset
         self._on_host = on_host(self.loss)
@@ -112,6 +117,9 @@ class GeneralCourse(SquaresCourse):
         bend = self.loss.steepest
         if bend is None:  # it has no bound, so take the most that any row has shown
             bend = max(float(self._expand(theta)[2].max()), earlier.bend if earlier else 0) or 1.0
+            if self.loss.is_likelihood:  # or will show, once it fits its own y
+                y = self.table[:, len(theta) :]
+                bend = max(bend, float(self.loss.curvature(self.loss.link(y), y).max()))
         is_same = earlier is not None and not bend > earlier.bend
         return earlier if earlier and is_same else Conditioning(self.rows, self.frame, bend)
 
@@ -167,7 +175,7 @@ class GeneralCourse(SquaresCourse):
         if not np.isfinite(curve).all():
             return True
         if not (self.is_monotone and self.loss.is_smooth):
-            return False
+            return _keeps_growing(first, curve)
         # A bounded slope makes a high rate oscillate, which a fixed number of steps may do.
         slack = 1e-12 * max(abs(first), abs(curve[0]))
         if self._is_adaptive:
@@ -200,6 +208,14 @@ class GeneralCourse(SquaresCourse):
         prediction += 0 if self.offset is None else self.offset
         with np.errstate(over="ignore", invalid="ignore"):
             return self._on_host.expand(prediction, self.table[:, len(theta) :])
+
+
+def _keeps_growing(first: float, curve: ndarray) -> bool:
+    """Whether all of the last quarter is well above both the start and the first half."""
+    n = len(curve)
+    return n >= 8 and curve[-(n // 4) :].min() > first + abs(first) + 2 * abs(
+        curve[: n // 2].max() - first
+    )
 
 
 @register

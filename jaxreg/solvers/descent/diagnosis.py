@@ -10,12 +10,22 @@ from numpy import ndarray
 from jaxreg.solvers.descent.standin import Frame, StandIn
 
 _SMALL = 64  # inputs; up to here their cross-products cost next to nothing
+_SCALE = "start again with scale='zscore', or with no learning_rate, optimizer or init"
+_WRONG_GRADIENT = (
+    "The gradient is wrong: a step lowered the cost by less than the descent lemma guarantees at "
+    "any rate, and finite differences disagree with the loss's derivative. Mend the loss; "
+    "jaxreg.check_gradient will confirm it."
+)
 
 
 class Figures(NamedTuple):
     smoothness: float = math.nan  # β, the Hessian's largest eigenvalue
     condition_number: float = math.nan  # β over the least eigenvalue that is not zero
     scaled_condition_number: float = math.nan  # the same, once the columns are z-scored
+
+    @property
+    def is_unscaled(self) -> bool:
+        return self.condition_number > max(100, 10 * self.scaled_condition_number)
 
 
 class Diagnosis(str):
@@ -97,67 +107,60 @@ class Conditioning:
 
 def diagnose(history: ndarray, run: Any, has_converged: bool) -> Diagnosis:
     """`run` is the driver's record of the steps behind this history."""
-    figures, steps = run.conditioning.figures, len(history) - 1
-    beta, condition, scaled_condition = figures
-    reach = run.rate * beta if run.is_plain else math.nan  # 2 at the edge of stability
-    tail = history[-max(steps // 5, 1) - 1 :]
-    rises = np.diff(tail) > 1e-12 * abs(history).max() if steps else np.zeros(1, bool)
-    zscore = "pass scale='zscore', or leave out learning_rate and optimizer"
-    is_unscaled = condition > max(100, 10 * scaled_condition)
-
-    def say(verdict: str, text: str) -> Diagnosis:
-        return Diagnosis.of(verdict, text, figures)
-
+    figures = run.conditioning.figures
     if has_converged:
-        return say(
-            "converged", f"Converged within {steps:,} steps, to a cost of {history[-1]:.6g}."
-        )
+        text = f"Converged within {len(history) - 1:,} steps, to a cost of {history[-1]:.6g}."
+        return Diagnosis.of("converged", text, figures)
     if run.has_wrong_gradient:
-        return say(
-            "wrong gradient",
-            "The gradient is wrong: a step lowered the cost by less than the descent lemma "
-            "guarantees at any rate, and finite differences disagree with the loss's derivative. "
-            "Mend the loss; jaxreg.check_gradient will confirm it.",
+        return Diagnosis.of("wrong gradient", _WRONG_GRADIENT, figures)
+    if run.has_diverged or history[-1] > history[0] + abs(history[0]):
+        text = "Gradient descent diverged, because the rate is too high. Lower the rate"
+        if run.is_plain and run.rate * figures.smoothness < 2:  # so this β was only a local one
+            return Diagnosis.of("diverging", f"{text}, or leave it out.", Figures())
+        return Diagnosis.of(
+            "diverging", text + f", or {_SCALE}" * figures.is_unscaled + ".", figures
         )
-    if run.has_diverged:
-        remedy = "Lower the rate" + f", or {zscore}" * is_unscaled
-        return say(
-            "diverging", f"Gradient descent diverged, because the rate is too high. {remedy}."
-        )
-    if (
-        run.batch_size
-        and steps >= 20
-        and not _is_falling(history[steps // 2 : -1])
-        and not is_unscaled
-    ):
-        return say(
-            "oscillating",
-            "The cost oscillates at the level of the minibatches' noise. To get closer, lower the "
-            "rate, let a schedule decay it, or raise batch_size.",
-        )
-    if not run.batch_size and (rises.mean() > 0.1 or (reach > 1.9 and not is_unscaled)):
-        remedy = (
-            f"Lower the rate, to {1 / beta:.2e} say" if reach > 1 else "Lower the rate, or decay it"
-        )
-        return say("oscillating", f"The steps oscillate around the minimum. {remedy}.")
-    if is_unscaled:
-        return say(
-            "crawling",
+    return Diagnosis.of(*_unfinished(history, run, figures), figures)
+
+
+def _unfinished(history: ndarray, run: Any, figures: Figures) -> tuple[str, str]:
+    steps, safe = len(history) - 1, f"{1 / figures.smoothness:.2e}"
+    reach = run.rate * figures.smoothness if run.optimizer is None else math.nan  # 2 at the edge
+    tail = history[[0, -1]] if run.batch_size else history[-max(steps // 5, 1) - 1 :]
+    is_flat = steps > 0 and np.ptp(tail) <= 1e-7 * abs(tail[-1])
+
+    if run.batch_size:
+        had_time = steps >= 20 and not reach * steps < 20 and not figures.is_unscaled
+        if had_time and not _is_falling(history[steps // 2 : -1]):
+            return "oscillating", (
+                "The cost oscillates, and the minibatches' noise hides any further fall. Raise "
+                "batch_size or, if the cost is near its minimum, lower the rate or decay it."
+            )
+    else:
+        zigzags = reach > 1.9 and run.is_quadratic and not figures.is_unscaled
+        if zigzags or (steps and not is_flat and (np.diff(tail) > 0).mean() > 0.1):
+            remedy = (
+                f"Lower the rate, to {safe} say" if reach > 1 else "Lower the rate, or decay it"
+            )
+            return "oscillating", f"The steps oscillate around the minimum. {remedy}."
+    if figures.is_unscaled:
+        return "crawling", (
             "The cost is crawling, because the columns differ in scale or lie far from zero: "
             "a rate for the steepest direction hardly moves the flattest. Scaling brings the "
-            f"condition number down to {scaled_condition:.3g}, so {zscore}.",
+            f"condition number down to {figures.scaled_condition_number:.3g}, so {_SCALE}."
         )
+
     remedy = "Take more steps, with init=fit to resume"
     if reach < 0.2:
-        remedy = f"The rate is low: raise it to about {1 / beta:.2e}, or take more steps"
-    elif condition > 1e3:
-        remedy = "The columns are strongly correlated, so try optax.lbfgs() or the exact solver"
-    start, end = (history[0], history[-1]) if run.batch_size else (tail[0], tail[-1])
-    span = steps if run.batch_size else len(tail) - 1
-    return say(
-        "falling",
-        f"The cost is still falling, by {start - end:.3g} in {span:,} steps. {remedy}.",
-    )
+        remedy = f"The rate is low: raise it towards {safe}, or take more steps"
+    elif is_flat and run.optimizer is not None:
+        remedy = "If a schedule has decayed the rate to nothing, lengthen it; if not, it is close"
+    elif figures.condition_number > 1e3:
+        other = "" if run.is_proximal else "optax.lbfgs() or "
+        remedy = f"The columns are strongly correlated, so try {other}the exact solver"
+    span = steps if run.batch_size else min(len(tail) - 1, steps)
+    state = "has all but stopped falling" if is_flat else "is still falling"
+    return "falling", f"The cost {state}, by {tail[0] - tail[-1]:.3g} in {span:,} steps. {remedy}."
 
 
 def _is_falling(costs: ndarray) -> bool:

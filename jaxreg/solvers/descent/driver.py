@@ -102,7 +102,9 @@ def try_rates(
     if rates is None:
         shares = np.array([0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95, 1.1, 2])
         rates = (
-            limit * shares if limit > 0 and solver.optimizer is None else np.geomspace(1e-4, 10, 11)
+            limit * shares
+            if limit > 0 and solver.optimizer is None
+            else np.geomspace(np.fmin(1e-4, limit / 10), 10, 11)
         )
 
     start = np.concatenate([theta.ravel(), course.frame.lam[:, 0]])
@@ -114,7 +116,7 @@ def try_rates(
     is_stable = np.array([not course.has_risen(curve[0], curve) for curve in histories])
     if loss.is_quadratic and solver.optimizer is None:  # past 2/β it diverges, if only in the end
         is_stable &= ~(rates >= limit)
-    return rates, histories, is_stable & np.isfinite(histories[:, -1]), limit
+    return rates, histories, is_stable & (histories[:, -1] <= histories[:, 0]), limit
 
 
 @partial(jax.jit, static_argnums=0)

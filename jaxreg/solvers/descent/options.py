@@ -48,7 +48,8 @@ class GradientDescent:
             require_count("batch_size", self.batch_size, least=1)
             if self.steps is None or self.is_automatic:
                 raise InputError("batch_size needs steps, and a learning_rate or an optimizer")
-        suits = callable(optimizer) if rate is not None else is_optimizer(optimizer)
+        suits = is_optimizer(optimizer(rate) if rate and callable(optimizer) else optimizer)
+        suits &= callable(optimizer) == (rate is not None)
         if optimizer is not None and not suits:
             raise InputError(
                 "give either optimizer=optax.adam(0.1), "

@@ -1,6 +1,7 @@
 """A run of gradient descent: chunk after chunk, until it has converged or taken its steps."""
 
 import math
+import pickle
 import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class Run:
     batch_size: int | None
     is_plain: bool  # full-batch steps at a plain rate
     conditioning: Conditioning
+    is_quadratic: bool
+    is_proximal: bool
     state: Any = None  # the optimiser's
     steps: int = 0  # those of the runs that it resumes included
     has_diverged: bool = False
@@ -45,9 +48,11 @@ class Run:
     path: Params | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A built optimiser is made of closures, which pickle refuses.
-        is_built = self.optimizer is not None and not callable(self.optimizer)
-        return self.__dict__ | ({"optimizer": "lost"} if is_built else {})
+        try:
+            pickle.dumps(self.optimizer)
+        except (pickle.PicklingError, AttributeError):  # a built optimiser is made of closures
+            return self.__dict__ | {"optimizer": "lost"}
+        return self.__dict__
 
 
 class Interrupted(KeyboardInterrupt):
@@ -153,7 +158,16 @@ def _begin(course: SquaresCourse, solver: GradientDescent) -> Run:
     conditioning = course.conditioning(theta, None)
     rate = course.safe_rate(theta, conditioning) if solver.is_automatic else solver.learning_rate
     settings = solver.learning_rate, solver.optimizer, course.batch_size, course.is_monotone
-    run = Run(theta, frame.centre, frame.unit, rate, *settings, conditioning)
+    run = Run(
+        theta,
+        frame.centre,
+        frame.unit,
+        rate,
+        *settings,
+        conditioning,
+        course.is_quadratic,
+        course.is_proximal,
+    )
     if (
         earlier is None
         or not np.array_equal(earlier.unit, run.unit)
