@@ -35,6 +35,12 @@ def x64():
         yield
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Derivatives make large programs that run once, so XLA need not optimise them."""
+    jax.config.update("jax_disable_most_optimizations", "derivatives" in request.node.name)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
