@@ -71,6 +71,15 @@ def draw(name, rng, n=120, d=6):
     return X * rng.uniform(0.5, 2, d) + rng.uniform(-1, 1, d), LOSSES[name][1](rng, signal)
 
 
+def separated(rng, kind, n):
+    X, y = draw("poisson" if kind == "zeros" else "logistic", rng, n, 3)
+    if kind == "complete":
+        return X, (X @ [1.0, -2.0, 0.5] > 0.3).astype(float)
+    group = rng.integers(3, size=n)
+    y[group == 0] = 0  # the group that has no column of its own
+    return np.c_[X, group == 1, group == 2], y
+
+
 def strengths(penalty, w):
     if penalty is None:
         return 0 * w, 0 * w

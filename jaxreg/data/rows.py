@@ -110,9 +110,13 @@ class Rows:
 
     def subset(self, numbers: ndarray) -> "Rows":
         """A copy of these rows, less those of weight zero."""
-        _, X, y, weights, offset = self.take(numbers)
+        return Rows.of(self.take(numbers), self.terms)
+
+    @staticmethod
+    def of(block: Block, terms: Terms) -> "Rows":
+        _, X, y, weights, offset = block
         total = float(len(X) if weights is None else weights.sum())
-        return Rows(X, y, weights, offset, len(X), total, self.terms)
+        return Rows(X, y, weights, offset, len(X), total, terms)
 
     def reduce(
         self,

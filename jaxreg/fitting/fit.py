@@ -14,7 +14,6 @@ from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.descent.driver import solve_by_descent
 from jaxreg.solvers.descent.options import GradientDescent
 from jaxreg.solvers.descent.run import Interrupted
-from jaxreg.solvers.direct import solve_direct
 from jaxreg.solvers.estimate import Estimate
 from jaxreg.solvers.summary import Summary
 
@@ -78,8 +77,6 @@ def fit_setting(
                 "Its .fit holds the steps so far; GradientDescent(init=) resumes it."
             )
             raise interrupt from None
-    elif loss.is_quadratic and not is_penalised:
-        estimate = solve_direct(setting.design, 0.0, setting.unit, summary)
     else:
         estimate = solve_problem(problem, summary)
     return _wrap(setting, penalty, estimate, is_penalised, request)

@@ -61,7 +61,8 @@ class Validator:
             lambdas = whole.grid(lambdas) if price.penalised.any() else np.zeros(1)
         if self.folds is None:
             scores, training = self._leave_one_out(whole, penalty, lambdas)
-            share = _shares(self.data.rows.whole().weights, len(scores))
+            weights = self.data.rows.weights
+            share = _shares(None if weights is None else weights[weights > 0], len(scores))
         else:
             each = [self._fold(fold, penalty, lambdas) for fold in range(len(self.folds.train))]
             scores, squares, trainings = np.stack(each, axis=1)
@@ -103,7 +104,7 @@ class Validator:
     ) -> tuple[ndarray, ndarray]:
         design, data = self.setting.design, self.data
         scores = leave_one_out(whole.squares, whole.problem.price.l2, lambdas)
-        used = np.asarray(data.rows.whole().numbers) if np.isnan(scores.sum()) else np.zeros(0, int)
+        used = np.flatnonzero(data.is_used) if np.isnan(scores.sum()) else np.zeros(0, int)
         doubtful = np.flatnonzero(np.isnan(scores).any(axis=1)) if len(used) else used
         if len(doubtful) > MOST_FOLDS:
             raise InputError('the unpenalised columns are too close to dependent for cv="loo"')

@@ -31,8 +31,8 @@ def solve_direct(
         whitener, theta = _start(design, whitener, Z[:, :p].T @ Z[:, p:], lam)
     else:
         summary = summary or summarise(design)
-        squares = np.concatenate([summary.gram.diagonal(), summary.squares])
-        spread = design.about_mean(squares, np.concatenate([summary.gram[0], summary.cross[0]]))
+        squares, sums = summary.moments
+        spread = design.about_mean(squares, sums)
         whitener = whiten(design, summary, ridge, unit)
         whitener, theta = _start(design, whitener, summary.cross, lam)
         if whitener.is_cholesky:

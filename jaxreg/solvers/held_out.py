@@ -13,7 +13,7 @@ from jaxreg.data.rows import Block, Rows
 from jaxreg.data.splits import Folds
 from jaxreg.solvers.columns import column_statistics, merge_statistics, scaling_of
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.summary import Summary, summarise_rows
+from jaxreg.solvers.summary import RESOLVED_RSS, Summary, summarise_rows
 
 _MOST_GROUPS = 64
 _MOST_CELLS = 2**26  # in all the groups' summaries
@@ -50,20 +50,15 @@ class Part(NamedTuple):
 
     def mean_losses(self, thetas: ndarray) -> ndarray:
         """Of squared loss at each θ, from the summary unless that would cancel."""
-        (gram, cross, squares), flat = self.summary, np.hstack(list(thetas))
-        shape = len(thetas), len(squares)
-        gain = np.vecdot(flat.T, (2 * np.tile(cross, len(thetas)) - gram @ flat).T)
-        rss = (squares - gain.reshape(shape)).sum(axis=1)
-        size = (squares + (gram.diagonal() @ flat**2).reshape(shape)).sum(axis=1)
-        if (rss > 1e-5 * size).all():
+        rss, size = (each.sum(axis=1) for each in self.summary.rss(thetas))
+        if (rss > RESOLVED_RSS * size).all():
             return rss / (2 * self.design.rows.total_weight)
         return mean_losses(self.design, SQUARED, thetas)[0]
 
     def suits_summary(self) -> bool:
         """Whether these rows outnumber the columns, and lie near the shift of all the rows."""
-        gram, cross, squares = self.summary
-        squares = np.append(gram.diagonal(), squares)
-        spread = self.design.about_mean(squares, np.append(gram[0], cross[0]))
+        squares, sums = self.summary.moments
+        spread = self.design.about_mean(squares, sums)
         return not self.design.is_wide and (spread >= 1e-3 * squares)[self.design.lead :].all()
 
 
@@ -79,7 +74,7 @@ class GroupSummaries:
         with np.errstate(invalid="ignore", over="ignore"):
             self._summaries = [summarise_rows(design, numbers) for numbers in groups]
             self.whole = reduce(Summary.merge, self._summaries)
-        design.check_values(np.append(self.whole.gram.diagonal(), self.whole.squares))
+        design.check_values(self.whole.moments[0])
         self._weights = np.ones(len(order)) if weights is None else weights
         if scale == "zscore" and design.lead:
             p = design.inputs

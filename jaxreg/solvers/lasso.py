@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.factor import norms
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active.working import ActiveSet, gram_root
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.summary import (
+    RESOLVED_RSS,
     Summary,
     read_whole,
     residual_squares,
@@ -33,8 +33,8 @@ class Squares:
             self.summary, (self._whole, squares) = None, read_whole(design)
             sums = self._whole[:, 0] @ self._whole
         else:
-            self.summary = gram, cross, target_squares = summary or summarise(design)
-            squares, sums = np.append(gram.diagonal(), target_squares), np.append(gram[0], cross[0])
+            self.summary = summary or summarise(design)
+            squares, sums = self.summary.moments
         self.lengths = np.sqrt(squares)
         self.noise = design.noise(self.lengths[:p]) / math.sqrt(self.total)
         self.spread, self.tss = np.split(design.about_mean(squares, sums), [p])
@@ -58,10 +58,8 @@ class Squares:
         if self.summary is None:
             p = self.design.inputs
             return sum_squares(self._whole[:, p:] - self._whole[:, :p] @ theta)
-        gram, cross, squares = self.summary
-        rss = squares - np.vecdot(theta.T, (2 * cross - gram @ theta).T)
-        size = squares + norms(self.lengths[: len(theta), None] * theta) ** 2
-        return rss if (rss > 1e-5 * size).all() else residual_squares(self.design, theta)
+        rss, size = self.summary.rss(theta)
+        return rss if (rss > RESOLVED_RSS * size).all() else residual_squares(self.design, theta)
 
 
 class Lasso:

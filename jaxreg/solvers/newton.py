@@ -8,7 +8,7 @@ from numpy import ndarray
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.data.arrays import EPS
 from jaxreg.errors import ConvergenceError
-from jaxreg.solvers.active.working import ActiveSet, gram_root, has_outsiders, working_set
+from jaxreg.solvers.active.working import ActiveSet, gram_root, outsiders, working_set
 from jaxreg.solvers.expansion import Point, Request, expand
 from jaxreg.solvers.line_search import search
 from jaxreg.solvers.price import Price
@@ -202,7 +202,7 @@ class Newton:
             return False
         is_used = (point.theta != 0) | price.free
         tolerance = _ROUNDING * point.noise()
-        return bool(is_used[~known].any()) or has_outsiders(price, point.slope, tolerance, known)
+        return bool(is_used[~known].any() or outsiders(price, point.slope, tolerance, known).any())
 
     def _step(self, price: Price, point: Point) -> tuple[ndarray, bool]:
         """To the minimum of the quadratic model plus the price, and whether that was reached."""

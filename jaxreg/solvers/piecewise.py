@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from jaxreg.core.losses import Box, Loss
 from jaxreg.data.rows import Block
-from jaxreg.solvers.active.working import gram_root, has_outsiders, working_set
+from jaxreg.solvers.active.working import gram_root, outsiders, working_set
 from jaxreg.solvers.interior import solve_program
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.table import Table
@@ -117,10 +117,9 @@ class Piecewise:
             theta[columns], slopes = solve_program(*problem, self.theta[columns])
             self.theta, self.slope = theta, A @ slopes
             tolerance = 1e-12 * spread * (box.high - box.low)
-            if not has_outsiders(price, self.slope, tolerance, columns):
+            pulls = outsiders(price, self.slope, tolerance, columns)
+            if not pulls.any():
                 return
-            pulls = price.excess(self.slope) > tolerance
-            pulls[columns] = False
             wanted = working_set(price, theta, np.where(pulls, self.slope, 0), spread)
             columns = np.union1d(columns, np.append(wanted, pulls.argmax()))
 

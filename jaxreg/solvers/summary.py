@@ -12,6 +12,8 @@ from jaxreg.data.parallel import product
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
 
+RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come from the rows
+
 _SMALL = 2**16  # cells; up to here, copying costs less than a few more calls
 _FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
 
@@ -25,6 +27,18 @@ class Summary(NamedTuple):
 
     def merge(self, other: "Summary") -> "Summary":
         return Summary(*map(np.add, self, other))
+
+    @property
+    def moments(self) -> tuple[ndarray, ndarray]:
+        """Each input's and target's sum of squares, and its sum if there is a column of ones."""
+        gram, cross, squares = self
+        return np.concatenate([gram.diagonal(), squares]), np.concatenate([gram[0], cross[0]])
+
+    def rss(self, theta: ndarray) -> tuple[ndarray, ndarray]:
+        """The residual sums of squares at one θ or a stack, and the size of what cancels there."""
+        gram, cross, squares = self
+        rss = squares - (theta * (2 * cross - gram @ theta)).sum(axis=-2)
+        return rss, squares + gram.diagonal() @ theta**2
 
     def root(self, tolerance: float = -1) -> ndarray:
         """Rows with these cross-products, by a Cholesky factor that pivots past dependent columns.
@@ -52,7 +66,7 @@ def summarise(design: Design) -> Summary:
     """One pass over the rows, which also checks their values."""
     with np.errstate(invalid="ignore", over="ignore"):
         summary = summarise_rows(design)
-    design.check_values(np.concatenate([summary.gram.diagonal(), summary.squares]))
+    design.check_values(summary.moments[0])
     return summary
 
 

@@ -82,8 +82,6 @@ class Table:
         return self._holding(self.prepare(self.rows.whole()))
 
     def _holding(self, block: Block) -> "Table":
-        _, X, y, weights, offset = block
-        total = float(len(X) if weights is None else weights.sum())
-        X = X if X.flags.f_contiguous else np.ascontiguousarray(X)
-        rows = Rows(X, y, weights, offset, len(X), total, Terms(X.shape[1], None, 0.0))
+        X = block.X if block.X.flags.f_contiguous else np.ascontiguousarray(block.X)
+        rows = Rows.of(block._replace(X=X), Terms(X.shape[1], None, 0.0))
         return replace(self, rows=rows, prepare=lambda same: same)

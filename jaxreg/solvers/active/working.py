@@ -23,11 +23,11 @@ def working_set(price: Price, theta: ndarray, slope: ndarray, norms: ndarray) ->
     return np.sort(np.argpartition(pull, -size)[-size:])
 
 
-def has_outsiders(price: Price, slope: ndarray, tolerance: ndarray, columns: ndarray) -> bool:
-    """Whether an entry outside the working set should leave zero."""
+def outsiders(price: Price, slope: ndarray, tolerance: ndarray, columns: ndarray) -> ndarray:
+    """Which entries outside the working set should leave zero."""
     pulls = price.excess(slope) > tolerance
     pulls[columns] = False
-    return bool(pulls.any())
+    return pulls
 
 
 def gram_root(gram: ndarray) -> tuple[ndarray, ndarray]:
@@ -51,7 +51,7 @@ class ActiveSet:
     columns that no penalty holds back.
     """
 
-    def __init__(self, A: ndarray, damping: ndarray | None = None, noise: ndarray | None = None):
+    def __init__(self, A: ndarray, damping: ndarray | None, noise: ndarray) -> None:
         self.A, self.norms = A, np.sqrt(np.vecdot(A, A))
         self._damping, self._noise = damping, noise
         self.inverse: Inverse | None = None
@@ -78,8 +78,7 @@ class ActiveSet:
     ) -> tuple[ndarray, ndarray, bool]:
         """θ, its slope and whether it is optimal, from a start. `pull` is the residuals' norm."""
         tolerance = 8 * EPS * (self.norms * np.linalg.norm(target) + abs(linear))
-        if self._noise is not None:
-            tolerance += ~price.penalised * self._noise * pull
+        tolerance += ~price.penalised * self._noise * pull
         self._inverse_for(price)
 
         for _ in range(100):
@@ -98,7 +97,7 @@ class ActiveSet:
             if (
                 not is_done
                 or is_all
-                or not has_outsiders(price, slope, tolerance + rounding, columns)
+                or not outsiders(price, slope, tolerance + rounding, columns).any()
             ):
                 return theta, slope, bool(is_done)
         return theta, slope, False
@@ -126,10 +125,8 @@ class ActiveSet:
     def _inverse_for(self, price: Price) -> Inverse:
         if self.inverse is None or not np.array_equal(self.inverse.ridge, price.l2):
             noise = arithmetic_noise(self.norms)
-            if self._noise is not None:
-                noise = np.where(price.penalised, noise, np.maximum(noise, self._noise)) * (
-                    self.norms > 0
-                )
+            noise = np.where(price.penalised, noise, np.maximum(noise, self._noise))
+            noise *= self.norms > 0
             self.inverse = Inverse(self.A, self.norms, price.l2, noise)
         return self.inverse
 

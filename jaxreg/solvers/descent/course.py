@@ -40,17 +40,6 @@ class SquaresCourse:
         beta = conditioning.figures.smoothness
         return 1 / beta if beta > 0 else 1.0
 
-    def breaks_lemma(
-        self,
-        start: ndarray,
-        end: ndarray,
-        curve: ndarray,
-        moves: ndarray,
-        rate: float,
-        conditioning: Conditioning,
-    ) -> bool:
-        return False  # this gradient is jaxreg's own
-
     def has_risen(self, first: float, curve: ndarray) -> bool:
         """A stable plain step never raises the cost; momentum and minibatches may, for a while."""
         last, least = curve[-1], curve.min()

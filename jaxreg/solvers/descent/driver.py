@@ -49,7 +49,7 @@ def solve_by_descent(
         both = centre_classes(problem, np.vstack([found.b[None][: design.lead], found.w]), False)
         found = found._replace(w=both[design.lead :], b=both[: design.lead].sum(axis=0))
     exact = exact or solve_problem(problem, rows.summary)
-    return exact._replace(w=found.w, b=found.b, history=found.history, shifted=None, run=found.run)
+    return _with_statistics(found, exact)
 
 
 def _descend_squares(
@@ -70,15 +70,17 @@ def _descend_squares(
     exact = solve_problem(problem, rows.summary)
     slack = 1e-8 * exact.tss + 1e-12 * first * design.rows.total_weight
     if ridge.any() or (found.rss <= exact.rss + slack).all():
-        return exact._replace(
-            w=found.w, b=found.b, history=found.history, shifted=None, run=found.run
-        )
+        return _with_statistics(found, exact)
     if solver.steps is None:
         raise ConvergenceError(
             "gradient descent has stalled short of the minimum, because the columns are almost "
             "dependent; use the exact solver (solver=None)"
         )
     return found._replace(converged=False)
+
+
+def _with_statistics(found: Estimate, exact: Estimate) -> Estimate:
+    return exact._replace(w=found.w, b=found.b, history=found.history, shifted=None, run=found.run)
 
 
 def try_rates(

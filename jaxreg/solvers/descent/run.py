@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from jaxreg.core.model import Params
 from jaxreg.errors import ConvergenceError, InputError
-from jaxreg.solvers.descent.course import SquaresCourse
+from jaxreg.solvers.descent.course import GeneralCourse, SquaresCourse
 from jaxreg.solvers.descent.diagnosis import Conditioning, diagnose
 from jaxreg.solvers.descent.options import GradientDescent
 from jaxreg.solvers.descent.scan import Plan, take_steps
@@ -127,7 +127,7 @@ def _advance(
     end, curve = results[: start.size].reshape(start.shape), results[start.size + 1 :]
     if not done.curves:
         curve[0] = results[start.size]
-    if run.is_plain and moves is not None and not run.has_wrong_gradient:
+    if isinstance(course, GeneralCourse) and run.is_plain and not run.has_wrong_gradient:
         evidence = curve, np.asarray(moves), run.rate, run.conditioning
         run.has_wrong_gradient = course.breaks_lemma(start, end, *evidence)
     paths = (*done.paths, np.reshape(path, (-1, *start.shape))) if keeps_path else ()
