@@ -12,9 +12,8 @@ import vectorised
 from harness import Case, Contender
 
 import jaxreg
-from jaxreg.data.rows import check_rows
+from jaxreg.fitting.problem import check_data
 from jaxreg.solvers.descent.standin import stand_in
-from jaxreg.solvers.design import Design
 
 ROWS, SUMMARY = "JAX on the rows", "JAX on the summary"
 SAME, BETTER = "same algorithm", "better algorithm"
@@ -68,7 +67,7 @@ def _at_a_point(case: Case, in_python, in_numpy, in_jax, fetch):
     X, y = case.data()
     w, b = np.linspace(-1, 1, case.columns), np.float64(-2)
     rows = jax.device_put((jaxreg.Params(w, b), X, y))
-    design = Design(check_rows(X, y), intercept=True)
+    design = check_data(X, y, jaxreg.Squared(), None, None, True, None).under(None).design
     frame = stand_in(design, design.ridge(0.0, None), exact=False).user_frame()
     summary = jax.device_put((jaxreg.Params(np.append(b, w), None), frame.A, frame.y[:, 0]))
     return in_numpy(w, b, X, y), [

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from jaxreg.fitting.paths import Path as Path
     from jaxreg.fitting.paths import path as path
     from jaxreg.fitting.result import Fit as Fit
+    from jaxreg.fitting.saving import load as load
     from jaxreg.fitting.statistics import FitSummary as FitSummary
     from jaxreg.fitting.sweeps import Sweep as Sweep
     from jaxreg.fitting.sweeps import sweep as sweep
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
     from jaxreg.solvers.pure.solve import solve as solve
     from jaxreg.solvers.training import train as train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that `jaxreg --help` does not wait for JAX.
 _MODULES = {
@@ -63,6 +64,7 @@ _MODULES = {
     "fitting.gradient_check": ["check_gradient"],
     "fitting.paths": ["Path", "path"],
     "fitting.result": ["Fit"],
+    "fitting.saving": ["load"],
     "fitting.statistics": ["FitSummary"],
     "fitting.sweeps": ["Sweep", "sweep"],
     "fitting.tuning": ["Tuning", "tune"],
@@ -75,7 +77,7 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("metrics", "plot"):
+    if name in ("estimators", "metrics", "plot"):
         return import_module(f"jaxreg.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

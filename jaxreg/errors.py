@@ -1,6 +1,8 @@
 """The errors that jaxreg raises."""
 
+import difflib
 import math
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -24,3 +26,16 @@ def require_positive(name: str, value: Any) -> None:
     number = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(number, Real) or not 0 < value < math.inf:
         raise InputError(f"{name} must be a positive number, not {value!r}")
+
+
+def listed(items: Sequence[Any], show: Callable[[Any], str] = repr, most: int = 20) -> str:
+    """The first few items, for a message."""
+    shown = ", ".join(show(item)[:80] for item in items[:most])
+    return shown + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
+def suggestion(wanted: str, names: Sequence[str], what: str = "columns") -> str:
+    """The name that was probably meant, or else the choices."""
+    folded = {name.casefold(): name for name in names}
+    close = difflib.get_close_matches(wanted.casefold(), folded, n=1)
+    return f"did you mean {folded[close[0]]!r}?" if close else f"the {what} are {listed(names)}"

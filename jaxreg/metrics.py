@@ -5,9 +5,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import as_columns, column_names, in_order, refuse_bad_values, refuse_cells
+from jaxreg.data.arrays import (
+    as_columns,
+    check_weights,
+    column_names,
+    in_order,
+    refuse_bad_values,
+    refuse_cells,
+)
 from jaxreg.data.labels import as_labels
-from jaxreg.data.rows import check_weights
 from jaxreg.errors import InputError
 
 

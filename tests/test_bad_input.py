@@ -43,7 +43,7 @@ def spoilt(array, index, value, dtype=float):
         ({"X": X[:, :, None]}, "one or two dimensions"),
         ({"y": None}, "y must be an array"),
         ({"X": np.ma.masked_equal(X, 3)}, "masked value at row 1, column 0"),
-        ({"X": scipy.sparse.csr_array(X)}, "sparse"),
+        ({"y": scipy.sparse.csr_array(X)}, "sparse"),
         ({"X": X * [1, 1e200, 1]}, "row 0, column 1; the limit is 1e"),
         ({"X": X * [1, 1, 1e-200]}, "all of 'x2' is smaller than"),
         ({"X": X[:, :0], "intercept": False}, "nothing to fit"),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.errors import InputError
+from jaxreg.errors import InputError, suggestion
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -45,8 +45,10 @@ def as_columns(name: str, values: Any) -> ndarray:
 
 def column_names(table: Any) -> tuple[str, ...] | None:
     """A dataframe's column names, a series' name, or None for an array."""
+    if hasattr(table, "collect_schema"):  # Polars warns when asked for a lazy frame's columns
+        return tuple(map(str, table.collect_schema()))
     if hasattr(table, "columns"):
-        return tuple(map(str, table.columns))
+        return tuple(map(str, getattr(table, "column_names" if _is_arrow(table) else "columns")))
     name = getattr(table, "name", None)
     return (name,) if name and isinstance(name, str) else None
 
@@ -56,18 +58,51 @@ def in_order(name: str, table: Any, columns: tuple[str, ...] | None) -> Any:
     given = column_names(table)
     if not columns or not given or given == columns:
         return table
-    if missing := [column for column in columns if column not in given]:
-        raise InputError(f"{name} lacks the columns {missing}")
-    labels = dict(zip(given, table.columns, strict=True))
-    return table[[labels[column] for column in columns]]
+    places = {name: at for at, name in enumerate(given)}
+    if missing := [column for column in columns if column not in places]:
+        hint = suggestion(missing[0], sorted(set(given) - set(columns)))
+        raise InputError(f"{name} lacks the columns {missing[:20]}" + f"; {hint}" * ("?" in hint))
+    if _is_arrow(table):
+        return table.select(columns)
+    labels = list(table.columns)
+    return table[[labels[places[column]] for column in columns]]
 
 
-def column_rounding(table: Any, array: ndarray) -> ndarray | float:
-    """The rounding of each column. A dataframe's may be coarser than its array shows."""
-    if not hasattr(table, "columns") or not hasattr(table, "dtypes"):
-        return rounding_of(array.dtype)
-    short = {"float32": 2.0**-23, "float[pyarrow]": 2.0**-23, "float16": 2.0**-10}
-    return np.array([short.get(str(dtype).lower(), EPS) for dtype in table.dtypes])
+def _is_arrow(table: Any) -> bool:
+    return hasattr(type(table), "column_names")
+
+
+def per_row(name: str, values: Any, n: int, width: int = 1) -> ndarray:
+    """An (n, width) array; one column stands for all of them."""
+    array = as_columns(name, values)
+    if len(array) != n:
+        raise InputError(f"X has {n} rows but {name} has {len(array)}; their lengths must be equal")
+    if array.shape[1] not in (1, width):
+        raise InputError(f"{name} has {array.shape[1]} columns, but must have {width}")
+    return np.broadcast_to(array, (n, width))
+
+
+def check_weights(weights: Any, n: int) -> ndarray:
+    column = per_row("weights", weights, n)
+    least, most = float(column.min()), float(column.max())
+    if not 0 <= least <= most < np.inf:
+        why = "weights must be finite and not negative"
+        refuse_cells("weights", column, ~np.isfinite(column) | (column < 0), range(n), why)
+    if most == 0:
+        raise InputError("weights are all zero, which leaves no rows")
+    if not 1 / LARGEST_WEIGHT <= most <= LARGEST_WEIGHT:
+        raise InputError(
+            f"the largest of the weights is {most:g}; rescale them to bring it "
+            f"between {1 / LARGEST_WEIGHT:g} and {LARGEST_WEIGHT:g}"
+        )
+    return column[:, 0]
+
+
+def is_missing(cells: ndarray) -> ndarray:
+    """Where there is None, NaN, NaT or pandas' NA."""
+    if cells.dtype.kind == "O":
+        return np.frompyfunc(_is_missing, 1, 1)(cells).astype(bool)
+    return cells != cells
 
 
 def rounding_of(dtype: np.dtype) -> float:
@@ -126,3 +161,8 @@ def _is_number(value: Any) -> bool:
     except (TypeError, ValueError, OverflowError):
         return False
     return not isinstance(value, str | bytes) and np.ndim(value) == 0
+
+
+def _is_missing(cell: Any) -> bool:
+    is_itself = cell == cell  # false for NaN and NaT, and for pandas' NA no boolean at all
+    return cell is None or not (isinstance(is_itself, bool | np.bool_) and is_itself)

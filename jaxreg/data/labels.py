@@ -6,8 +6,8 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import Loss
-from jaxreg.data.arrays import position, refuse_cells
-from jaxreg.data.rows import Rows, check_weights
+from jaxreg.data.arrays import check_weights, is_missing, position, refuse_cells
+from jaxreg.data.rows import Rows
 from jaxreg.errors import InputError
 
 MOST_CLASSES = 1000
@@ -22,15 +22,12 @@ def as_labels(y: Any, weights: Any = None, name: str = "y") -> tuple[ndarray, An
         raise InputError(f"{name} must hold a label for each row, not have shape {labels.shape}")
     labels = labels.reshape(len(labels), -1)
     used = slice(None) if weights is None else check_weights(weights, len(labels)) > 0
-    is_missing = np.zeros(labels.shape, bool)
-    if labels.dtype.kind == "O":
-        is_missing[used] = np.frompyfunc(_is_missing, 1, 1)(labels[used])
-    elif labels.dtype.kind in "fmM":
-        is_missing[used] = ~np.isfinite(labels[used])
+    lacks = np.zeros(labels.shape, bool)
+    lacks[used] = (~np.isfinite(labels) if labels.dtype.kind == "f" else is_missing(labels))[used]
     if np.ma.is_masked(y):
-        is_missing[used] |= y.mask.reshape(labels.shape)[used]
-    if is_missing.any():
-        cell = np.argwhere(is_missing)[0][: 1 + (labels.shape[1] > 1)]
+        lacks[used] |= y.mask.reshape(labels.shape)[used]
+    if lacks.any():
+        cell = np.argwhere(lacks)[0][: 1 + (labels.shape[1] > 1)]
         raise InputError(f"{name} holds NaN, infinity or a missing label at {position(cell)}")
     return labels, used
 
@@ -84,8 +81,3 @@ def _distinct(labels: ndarray) -> ndarray:
     return (
         np.array(found) if isinstance(found[0], bool | int | float) else np.fromiter(found, object)
     )
-
-
-def _is_missing(label: Any) -> bool:
-    is_itself = label == label  # false for NaN and NaT, and for pandas' NA no boolean at all
-    return label is None or not (isinstance(is_itself, bool | np.bool_) and is_itself)

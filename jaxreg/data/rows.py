@@ -10,21 +10,17 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.features import FeatureMap
-from jaxreg.data.arrays import (
-    LARGEST_WEIGHT,
-    as_columns,
-    column_names,
-    column_rounding,
-    refuse_bad_values,
-    refuse_cells,
-)
+from jaxreg.data.arrays import as_columns, check_weights, per_row, refuse_bad_values
+from jaxreg.data.maps import as_feature_map
+from jaxreg.data.matrices import Chosen, Lazy, Source, is_compact, split
+from jaxreg.data.missing import describe_gaps
 from jaxreg.data.parallel import map_reduce
-from jaxreg.data.terms import Terms, as_feature_map
+from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
 
 Result = TypeVar("Result")
 
-LARGEST_EXPANSION = 250_000_000  # cells that a feature map may make a fit hold: 2 GB
+LARGEST_EXPANSION = 250_000_000  # cells that a fit may hold beyond what X itself does: 2 GB
 
 
 class Block(NamedTuple):
@@ -41,7 +37,7 @@ class Block(NamedTuple):
 class Rows:
     """Views of the caller's arrays. Their values are checked by the pass that reads them."""
 
-    X: ndarray  # (n, d)
+    X: Source  # (n, d)
     y: ndarray  # (n, k)
     weights: ndarray | None  # (n,)
     offset: ndarray | None  # (n, k)
@@ -51,7 +47,7 @@ class Rows:
 
     def with_features(self, features: Any) -> "Rows":
         """These rows under a feature map, which learns from a seeded draw of them."""
-        features = as_feature_map(features)
+        features = self.terms.beside_indicators(as_feature_map(features))
         self._require_room(features)
         numbers = np.random.default_rng(0).choice(
             self.n_obs, min(self.n_obs, features.rows_to_learn), replace=False
@@ -60,6 +56,8 @@ class Rows:
         block = self.take(
             numbers if self.weights is None else np.flatnonzero(self.weights)[numbers]
         )
+        if self.terms.columns:  # the map would stop at the first gap, and not know its column
+            self._refuse_gaps()
         self.terms.refuse_bad_values(block.X, block.numbers)
         terms = self.terms.with_features(features, block.X, block.weights)
         self._require_room(terms.features or features)  # a function's width is known only now
@@ -74,7 +72,20 @@ class Rows:
                 f"{cells:,} numbers at once, and the limit is {LARGEST_EXPANSION:,}"
             )
 
+    def _refuse_gaps(self) -> None:
+        for block in map(self.take, self.blocks):
+            if len(gaps := np.argwhere(np.isnan(block.X))):
+                (row, column), names = gaps[0], self.terms.input_names
+                raise InputError(
+                    f"X holds NaN at row {block.numbers[row]}, column {column}"
+                    + f" ({names[column]!r})" * bool(self.terms.columns)
+                    + f"; values are missing in {describe_gaps(self.X, self.weights, names)}. "
+                    'Fill them, or pass missing="drop" or missing="mean"'
+                )
+
     def refuse_bad_values(self, block: Block) -> None:
+        if np.isnan(block.X).any():
+            self._refuse_gaps()
         self.terms.refuse_bad_values(block.X, block.numbers)
         refuse_bad_values("y", block.y, block.numbers)
         if block.offset is not None:
@@ -89,14 +100,19 @@ class Rows:
 
     def take(self, numbers: range | ndarray) -> Block:
         """These rows, less those of weight zero."""
+        numbers, index, y, weights, offset = self.select(numbers)
+        return Block(numbers, self.X[index], y, weights, offset)
+
+    def select(self, numbers: range | ndarray) -> tuple[Any, Any, ndarray, Any, Any]:
+        """The same with an index in place of X, which is not read."""
         index: Any = numbers
         if isinstance(numbers, range):
             index = slice(numbers.start, numbers.stop, numbers.step)
         weights = None if self.weights is None else self.weights[index].astype(np.float64)
         if weights is not None and not weights.all():
-            return self.take(np.asarray(numbers)[weights > 0])
+            return self.select(np.asarray(numbers)[weights > 0])
         offset = None if self.offset is None else self.offset[index]
-        return Block(numbers, self.X[index], self.y[index], weights, offset)  # type: ignore[arg-type]
+        return numbers, index, self.y[index], weights, offset
 
     def whole(self) -> Block:
         return self.take(range(len(self.X)))
@@ -109,8 +125,10 @@ class Rows:
         return self.take(np.union1d(numbers, [self.weights.argmax()]))
 
     def subset(self, numbers: ndarray) -> "Rows":
-        """A copy of these rows, less those of weight zero."""
-        return Rows.of(self.take(numbers), self.terms)
+        """These rows, less those of weight zero: a copy, unless that would be far larger."""
+        numbers, _, *rest = self.select(numbers)
+        X: Any = Chosen(self.X, numbers) if is_compact(self.X) else self.X[numbers]
+        return Rows.of(Block(numbers, X, *rest), self.terms)
 
     @staticmethod
     def of(block: Block, terms: Terms) -> "Rows":
@@ -138,23 +156,16 @@ class Rows:
     @cached_property
     def blocks(self) -> list[range]:
         d = self.terms.count
+        width = max(d, self.terms.inputs) + self.y.shape[1]
+        if isinstance(self.X, Lazy):  # gathering holds Python's lock, so its blocks are larger
+            width //= 2
         # With fewer than 2d rows, merging d×d results would cost as much as making them.
-        return split(len(self.X), max(d, self.terms.inputs) + self.y.shape[1], least=2 * d)
+        return split(len(self.X), width, least=2 * d)
 
 
-def split(n: int, width: int, least: int = 1) -> list[range]:
-    """Row ranges of 0.5 to 2 MB: small enough for a cache, and a small part of the whole."""
-    cells = min(max(n * width // 64, 2**16), 2**18)
-    size = max(cells // (width + 1), least, 1)
-    return [range(start, min(start + size, n)) for start in range(0, n, size)]
-
-
-def check_rows(
-    X: Any, y: Any, weights: Any = None, offset: Any = None, terms: Terms | None = None
-) -> Rows:
-    """Check types, shapes and weights. A 1-D X is one feature, and a 1-D y one target."""
-    table, X, y = X, as_columns("X", X), as_columns("y", y)
-    terms = terms or Terms(X.shape[1], column_names(table), column_rounding(table, X))
+def check_rows(X: Source, y: Any, weights: Any, offset: Any, terms: Terms) -> Rows:
+    """Check the types and shapes of what goes with X, and the weights. A 1-D y is one target."""
+    y = as_columns("y", y)
     n = len(X)
     if n == 0:
         raise InputError("X has no rows")
@@ -169,29 +180,3 @@ def check_rows(
     weights = check_weights(weights, n)
     total = float(weights.sum(dtype=np.float64))
     return Rows(X, y, weights, offset, int(np.count_nonzero(weights)), total, terms)
-
-
-def per_row(name: str, values: Any, n: int, width: int = 1) -> ndarray:
-    """An (n, width) array; one column stands for all of them."""
-    array = as_columns(name, values)
-    if len(array) != n:
-        raise InputError(f"X has {n} rows but {name} has {len(array)}; their lengths must be equal")
-    if array.shape[1] not in (1, width):
-        raise InputError(f"{name} has {array.shape[1]} columns, but must have {width}")
-    return np.broadcast_to(array, (n, width))
-
-
-def check_weights(weights: Any, n: int) -> ndarray:
-    column = per_row("weights", weights, n)
-    least, most = float(column.min()), float(column.max())
-    if not 0 <= least <= most < np.inf:
-        why = "weights must be finite and not negative"
-        refuse_cells("weights", column, ~np.isfinite(column) | (column < 0), range(n), why)
-    if most == 0:
-        raise InputError("weights are all zero, which leaves no rows")
-    if not 1 / LARGEST_WEIGHT <= most <= LARGEST_WEIGHT:
-        raise InputError(
-            f"the largest of the weights is {most:g}; rescale them to bring it "
-            f"between {1 / LARGEST_WEIGHT:g} and {LARGEST_WEIGHT:g}"
-        )
-    return column[:, 0]

@@ -1,24 +1,19 @@
 """From the user's columns to the model's terms: their names, their map and their rounding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.features import FeatureMap
-from jaxreg.core.namespace import Matrix
 from jaxreg.core.twofloat import TwoFloat, exact_sum
-from jaxreg.data.arrays import (
-    EPS,
-    as_columns,
-    column_names,
-    in_order,
-    refuse_bad_values,
-    rounding_of,
-)
+from jaxreg.data.arrays import EPS, refuse_bad_values
+from jaxreg.data.encoding import Encoding, Missing, learn_encoding, require_kinds
+from jaxreg.data.frames import Raw, read_inputs
+from jaxreg.data.maps import BesideIndicators, Function
+from jaxreg.data.matrices import Lazy, Source
 from jaxreg.errors import InputError
 
 
@@ -26,11 +21,24 @@ from jaxreg.errors import InputError
 class Terms:
     """What a fit remembers about its columns, so that new rows get the same treatment."""
 
-    inputs: int
+    inputs: int  # once the columns are encoded
     columns: tuple[str, ...] | None  # a dataframe's names
     rounding: ndarray | float  # of the terms, relative to their size
     blur: ndarray | float = 0.0  # and absolute
     features: FeatureMap | None = None
+    encoding: Encoding | None = None
+
+    @staticmethod
+    def learn(raw: Raw, weights: ndarray | None, missing: Missing, intercept: bool) -> "Terms":
+        encoding = learn_encoding(raw, weights, missing, intercept)
+        if encoding is None:
+            return Terms(raw.values.shape[1], raw.names, raw.rounding)
+        rounding = np.broadcast_to(raw.rounding, len(encoding.inputs)).repeat(encoding.widths)
+        return Terms(len(rounding), raw.names, rounding, encoding=encoding)
+
+    @property
+    def missing(self) -> Missing:
+        return self.encoding.missing if self.encoding else "raise"
 
     @property
     def count(self) -> int:
@@ -42,9 +50,21 @@ class Terms:
         return self.features is not None and bool(np.all(self.rounding + self.blur < EPS / 2))
 
     @property
+    def input_names(self) -> list[str]:
+        if self.encoding:
+            return self.encoding.names
+        return list(self.columns or (f"x{column}" for column in range(self.inputs)))
+
+    @property
     def names(self) -> list[str]:
-        inputs = list(self.columns or (f"x{column}" for column in range(self.inputs)))
-        return inputs if self.features is None else self.features.names(inputs)
+        return self.input_names if self.features is None else self.features.names(self.input_names)
+
+    def beside_indicators(self, features: FeatureMap) -> FeatureMap:
+        """The map, kept off any indicators unless it is the user's own function."""
+        if isinstance(features, Function | BesideIndicators) or not self.encoding:
+            return features
+        is_indicator = self.encoding.is_indicator
+        return BesideIndicators(features, is_indicator) if is_indicator.any() else features
 
     def with_features(self, features: FeatureMap, X: ndarray, weights: ndarray | None) -> "Terms":
         """These inputs under a feature map, learnt from some checked training rows."""
@@ -53,15 +73,23 @@ class Terms:
         rounding, blur = features.rounding(X, float(np.max(self.rounding, initial=0)))
         return replace(self, features=features, rounding=rounding, blur=blur)
 
-    def match(self, X: Any) -> ndarray:
-        """New rows as an array, with their columns in the order of the fit."""
-        X = as_columns("X", in_order("X", X, self.columns))
-        if X.shape[1] != self.inputs:
+    def match(self, X: Any) -> Source:
+        """New rows, with their columns in the order of the fit and encoded as it had them."""
+        if isinstance(X, Lazy):
+            return X
+        encoding = self.encoding
+        raw = read_inputs(X, encoding.categorical if encoding else (), self.columns)
+        given, wanted = raw.values.shape[1], len(encoding.inputs) if encoding else self.inputs
+        if given != wanted:
             raise InputError(
-                f"X has {X.shape[1]} column(s), but the fit has {self.inputs}. "
+                f"X has {given} column(s), but the fit has {wanted}. "
                 "A 1-D X is one feature; write a single row as [[x0, x1, …]]"
             )
-        return X
+        require_kinds(raw, encoding)
+        return self.encode(raw)
+
+    def encode(self, raw: Raw) -> Source:
+        return self.encoding.apply(raw) if self.encoding else raw.values
 
     def expand(self, X: ndarray, numbers: Sequence[int]) -> ndarray:
         """The terms of some rows. `numbers` gives each row's place in the input."""
@@ -71,7 +99,7 @@ class Terms:
             return np.empty((0, self.count))
         X = X.astype(np.float64)  # a copy, which a user's function is free to change
         if not np.isfinite(X).all():  # the map might hide it
-            refuse_bad_values("X", X, numbers)
+            self._refuse_bad_inputs(X, numbers)
         with np.errstate(all="ignore"):
             return self.features.expand(X)
 
@@ -90,76 +118,9 @@ class Terms:
         return exact if remainder is None else exact + remainder
 
     def refuse_bad_values(self, X: ndarray, numbers: Sequence[int]) -> None:
-        refuse_bad_values(
-            "X", X, numbers, (lambda: list(self.columns or ())) if self.columns else None
-        )
+        self._refuse_bad_inputs(X, numbers)
         if self.features is not None:
             refuse_bad_values("features(X)", self.expand(X, numbers), numbers, lambda: self.names)
 
-
-def as_feature_map(features: Any) -> FeatureMap:
-    if isinstance(features, FeatureMap):
-        return features
-    if isinstance(features, type) or not callable(features):
-        raise InputError(
-            f"features must be a map such as Polynomial(2), or a function of X, not {features!r}"
-        )
-    return Function(features)
-
-
-@dataclass(frozen=True)
-class Function(FeatureMap):
-    """A user's own map. It is given float64 NumPy blocks of shape (rows, d)."""
-
-    function: Callable[[Any], Any]
-    width: int = 0
-    labels: tuple[str, ...] | None = None
-    eps: float = 0.0
-
-    def count(self, inputs: int) -> int:
-        return self.width
-
-    def names(self, inputs: Sequence[str]) -> list[str]:
-        name = getattr(self.function, "__name__", "")
-        stem = name if name.isidentifier() else "feature"
-        return list(self.labels or (f"{stem}[{index}]" for index in range(self.width)))
-
-    def learn(self, X: ndarray, weights: ndarray | None = None) -> "Function":
-        with np.errstate(all="ignore"):
-            first, labels = self._call(X[:1].copy())
-            learnt = Function(self.function, first.shape[1], labels, rounding_of(first.dtype))
-            learnt.require_room(X.shape[1])
-            apart = np.vstack([first, learnt.expand(X[1:].copy())]) if len(X) > 1 else first
-            together = learnt.expand(X.copy()).astype(np.float64)
-            size = np.abs(together).max(axis=0, initial=0, where=np.isfinite(together))
-            same = np.isclose(apart, together, 0, learnt.eps**0.5 * size, equal_nan=True)
-        if not same.all():
-            raise InputError(
-                "the features function must treat each row on its own, since it sees a block at "
-                "a time; use scale= to centre or scale the columns"
-            )
-        return learnt
-
-    def expand(self, X: Matrix) -> Matrix:
-        terms, _ = self._call(X)
-        if terms.shape[1] != self.width:
-            raise InputError(
-                f"the features function gave {self.width} columns and then {terms.shape[1]}; "
-                "it must treat each row on its own"
-            )
-        return terms
-
-    def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
-        return max(eps, self.eps), 0.0
-
-    def _call(self, X: ndarray) -> tuple[ndarray, tuple[str, ...] | None]:
-        with jax.enable_x64(True):
-            result = self.function(X)
-        if np.shape(result)[:1] != (len(X),):
-            raise InputError(
-                f"the features function turned shape {X.shape} into {np.shape(result)}; "
-                "it must give one row for each row"
-            )
-        return as_columns(
-            "features(X)", np.reshape(np.asarray(result), (len(X), -1))
-        ), column_names(result)
+    def _refuse_bad_inputs(self, X: ndarray, numbers: Sequence[int]) -> None:
+        refuse_bad_values("X", X, numbers, (lambda: self.input_names) if self.columns else None)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.data.matrices import split
 from jaxreg.data.parallel import map_reduce
-from jaxreg.data.rows import Block, Rows, split
+from jaxreg.data.rows import Block, Rows
 from jaxreg.errors import InputError
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate

@@ -5,6 +5,7 @@ from typing import Any
 from jaxreg.core.losses import SQUARED
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Method
+from jaxreg.data.encoding import Missing
 from jaxreg.errors import InputError
 from jaxreg.fitting.covariance import CLASSICAL, Request, check_request
 from jaxreg.fitting.inference import Inference, lack_of_errors
@@ -30,6 +31,8 @@ def fit(
     features: Any = None,
     scale: Method | None = None,
     solver: GradientDescent | None = None,
+    missing: Missing = "raise",
+    categorical: Any = (),
     cov: str = "classical",
     clusters: Any = None,
 ) -> Fit:
@@ -40,11 +43,13 @@ def fit(
     Where dependent columns let many w fit equally well, it is the smallest.
     `scale` sets the units of the penalty, of the steps and of "smallest"; the coefficients come
     back in the user's units. `cov` and `clusters` choose the standard errors.
+    Text columns, and those named in `categorical`, get an indicator for each level but the first.
+    `missing` is "raise", "drop" to leave out incomplete rows, or "mean" to fill the gaps in X.
     """
-    penalty = check_penalty(penalty, X)
     if not isinstance(solver, GradientDescent | None):
         raise InputError(f"solver must be None or jaxreg.GradientDescent(...), not {solver!r}")
-    setting = check_data(X, y, loss, weights, offset, intercept, scale).under(features)
+    data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
+    penalty, setting = check_penalty(penalty, data.rows.terms), data.under(features)
     return fit_setting(setting, penalty, solver, check_request(cov, clusters, setting.design.rows))
 
 
@@ -62,10 +67,10 @@ def fit_setting(
         raise InputError(f"{why} has no standard errors, so leave out cov and clusters")
 
     if solver is not None:
-        earlier = getattr(solver.init, "_terms", rows.terms).columns
-        if earlier and rows.terms.columns and earlier != rows.terms.columns:
+        earlier = getattr(solver.init, "_terms", rows.terms)
+        if earlier.columns and rows.terms.columns and earlier.input_names != rows.terms.input_names:
             raise InputError(
-                f"init was fitted on the columns {list(earlier)}; give X the same, in order"
+                f"init was fitted on the columns {earlier.input_names}; give X the same, in order"
             )
         try:
             estimate = solve_by_descent(problem, setting.scaling, solver)

@@ -13,8 +13,7 @@ from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.model import Params
 from jaxreg.core.objective import Objective, prepare
 from jaxreg.core.penalties import Penalty, require_penalty
-from jaxreg.data.arrays import as_numbers, refuse_bad_values
-from jaxreg.data.rows import check_weights
+from jaxreg.data.arrays import as_numbers, check_weights, refuse_bad_values
 from jaxreg.errors import InputError
 
 _MAX_PROBES = 128  # with more parameters than this, several share a probe

@@ -10,6 +10,8 @@ from numpy import ndarray
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.penalties import L1, Penalty
 from jaxreg.core.scaling import Method
+from jaxreg.data.encoding import Missing
+from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError, require_count
 from jaxreg.fitting.problem import check_data, check_penalty, check_strength
 from jaxreg.solvers.paths import PathSolver
@@ -49,14 +51,17 @@ def path(
     intercept: bool = True,
     features: Any = None,
     scale: Method | None = None,
+    missing: Missing = "raise",
+    categorical: Any = (),
 ) -> Path:
     """What `fit` gives with each of `lambdas` in place of the penalty's own λ.
 
     `lambdas` is a sequence, which keeps its order, or the size of an automatic grid: 100 by
     default. That grid falls from the least λ that makes every penalised coefficient zero.
     """
-    penalty, grid = unit_penalty(penalty, X), check_lambdas(lambdas)
-    setting = check_data(X, y, loss, weights, offset, intercept, scale).under(features)
+    data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
+    penalty, grid = unit_penalty(penalty, data.rows.terms), check_lambdas(lambdas)
+    setting = data.under(features)
     design, problem = setting.design, setting.problem(penalty)
     if not problem.price.penalised.any():
         raise InputError("no column is penalised, so λ would change nothing")
@@ -69,9 +74,9 @@ def path(
     return Path(grid, w, b, design.rows.terms.names, solver.loss, setting.data.classes)
 
 
-def unit_penalty(penalty: Any, X: Any) -> Penalty:
+def unit_penalty(penalty: Any, terms: Terms) -> Penalty:
     """The checked penalty at λ = 1."""
-    checked = check_penalty(penalty, X)
+    checked = check_penalty(penalty, terms)
     if checked is None or checked.lam.ndim:
         raise InputError(
             "this needs a penalty with one lam to vary, such as jaxreg.L1(); "

@@ -1,6 +1,7 @@
 """From the arguments that `fit`, `path` and `tune` share to a checked problem for the solvers."""
 
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,15 @@ from jaxreg.core.custom import as_loss
 from jaxreg.core.losses import Loss
 from jaxreg.core.penalties import Penalty, require_penalty
 from jaxreg.core.scaling import Method, Scaling, require_method
-from jaxreg.data.arrays import column_names, in_order
+from jaxreg.data.arrays import check_weights, column_names, in_order
+from jaxreg.data.encoding import Missing
+from jaxreg.data.frames import read_inputs
 from jaxreg.data.labels import as_labels, encode_labels, require_counts
+from jaxreg.data.matrices import Stacked
+from jaxreg.data.missing import require_policy, weigh_out
 from jaxreg.data.rows import Rows, check_rows
 from jaxreg.data.terms import Terms
-from jaxreg.errors import InputError
+from jaxreg.errors import InputError, suggestion
 from jaxreg.solvers.choose import Problem
 from jaxreg.solvers.columns import measure_scaling
 from jaxreg.solvers.coordinates import shift_for
@@ -79,13 +84,28 @@ def check_data(
     offset: Any,
     intercept: bool,
     scale: Method | None,
+    missing: Missing = "raise",
+    categorical: Any = (),
     terms: Terms | None = None,
 ) -> Data:
+    """`terms` are those of earlier rows, to encode these by."""
     loss, given = _check_loss(loss), y
     if not isinstance(intercept, bool | np.bool_):
         raise InputError(f"intercept must be True or False, not {intercept!r}")
     if scale is not None:
         require_method(scale)
+    require_policy(missing)
+    if terms is None:
+        raw = read_inputs(X, _positions(categorical, X))
+        if not len(raw.values):
+            raise InputError("X has no rows")
+        y, weights, offset = weigh_out(missing, raw.values, y, weights, offset)
+        is_plain = weights is None or (missing == "raise" and not raw.special)
+        checked = None if is_plain else check_weights(weights, len(raw.values))
+        terms = Terms.learn(raw, checked, missing, bool(intercept))
+        X = terms.encode(raw)
+    else:
+        y, weights, offset = weigh_out(terms.missing, X, y, weights, offset)
     classes = None
     if loss.is_classifier:
         y, classes = encode_labels(y, weights, loss)
@@ -98,32 +118,53 @@ def check_data(
     return Data(rows, loss, bool(intercept), scale, classes, names)
 
 
-def with_validation(
-    X: Any,
-    y: Any,
-    validation: Any,
-    loss: Any,
-    weights: Any,
-    offset: Any,
-    intercept: bool,
-    scale: Method | None,
-) -> tuple[Data, int]:
-    """The training rows followed by the validation rows, and how many of them are for training."""
+def _positions(categorical: Any, X: Any) -> list[int]:
+    """Where the columns stand that `categorical` gives by name or by number."""
+    wanted = (
+        list(categorical) if np.ndim(categorical) or isinstance(categorical, set) else [categorical]
+    )
+    if categorical is None or not wanted:
+        return []
+    names = column_names(X) or ()
+    width = len(names) or (np.shape(X)[1:] or (1,))[0]
+    positions = []
+    for each in wanted:
+        if str(each) in names:
+            positions.append(names.index(str(each)))
+        elif (
+            isinstance(each, Integral)
+            and not isinstance(each, bool)
+            and -width <= int(each) < width
+        ):
+            positions.append(int(each) % width)
+        else:
+            hint = suggestion(str(each), names) if names else f"give a number below {width}"
+            raise InputError(f"categorical holds {each!r}, which is no column of X; {hint}")
+    return positions
+
+
+def with_validation(train: Data, validation: Any) -> Data:
+    """The training rows followed by the validation rows."""
     if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
         raise InputError("validation must be (X, y), (X, y, weights) or (X, y, weights, offset)")
-    train = check_data(X, y, loss, weights, offset, intercept, scale)
     X_held, y_held, held_weights, held_offset = (list(validation) + [None] * 2)[:4]
+    rows, y_held = train.rows, in_order("y", y_held, train.target_names)
+    y, weights, offset = rows.y, rows.weights, rows.offset
     if (offset is None) != (held_offset is None):
         raise InputError("an offset must be given for both the training and the validation rows")
-    rows, y_held = train.rows, in_order("y", y_held, train.target_names)
     try:
+        X_held = rows.terms.match(X_held)
+        y_held, held_weights, held_offset = weigh_out(
+            rows.terms.missing, X_held, y_held, held_weights, held_offset
+        )
         if train.classes is not None:
-            y, y_held = as_labels(y, weights)[0], as_labels(y_held, held_weights)[0]
+            chosen = y.argmax(axis=1)[:, None] if train.loss.is_joint else y.astype(int)
+            y, y_held = train.classes[chosen], as_labels(y_held, held_weights)[0]
             y, y_held = (
                 each if y.dtype == y_held.dtype else each.astype(object) for each in (y, y_held)
             )
         targets = y_held if train.classes is None else np.zeros((len(y_held), rows.y.shape[1]))
-        held = check_rows(rows.terms.match(X_held), targets, held_weights, held_offset, rows.terms)
+        held = check_rows(X_held, targets, held_weights, held_offset, rows.terms)
         held.reduce(held.refuse_bad_values, lambda *_: None)
         if held.y.shape[1] != rows.y.shape[1]:
             raise InputError(f"y has {held.y.shape[1]} columns, not {rows.y.shape[1]}")
@@ -139,14 +180,16 @@ def with_validation(
                 for each in (rows, held)
             ]
         )
-    X = np.concatenate([rows.X, held.X])
-    y = np.concatenate([rows.y, held.y] if train.classes is None else [y, y_held])
+    X = Stacked(rows.X, held.X)
+    y = np.concatenate([y, held.y if train.classes is None else y_held])
     offset = None if offset is None else np.concatenate([rows.offset, held.offset])  # type: ignore[arg-type]
-    both = check_data(X, y, loss, weights, offset, intercept, scale, rows.terms)
-    return both._replace(target_names=train.target_names), len(rows.X)
+    both = check_data(
+        X, y, train.loss, weights, offset, train.intercept, train.scale, terms=rows.terms
+    )
+    return both._replace(target_names=train.target_names)
 
 
-def check_penalty(penalty: Any, X: Any) -> Penalty | None:
+def check_penalty(penalty: Any, terms: Terms) -> Penalty | None:
     """The penalty with its numbers as float64 arrays. A series goes by the names of X's columns."""
     require_penalty(penalty)
     if penalty is None:
@@ -156,21 +199,23 @@ def check_penalty(penalty: Any, X: Any) -> Penalty | None:
     ratio = np.asarray(penalty.ratio)
     if ratio.dtype.kind not in "fiu" or ratio.ndim or not 0 <= ratio <= 1:
         raise InputError(f"l1_ratio must be one number from 0 to 1, not {penalty.ratio!r}")
-    lam = check_strength("the penalty's lam (λ)", _by_name(penalty.lam, X))
+    lam = check_strength("the penalty's lam (λ)", _by_name(penalty.lam, terms))
     factors = (
         None
         if penalty.factors is None
-        else check_strength("factors", _by_name(penalty.factors, X), 1e40)
+        else check_strength("factors", _by_name(penalty.factors, terms), 1e40)
     )
     return replace(penalty, lam=lam, factors=factors)
 
 
-def _by_name(values: Any, X: Any) -> Any:
+def _by_name(values: Any, terms: Terms) -> Any:
     if not hasattr(values, "keys"):
         return values
-    named, columns = {str(name): value for name, value in values.items()}, column_names(X)
-    if columns and set(named) == set(columns):
-        return [named[column] for column in columns]
+    named, columns = {str(name): value for name, value in values.items()}, terms.columns
+    if set(named) == set(terms.input_names):
+        return [named[name] for name in terms.input_names]
+    if columns and terms.encoding and set(named) == set(columns):
+        return np.repeat([named[column] for column in columns], terms.encoding.widths)
     if columns and set(named) < set(columns):
         missing = [column for column in columns if column not in named]
         raise InputError(f"the penalty has no number for the columns {missing}")

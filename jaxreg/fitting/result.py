@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from os import PathLike
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ from jaxreg.core.model import Params
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Scaling
 from jaxreg.core.twofloat import Sliced
-from jaxreg.data.arrays import in_order, refuse_bad_values
+from jaxreg.data.arrays import check_weights, in_order, per_row, refuse_bad_values
 from jaxreg.data.labels import as_labels
-from jaxreg.data.rows import Block, Rows, check_rows, check_weights, per_row, split
+from jaxreg.data.matrices import Chosen, Source, blocks_of
+from jaxreg.data.missing import weigh_out
+from jaxreg.data.rows import Block, Rows, check_rows
 from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
 from jaxreg.fitting.inference import Inference, critical_t
@@ -78,6 +81,8 @@ class Fit:
     @cached_property
     def diagnosis(self) -> Diagnosis:
         """How the fit ended and what to change, in words; with β, 2/β and the condition number."""
+        if isinstance(self._inference.estimate.run, Diagnosis):  # all that a file keeps of a run
+            return self._inference.estimate.run
         return EXACT if self.history is None else diagnose(self.history, self._run, self.converged)
 
     @property
@@ -88,7 +93,8 @@ class Fit:
 
     @property
     def _run(self) -> Any:
-        return self._inference.estimate.run
+        run = self._inference.estimate.run
+        return None if isinstance(run, Diagnosis) else run
 
     @property
     def features(self) -> FeatureMap | None:
@@ -105,9 +111,14 @@ class Fit:
         linear = self.linear_predictor(X, offset)
         if self.classes is None:
             return self.loss.response(linear)
-        return self.classes[
+        labels = self.classes[
             linear.argmax(axis=1) if self.loss.is_joint else (linear > 0).astype(int)
         ]
+        lacks = np.isnan(linear[:, 0] if self.loss.is_joint else linear)
+        if lacks.any():
+            labels = labels.astype(object)
+            labels[lacks] = None
+        return labels
 
     def predict_proba(self, X: Any, offset: Any = None) -> ndarray:
         """A classifier's probabilities, with the last axis in the order of `classes`."""
@@ -119,7 +130,9 @@ class Fit:
         """The weighted share of labels that a classifier gets wrong."""
         self._require_classifier("zero_one_loss")
         X = self._terms.match(X)
-        labels, used = as_labels(in_order("y", y, self._target_names), weights)
+        y = in_order("y", y, self._target_names)
+        y, weights, offset = weigh_out(self._terms.missing, X, y, weights, offset)
+        labels, used = as_labels(y, weights)
         shape = len(X), 1 if self.loss.is_joint else self._targets
         if labels.shape != shape:
             raise InputError(f"y has shape {np.shape(y)}, but X and the fit call for {shape}")
@@ -127,7 +140,8 @@ class Fit:
         if not (labels[used][..., None] == self.classes).any():
             raise InputError(f"y holds none of the fit's classes, {self.classes[:9].tolist()}")
         offset = self._check_offset(offset, len(X))
-        predicted = self.predict(X[used], None if offset is None else offset[used])
+        X_used = X if weights is None else Chosen(X, np.flatnonzero(used))
+        predicted = self.predict(X_used, None if offset is None else offset[used])
         is_wrong = predicted.reshape(len(predicted), -1) != labels[used]
         return float(
             np.average(is_wrong.mean(axis=1), weights=_column_of(weights, len(X))[used, 0])
@@ -137,12 +151,11 @@ class Fit:
         """features(X)·w + b + offset, of shape (n,), or (n, k) for k targets or classes."""
         X = self._terms.match(X)
         offset = self._check_offset(offset, len(X))
-        predictions = np.empty((len(X), self._targets))
-        for numbers in split(len(X), max(X.shape[1], len(self.coef))):
-            part = slice(numbers.start, numbers.stop)
-            shift = None if offset is None else offset[part]
-            predictions[part] = self._predict(X[part], shift, numbers)
-        return self._shaped(predictions)
+
+        def predict(block: ndarray, numbers: Any) -> ndarray:
+            return self._predict(block, None if offset is None else offset[numbers], numbers)
+
+        return self._shaped(self._map_blocks(X, predict, self._targets, offset))
 
     def score(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> float:
         """A classifier's accuracy; else R² about the mean of y, averaged over targets.
@@ -171,12 +184,12 @@ class Fit:
         """The table of estimates and statistics. With several targets, say which one."""
         self._inference.require_converged("summary")
         if self.classes is None or not self.loss.is_joint:
-            return summarise_fit(self._inference, self.names, self._check_target(target), level)
+            return summarise_fit(self._inference, self._terms, self._check_target(target), level)
         labels: list[Any] = self.classes.tolist()
         at = self._check_target(
             labels.index(target) if isinstance(target, str) and target in labels else target
         )
-        found = summarise_fit(self._inference, self.names, at, level)
+        found = summarise_fit(self._inference, self._terms, at, level)
         return replace(found, title=f"Class {labels[at]!r}: {found.title}")
 
     def covariance(self, target: int | None = None) -> ndarray:
@@ -210,6 +223,7 @@ class Fit:
         variance = self._map_rows(
             X,
             lambda Z: np.where(inference.estimable(Z)[:, None], inference.variances(Z @ B), np.nan),
+            self._targets,
         )
         if kind == "prediction":
             with np.errstate(divide="ignore"):
@@ -225,13 +239,17 @@ class Fit:
         if self.classes is not None:
             raise InputError("a classifier has no residuals; use predict_proba or zero_one_loss")
         rows = self._check_rows(X, y, None, offset)
-        refuse_bad_values("y", rows.y, range(len(rows.y)))
-        return self._shaped(rows.y) - self.predict(rows.X, offset)
+        numbers, _, kept, _, _ = rows.select(range(len(rows.y)))
+        refuse_bad_values("y", kept, numbers)
+        residuals = self._shaped(rows.y) - self.predict(rows.X, offset)
+        if rows.weights is not None:
+            residuals[rows.weights == 0] = np.nan
+        return residuals
 
     def leverage(self, X: Any, weights: Any = None) -> ndarray:
         """weight·xᵀ(XᵀWX + penalty)⁻¹x: for the training rows, the hat matrix's diagonal."""
         B = self._inference.require_squares("leverage", errors=False).whitener
-        lengths = self._map_rows(X, lambda Z: sum_squares((Z @ B).T)[:, None])
+        lengths = self._map_rows(X, lambda Z: sum_squares((Z @ B).T)[:, None], 1)
         return (lengths * _column_of(weights, len(lengths)))[:, 0]
 
     def cooks_distance(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> ndarray:
@@ -251,6 +269,12 @@ class Fit:
         geometry = inference.require_squares("variance inflation")
         inflation = sum_squares(geometry.whitener.T) * geometry.spread
         return np.where(inference.identified(), inflation, np.inf)[lead:]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model as JSON, for `jaxreg.load`. A failure leaves an earlier file whole."""
+        from jaxreg.fitting.saving import save  # which imports this module
+
+        save(self, path)
 
     @property
     def _targets(self) -> int:
@@ -277,21 +301,43 @@ class Fit:
         return None if offset is None else per_row("offset", offset, n, self._targets)
 
     def _check_rows(self, X: Any, y: Any, weights: Any, offset: Any) -> Rows:
-        y = in_order("y", y, self._target_names)
-        rows = check_rows(self._terms.match(X), y, weights, offset, self._terms)
+        X, y = self._terms.match(X), in_order("y", y, self._target_names)
+        y, weights, offset = weigh_out(self._terms.missing, X, y, weights, offset)
+        rows = check_rows(X, y, weights, offset, self._terms)
         if rows.y.shape[1] != self._targets:
             raise InputError(f"y has {rows.y.shape[1]} columns, but the fit has {self._targets}")
         self._check_offset(offset, len(rows.y))
         return rows
 
-    def _map_rows(self, X: Any, function: Callable[[ndarray], ndarray]) -> ndarray:
-        """A function of the design's rows, taken a block at a time."""
-        X, results = self._terms.match(X), []
+    def _map_rows(self, X: Any, function: Callable[[ndarray], ndarray], width: int) -> ndarray:
+        """A function of the design's rows."""
         lead, shift = self._inference.lead, self._inference.geometry.shift
-        for numbers in split(len(X), max(X.shape[1], len(self.coef))) or [range(0)]:
-            Z = self._terms.shifted(X[numbers.start : numbers.stop], numbers, shift[lead:]).hi
-            results.append(function(np.hstack([np.ones((len(Z), lead)), Z])))
-        return np.concatenate(results)
+
+        def visit(block: ndarray, numbers: Any) -> ndarray:
+            Z = self._terms.shifted(block, numbers, shift[lead:]).hi
+            return function(np.hstack([np.ones((len(Z), lead)), Z]))
+
+        return self._map_blocks(self._terms.match(X), visit, width)
+
+    def _map_blocks(
+        self,
+        X: Source,
+        function: Callable[[ndarray, Any], ndarray],
+        width: int,
+        offset: ndarray | None = None,
+    ) -> ndarray:
+        """function(rows, their numbers), a block at a time. A row that is dropped gets NaN."""
+        results, missing = np.empty((len(X), width)), self._terms.missing
+        for part, block in blocks_of(X, len(self.coef)):
+            numbers = np.arange(part.start, part.stop)
+            if missing != "raise":
+                lacks = np.isnan(block if offset is None else np.hstack([block, offset[part]]))
+                if (is_dropped := lacks.any(axis=1)).any():
+                    results[part], numbers = np.nan, numbers[~is_dropped]
+                    part, block = numbers, block[~is_dropped]  # type: ignore[assignment]
+            if len(block):
+                results[part] = function(block, numbers)
+        return results
 
     def _predict(self, X: ndarray, offset: ndarray | None, numbers: Sequence[int]) -> ndarray:
         if shifted := self._inference.estimate.shifted:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.factor import norms
+from jaxreg.data.terms import Terms
 from jaxreg.fitting import table
 from jaxreg.fitting.inference import Inference, critical_t
 
@@ -46,6 +47,7 @@ class FitSummary:
     is_penalised: bool
     title: str
     test: str  # "t" or "z"; empty if the fit has no standard errors
+    notes: list[str]  # on reference levels and units
 
     def to_dict(self) -> dict[str, Any]:
         """The table's columns, in the form that any dataframe library takes."""
@@ -65,7 +67,7 @@ class FitSummary:
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a perfect fit has infinite t and likelihood
-def summarise_fit(inference: Inference, names: list[str], target: int, level: float) -> FitSummary:
+def summarise_fit(inference: Inference, terms: Terms, target: int, level: float) -> FitSummary:
     from scipy.special import fdtrc, stdtr
 
     found, lead, n = inference.estimate, inference.lead, inference.n_obs
@@ -89,7 +91,7 @@ def summarise_fit(inference: Inference, names: list[str], target: int, level: fl
     if found.likelihood is not None:
         likelihood, deviance = (each[0 if is_joint else target] for each in found.likelihood)
     return FitSummary(
-        names=["(intercept)"] * lead + names,
+        names=["(intercept)"] * lead + terms.names,
         estimate=estimate,
         std_error=std_error,
         t_value=t_value,
@@ -117,6 +119,7 @@ def summarise_fit(inference: Inference, names: list[str], target: int, level: fl
         is_penalised=inference.is_penalised,
         title=found.loss.title + ", penalised," * inference.is_penalised,
         test="" if not inference.has_errors else "z" if df_test == math.inf else "t",
+        notes=terms.encoding.notes if terms.encoding else [],
     )
 
 

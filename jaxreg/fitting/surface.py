@@ -42,7 +42,7 @@ def cost_surface(fit: Fit, X: Any, y: Any, terms: Any, weights: Any, offset: Any
         raise InputError(f"terms must be two of the names {names[:20]}, not {terms!r}")
 
     setting = check_data(
-        fit._terms.match(X), y, fit.loss, weights, offset, bool(lead), None, fit._terms
+        fit._terms.match(X), y, fit.loss, weights, offset, bool(lead), None, terms=fit._terms
     ).under(None)
     design, scaling = (
         setting.design,

@@ -9,6 +9,7 @@ from numpy import ndarray
 from jaxreg.core.losses import SQUARED
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Method
+from jaxreg.data.encoding import Missing
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.fitting.problem import check_data, check_penalty, check_strength
 from jaxreg.solvers.descent.driver import try_rates
@@ -47,6 +48,8 @@ def sweep(
     intercept: bool = True,
     features: Any = None,
     scale: Method | None = None,
+    missing: Missing = "raise",
+    categorical: Any = (),
 ) -> Sweep:
     """Run `GradientDescent(rate, steps, optimizer)` from zero for each rate, and recommend one.
 
@@ -62,11 +65,9 @@ def sweep(
         raise InputError(f"the rates' histories may hold {LARGEST_RECORD:,} costs at most")
     if optimizer is not None and not callable(optimizer):
         raise InputError("optimizer must be a function of the rate, such as optax.adam")
-    setting = check_data(X, y, loss, weights, offset, intercept, scale).under(features)
-    problem, solver = (
-        setting.problem(check_penalty(penalty, X)),
-        GradientDescent(1.0, steps, optimizer),
-    )
+    data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
+    setting, solver = data.under(features), GradientDescent(1.0, steps, optimizer)
+    problem = setting.problem(check_penalty(penalty, data.rows.terms))
     rates, histories, is_stable, stable_rate = try_rates(problem, setting.scaling, solver, rates)
     if not is_stable.any():
         raise ConvergenceError(

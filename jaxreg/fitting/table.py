@@ -80,6 +80,7 @@ def _footer(s: Any) -> list[str]:
     if not math.isnan(s.condition_number):
         lines.append(f"Condition number {s.condition_number:.3g}")
 
+    lines += map(printable, s.notes)
     if len(s.names) > _MOST_TERMS:
         lines.append(f"{len(s.names) - _MOST_TERMS:,} more terms are in .to_dataframe().")
     if not s.identified.all():

@@ -12,7 +12,9 @@ from numpy import ndarray
 from jaxreg.core.losses import SQUARED
 from jaxreg.core.penalties import L1, ElasticNet, Penalty
 from jaxreg.core.scaling import Method
+from jaxreg.data.encoding import Missing
 from jaxreg.data.splits import MOST_FOLDS, Folds, dealt_folds, given_folds
+from jaxreg.data.terms import Terms
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.fitting.fit import fit_setting
 from jaxreg.fitting.paths import check_lambdas, unit_penalty
@@ -65,24 +67,26 @@ def tune(
     intercept: bool = True,
     features: Any = None,
     scale: Method | None = None,
+    missing: Missing = "raise",
+    categorical: Any = (),
 ) -> Tuning:
     """Score each λ, and each of several `features` or penalties, by the held-out mean loss.
 
     cv: a number of folds (5 by default) shuffled by `seed`, "loo", or (train, test) pairs of rows.
     validation: in place of `cv`, held-out rows as (X, y), with their weights and offset if any.
     """
-    penalties, grid = _penalties(penalty, X), check_lambdas(lambdas)
+    data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
+    penalties, grid = _penalties(penalty, data.rows.terms), check_lambdas(lambdas)
     maps = list(features) if isinstance(features, list | tuple) else [features]
     if not maps or not penalties:
         raise InputError("features and penalty must each leave at least one choice")
     if validation is None:
-        data = check_data(X, y, loss, weights, offset, intercept, scale)
         has_shortcut = data.loss.is_quadratic and all(
             each is None or each.is_smooth for each in penalties
         )
         folds = _folds(data, 5 if cv is None else cv, seed, has_shortcut, (X, y))
     elif cv is None:
-        data, count = with_validation(X, y, validation, loss, weights, offset, intercept, scale)
+        count, data = len(data.rows.X), with_validation(data, validation)
         folds = given_folds(data.is_used, [np.split(np.arange(len(data.rows.X)), [count])])
     else:
         raise InputError("give either cv or validation, not both")
@@ -121,12 +125,12 @@ def _choose(trials: list[Trial]) -> tuple[tuple[Trial, int], tuple[Trial, int]]:
     return best, min(near, key=lambda c: (c[0].terms, -c[0].lambdas[c[1]]))
 
 
-def _penalties(penalty: Any, X: Any) -> list[Penalty | None]:
+def _penalties(penalty: Any, terms: Terms) -> list[Penalty | None]:
     if isinstance(penalty, ElasticNet) and np.ndim(penalty.l1_ratio) == 1:
         penalty = [replace(penalty, l1_ratio=ratio) for ratio in penalty.l1_ratio]
     if isinstance(penalty, list | tuple):
-        return [one for each in penalty for one in _penalties(each, X)]
-    return [None if penalty is None else unit_penalty(penalty, X)]
+        return [one for each in penalty for one in _penalties(each, terms)]
+    return [None if penalty is None else unit_penalty(penalty, terms)]
 
 
 def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Folds | None:

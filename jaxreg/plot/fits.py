@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from numpy import ndarray
 
 from jaxreg.data.arrays import as_numbers, column_names
+from jaxreg.data.matrices import Chosen, Stacked
 from jaxreg.errors import InputError
 from jaxreg.fitting.result import Fit
 from jaxreg.plot.axes import add_legend, open_axes, thinned
@@ -28,20 +29,22 @@ def fitted_curve(
     `kind` is as in `Fit.interval`; for a weighted fit it is "confidence" by default. A logistic fit
     is drawn as the probability of its second class.
     """
-    inputs = fit._terms.match(x)
-    if inputs.shape[1] > 1 or fit.coef.ndim > 1 or fit._has_offset:
+    matched = fit._terms.match(x)
+    if matched.shape[1] != 1 or fit.coef.ndim > 1 or fit._has_offset:
         raise InputError("a fitted curve needs one input, one target and no offset; plot residuals")
+    inputs = matched[:]
     values = as_numbers("y", y) if fit.classes is None else np.asarray(y) == fit.classes[1]
     if fit.classes is not None and not np.isin(y, fit.classes).all():
         raise InputError(f"y holds labels other than the fit's classes, {fit.classes.tolist()}")
     if values.size != len(inputs):
         raise InputError(f"x has {len(inputs)} rows but y has shape {values.shape}")
-    grid, shown = np.linspace(inputs.min(), inputs.max(), 400), thinned(len(inputs))
-    curve = fit.loss.response(fit.linear_predictor(grid))
+    grid, shown = np.linspace(np.nanmin(inputs), np.nanmax(inputs), 400), thinned(len(inputs))
+    encoded = Stacked(grid[:, None])  # which, unlike an array, is not encoded again
+    curve = fit.loss.response(fit.linear_predictor(encoded))
 
     target = (column_names(y) or ["y"])[0]
     label = target if fit.classes is None else f"probability that {target} is {fit.classes[1]}"
-    ax = open_axes(ax, (fit._terms.columns or ["x"])[0], label)
+    ax = open_axes(ax, fit._terms.input_names[0] if fit._terms.columns else "x", label)
     handles: dict[str, Any] = {
         "data": ax.plot(inputs[shown, 0], values.ravel()[shown], color="0.35", **_DOTS)[0],
         "fit": ax.plot(grid, curve)[0],
@@ -52,7 +55,7 @@ def fitted_curve(
         )
         band = ax.fill_between(
             grid,
-            *fit.interval(grid, kind, level),
+            *fit.interval(encoded, kind, level),
             color=handles["fit"].get_color(),
             alpha=0.15,
             linewidth=0,
@@ -94,6 +97,7 @@ def _residuals(fit: Fit, X: Any, y: Any, weights: Any, offset: Any) -> tuple[nda
     """The predictions, and the residuals times the roots of their weights."""
     if fit.coef.ndim > 1 or fit.classes is not None:
         raise InputError("this plot needs a regression of one target")
-    _, X, y, weights, offset = fit._check_rows(X, y, weights, offset).whole()
-    left = fit.residuals(X, y, offset)
+    rows = fit._check_rows(X, y, weights, offset)
+    numbers, _, y, weights, offset = rows.select(range(len(rows.y)))
+    left = fit.residuals(Chosen(rows.X, np.asarray(numbers)), y, offset)
     return y[:, 0] - left, left if weights is None else left * np.sqrt(weights)

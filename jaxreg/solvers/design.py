@@ -10,7 +10,8 @@ from jaxreg.core import factor
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import LARGEST_VALUE
-from jaxreg.data.rows import Block, Rows
+from jaxreg.data.matrices import is_compact
+from jaxreg.data.rows import LARGEST_EXPANSION, Block, Rows
 from jaxreg.errors import InputError
 from jaxreg.solvers.price import Price
 
@@ -37,6 +38,11 @@ class Design:
             raise InputError(
                 f"there are {rows.n_obs:,} rows and {terms:,} terms; one of the two must number "
                 f"{LARGEST_FACTOR:,} at most"
+            )
+        if is_compact(rows.X) and rows.n_obs < terms and rows.n_obs * terms > LARGEST_EXPANSION:
+            raise InputError(
+                f"with more terms than rows X is made dense whole, and {rows.n_obs:,}×{terms:,} "
+                f"is over the limit of {LARGEST_EXPANSION:,} numbers"
             )
         self.shift = np.zeros(self.width)
         if intercept:

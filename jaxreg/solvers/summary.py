@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from jaxreg.core import factor
 from jaxreg.core.namespace import solve_upper
+from jaxreg.data.matrices import Lazy
 from jaxreg.data.parallel import product
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
@@ -73,7 +74,10 @@ def summarise(design: Design) -> Summary:
 def summarise_rows(design: Design, numbers: ndarray | None = None) -> Summary:
     """Of these rows, or of all, unchecked."""
     X, is_single = design.rows.X, design.width == design.inputs + 1
-    is_ready = X.size > _SMALL and design.is_plain and X.dtype == np.float64 and X.flags.forc
+    if isinstance(X, Lazy):
+        is_ready = design.rows.terms.features is None
+    else:
+        is_ready = X.size > _SMALL and design.is_plain and X.dtype == np.float64 and X.flags.forc
     visit = _in_place if is_ready and is_single and design.rows.weights is None else _products
     return design.rows.reduce(partial(visit, design), Summary.merge, numbers)
 
@@ -89,8 +93,10 @@ def _products(design: Design, block: Block) -> Summary:
 
 
 def _in_place(design: Design, block: Block) -> Summary:
-    """The same for one target, with no copy of an X that needs no shift."""
+    """The same for one target, with no copy of an X that needs no shift or is a copy already."""
     X, lead, p = block.X, design.lead, design.inputs
+    if not design.is_plain:
+        X -= design.shift[lead:p]
     gram, cross = np.empty((p, p)), np.empty((p, 1))
     y = np.subtract(block.y[:, 0], design.shift[p], dtype=np.float64)
     y = y if block.offset is None else y - block.offset[:, 0]

@@ -1,0 +1,211 @@
+"""What a fit learns about columns that are not plain numbers, and about missing values."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
+from typing import Any, Literal
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.data.frames import Column, Raw
+from jaxreg.data.matrices import Index, Lazy, Source, blocks_of, joined
+from jaxreg.errors import InputError, listed
+from jaxreg.text import disguised, is_free_text
+
+MOST_LEVELS = 5_000
+
+Missing = Literal["raise", "drop", "mean"]
+
+
+@dataclass(frozen=True)
+class Input:
+    """How one column becomes numbers."""
+
+    name: str
+    kind: Literal["number", "date", "duration", "category"] = "number"
+    levels: tuple[Any, ...] = ()  # None stands for a missing label
+    has_reference: bool = True  # whether the first level goes without an indicator
+    fill: float | None = None
+
+    @property
+    def names(self) -> list[str]:
+        if self.kind != "category":
+            return [self.name]
+        return [f"{self.name}[{_shown(level)}]" for level in self.levels[self.has_reference :]]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One `Input` for each of the user's columns."""
+
+    inputs: tuple[Input, ...]
+    missing: Missing
+
+    @cached_property
+    def widths(self) -> ndarray:
+        return np.array([len(each.names) for each in self.inputs], int)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for each in self.inputs for name in each.names]
+
+    @property
+    def categorical(self) -> list[int]:
+        return [at for at, each in enumerate(self.inputs) if each.kind == "category"]
+
+    @property
+    def is_indicator(self) -> ndarray:
+        return np.repeat([each.kind == "category" for each in self.inputs], self.widths)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the coefficients needs to know."""
+        references = [
+            f"{each.name} = {_shown(each.levels[0])}"
+            for each in self.inputs
+            if each.levels and each.has_reference
+        ]
+        lines = {
+            "Reference levels": references,
+            "In days since 1970-01-01": [each.name for each in self.inputs if each.kind == "date"],
+            "In days": [each.name for each in self.inputs if each.kind == "duration"],
+        }
+        return [f"{title}: {listed(items, str)}" for title, items in lines.items() if items]
+
+    def apply(self, raw: Raw) -> Source:
+        if self.missing != "mean" and all(each.kind == "number" for each in self.inputs):
+            return raw.values
+        return Encoded(raw, self)
+
+
+class Encoded(Lazy):
+    """Raw columns with their gaps filled, and indicators in place of their labels."""
+
+    def __init__(self, raw: Raw, encoding: Encoding) -> None:
+        self._raw, self._encoding = raw, encoding
+        self.shape = len(raw.values), int(encoding.widths.sum())
+        self.is_compact = bool(encoding.categorical) or getattr(raw.values, "is_compact", False)
+        self._starts = np.cumsum(encoding.widths) - encoding.widths
+        self._numbers = np.flatnonzero([each.kind != "category" for each in encoding.inputs])
+        self._fills = np.array([each.fill for each in encoding.inputs], float)
+        self._levels = {}  # for each code of a column, its level; −1 if the fit saw none such
+        for at in encoding.categorical:
+            known = {level: place for place, level in enumerate(encoding.inputs[at].levels)}
+            self._levels[at] = np.array(
+                [known.get(each, -1) for each in raw.special[at].labels], int
+            )
+
+    def __getitem__(self, rows: Index) -> ndarray:
+        raw = self._raw.values[rows]
+        if self._encoding.missing == "mean":
+            raw = np.where(np.isnan(raw), self._fills, raw)
+        X = np.zeros((len(raw), self.shape[1]), order="F")
+        X[:, self._starts[self._numbers]] = raw[:, self._numbers]
+        for at, table in self._levels.items():
+            each, codes = self._encoding.inputs[at], raw[:, at].astype(np.intp)
+            levels = table[codes]
+            # A row that lacks a number is left out or refused for that.
+            if levels.min(initial=0) < 0 and (new := (levels < 0) & ~np.isnan(raw).any(1)).any():
+                label = self._raw.special[at].labels[codes[new.argmax()]]
+                found = "a missing value" if label is None else repr(label)[:60]
+                raise InputError(
+                    f"column {each.name!r} holds {found}, which the fit never saw; "
+                    f"its levels are {listed(each.levels)}"
+                )
+            (marked,) = np.nonzero(levels >= each.has_reference)
+            X[marked, self._starts[at] + levels[marked] - each.has_reference] = 1
+        return X
+
+
+def learn_encoding(
+    raw: Raw, weights: ndarray | None, missing: Missing, intercept: bool
+) -> Encoding | None:
+    """Levels and means from the rows of positive weight. None if there is nothing to learn."""
+    if not raw.special and missing == "raise":
+        return None
+    inputs = [Input(name) for name in names_of(raw)]
+    for at, column in raw.special.items():
+        if column.kind in ("date", "duration"):
+            inputs[at] = Input(inputs[at].name, column.kind)  # type: ignore[arg-type]
+        else:
+            levels = _levels(inputs[at].name, column, weights)
+            inputs[at] = Input(inputs[at].name, "category", levels, has_reference=intercept)
+            intercept = True  # without one, the first such column's levels stand in for it
+    if missing == "mean":
+        for at, mean in enumerate(_means(raw.values, weights).tolist()):
+            if np.isnan(mean):
+                raise InputError(f"column {inputs[at].name!r} has no values to take a mean of")
+            inputs[at] = inputs[at] if inputs[at].levels else replace(inputs[at], fill=mean)
+    return Encoding(tuple(inputs), missing)
+
+
+def require_kinds(raw: Raw, encoding: Encoding | None) -> None:
+    """Refuse a column that is not of the kind that the fit had, unless it is empty."""
+    inputs = encoding.inputs if encoding else ()
+    for at in {*raw.special, *(at for at, each in enumerate(inputs) if each.kind != "number")}:
+        column, wanted = raw.special.get(at), inputs[at].kind if inputs else "number"
+        found = column.kind if column else "number"
+        if found != wanted and (column or not _is_empty(raw.values, at)):
+            sample = f", such as {column.labels[0]!r}"[:60] if column and column.labels else ""
+            raise InputError(
+                f"column {names_of(raw)[at]!r} holds {_PLURALS[found]}{sample}, "
+                f"but the fit had {_PLURALS[wanted]} there"
+            )
+
+
+_PLURALS = {
+    "number": "numbers",
+    "date": "dates",
+    "duration": "durations",
+    "text": "text",
+    "category": "categories",
+}
+
+
+def names_of(raw: Raw) -> tuple[str, ...]:
+    return raw.names or tuple(f"x{at}" for at in range(raw.values.shape[1]))
+
+
+def _is_empty(values: Source, at: int) -> bool:
+    return all(np.isnan(block[:, at]).all() for _, block in blocks_of(values))
+
+
+def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Any, ...]:
+    codes = joined(column.pieces)
+    codes = codes if weights is None else codes[weights > 0]
+    is_seen = np.zeros(len(column.labels), bool)
+    is_seen[codes] = True
+    levels = tuple(dict.fromkeys(compress(column.labels, is_seen)))
+    if column.kind == "text":
+        texts, remedy = [level for level in levels if level is not None], "name it in categorical="
+        if (found := disguised(texts)) and not all(text.isdecimal() for text in texts):
+            raise InputError(
+                f"column {name!r} is text that looks like {found.kind}, such as "
+                f"{listed(found.samples)}; convert it, or {remedy}"
+            )
+        if is_free_text(len(texts), len(codes)):
+            raise InputError(
+                f"column {name!r} holds {len(texts):,} different texts in {len(codes):,} rows, as "
+                f"row labels or free text do; leave it out, or {remedy}"
+            )
+    if len(levels) > MOST_LEVELS:
+        raise InputError(
+            f"column {name!r} has {len(levels):,} levels, and the limit is {MOST_LEVELS:,}; "
+            "group the rare ones, or leave it out"
+        )
+    return levels
+
+
+def _means(values: Source, weights: ndarray | None) -> ndarray:
+    sums, totals = np.zeros((2, values.shape[1]))
+    for part, block in blocks_of(values):
+        share = np.ones(len(block)) if weights is None else weights[part].astype(np.float64)
+        is_known = np.isfinite(block) & (share > 0)[:, None]
+        sums += share @ np.where(is_known, block, 0)
+        totals += share @ is_known
+    return sums / np.where(totals > 0, totals, np.nan)
+
+
+def _shown(level: Any) -> str:
+    return "(missing)" if level is None else str(level)

@@ -1,0 +1,127 @@
+"""Matrices that are made dense one block of rows at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy import ndarray
+
+Index: TypeAlias = slice | ndarray
+
+
+class Lazy(ABC):
+    """Indexing by rows gives a new float64 array, which the caller is free to change."""
+
+    shape: tuple[int, int]
+    is_compact = False  # whether it would take far more memory if it were all dense
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @abstractmethod
+    def __getitem__(self, rows: Index) -> ndarray: ...
+
+
+Source: TypeAlias = ndarray | Lazy
+
+
+class Sparse(Lazy):
+    is_compact = True
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
+        self.shape = self.matrix.shape
+
+    def __getitem__(self, rows: Index) -> ndarray:
+        return self.matrix[rows].astype(np.float64, copy=False).toarray()
+
+
+class Gathered(Lazy):
+    """Columns that lie apart in memory, each in one piece or in several."""
+
+    def __init__(self, columns: Sequence[Sequence[ndarray]]) -> None:
+        lengths = [tuple(map(len, pieces)) for pieces in columns]
+        self._ends = np.unique(np.concatenate([np.cumsum(each) for each in set(lengths)]))
+        aligned = tuple(np.diff(self._ends, prepend=0))
+        self._columns = [
+            pieces if own == aligned else np.split(joined(pieces), self._ends[:-1])
+            for pieces, own in zip(columns, lengths, strict=True)
+        ]
+        self.shape = int(self._ends[-1]), len(columns)
+
+    def __getitem__(self, rows: Index) -> ndarray:
+        def gather(places: list[tuple[int, Index]]) -> ndarray:
+            cells = [pieces[at][index] for pieces in self._columns for at, index in places]
+            return np.concatenate(cells, dtype=np.float64).reshape(self.shape[1], -1).T
+
+        return _across(self._ends, rows, gather)
+
+
+class Stacked(Lazy):
+    """One matrix below another."""
+
+    def __init__(self, *parts: Source) -> None:
+        self._parts, self._ends = parts, np.cumsum([len(part) for part in parts])
+        self.shape = int(self._ends[-1]), parts[0].shape[1]
+        self.is_compact = any(map(is_compact, parts))
+
+    def __getitem__(self, rows: Index) -> ndarray:
+        def gather(places: list[tuple[int, Index]]) -> ndarray:
+            return np.vstack([self._parts[at][index] for at, index in places], dtype=np.float64)
+
+        return _across(self._ends, rows, gather)
+
+
+class Chosen(Lazy):
+    """Some rows of a matrix."""
+
+    def __init__(self, source: Source, numbers: ndarray) -> None:
+        self._source, self._numbers = source, numbers
+        self.shape, self.is_compact = (len(numbers), source.shape[1]), is_compact(source)
+
+    def __getitem__(self, rows: Index) -> ndarray:
+        return self._source[self._numbers[rows]].astype(np.float64, copy=False)
+
+
+def is_compact(X: Source) -> bool:
+    return isinstance(X, Lazy) and X.is_compact
+
+
+def joined(pieces: Sequence[ndarray]) -> ndarray:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def split(n: int, width: int, least: int = 1) -> list[range]:
+    """Row ranges of 0.5 to 2 MB: small enough for a cache, and a small part of the whole."""
+    cells = min(max(n * width // 64, 2**16), 2**18)
+    size = max(cells // (width + 1), least, 1)
+    return [range(start, min(start + size, n)) for start in range(0, n, size)]
+
+
+def blocks_of(X: Source, width: int = 0) -> Iterator[tuple[slice, ndarray]]:
+    """Each block with its place, sized for rows that may grow to `width`."""
+    for numbers in split(len(X), max(X.shape[1], width)):
+        part = slice(numbers.start, numbers.stop)
+        yield part, X[part]
+
+
+def _across(
+    ends: ndarray, rows: Index, gather: Callable[[list[tuple[int, Index]]], ndarray]
+) -> ndarray:
+    """`gather` of the pieces that hold these rows, each with the rows' places in it."""
+    if len(ends) == 1:
+        return gather([(0, rows)])
+    if isinstance(rows, slice):
+        start, stop, step = rows.indices(ends[-1])
+        if step == 1 and start < stop:
+            first, last = ends.searchsorted([start, stop - 1], "right").tolist()
+            tops = [(at, int(ends[at - 1]) if at else 0) for at in range(first, last + 1)]
+            return gather([(at, slice(max(start - top, 0), stop - top)) for at, top in tops])
+        rows = np.arange(start, stop, step)
+    if (rows[1:] < rows[:-1]).any():
+        distinct, places = np.unique(rows, return_inverse=True)
+        return _across(ends, distinct, gather)[places]
+    cuts, starts = np.append(0, rows.searchsorted(ends)), np.append(0, ends)
+    holding = np.flatnonzero(np.diff(cuts)) if len(rows) else np.zeros(1, int)
+    return gather([(at, rows[cuts[at] : cuts[at + 1]] - starts[at]) for at in holding.tolist()])

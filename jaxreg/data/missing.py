@@ -1,0 +1,52 @@
+"""Incomplete rows: leaving them out by a weight of zero, or saying where they are."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.data.arrays import check_weights, is_missing, per_row
+from jaxreg.data.encoding import Missing
+from jaxreg.data.matrices import Source, blocks_of
+from jaxreg.errors import InputError, listed
+
+
+def require_policy(missing: object) -> None:
+    if not isinstance(missing, str) or missing not in get_args(Missing):
+        raise InputError(f"missing must be one of {get_args(Missing)}, not {missing!r}")
+
+
+def weigh_out(
+    missing: Missing, X: Source, y: Any, weights: Any, offset: Any
+) -> tuple[Any, Any, Any]:
+    """y, the weights and the offset, with no weight on a row that lacks what cannot be filled."""
+    if missing == "raise":
+        return y, weights, offset
+    n, given = len(X), [y, weights, offset]
+    lacks = np.zeros(n, bool)
+    if missing == "drop":
+        for part, block in blocks_of(X):
+            lacks[part] = np.isnan(block).any(axis=1)
+    for at, values in enumerate(given):
+        cells = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+        if cells.shape[:1] == (n,) and cells.size:  # a wrong shape gets its error later
+            gaps = is_missing(cells) | np.ma.getmask(values)
+            lacks |= gaps.reshape(n, -1).any(axis=1)
+            if gaps.any() and (cells.dtype == object or at or np.ma.is_masked(values)):
+                given[at] = np.where(gaps, cells.flat[gaps.argmin()], cells)  # any readable value
+    if not lacks.any():
+        return y, weights, offset
+    if not lacks.all():
+        kept = ~lacks * (1 if weights is None else per_row("weights", given[1], n)[:, 0])
+        if kept.any():
+            return given[0], check_weights(kept, n), given[2]
+    raise InputError("every row has a missing value, which leaves nothing to use")
+
+
+def describe_gaps(X: Source, weights: ndarray | None, names: Sequence[str]) -> str:
+    """Every column that lacks a number in a row of positive weight, with its count."""
+    counts = np.zeros(X.shape[1], int)
+    for part, block in blocks_of(X):
+        counts += np.isnan(block if weights is None else block[weights[part] > 0]).sum(axis=0)
+    return listed([f"{name!r} ({n:,})" for name, n in zip(names, counts, strict=True) if n], str)
