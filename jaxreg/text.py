@@ -4,13 +4,15 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+MOST_LEVELS = 5_000
+
 _FEW = 20  # so many different texts can always be categories
 _SAMPLE = 2000
 
 _DIGITS = r"[.,]?\d[\d.,'’_\s]*(?:[eE][-+−]?\d+)?"
 _NUMBER = re.compile(rf"[-+−–(\s$€£¥₹]*{_DIGITS}[-)%\s$€£¥₹]*")
 # As in "EUR 5" and "12 kg".
-_MEASURE = re.compile(rf"[A-Z]{{3}}\s[-+−]?{_DIGITS}|[-+−$€£]?{_DIGITS}\D{{1,12}}")
+_MEASURE = re.compile(rf"[A-Z]{{3}}\s[-+−]?{_DIGITS}|[-+−$€£]?{_DIGITS}[^\d\s]{{1,8}}")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(?i)\s*(?:\d{{4}}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d\d(?:\d\d)?|\d{{4}}-[01]\d"

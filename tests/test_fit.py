@@ -195,6 +195,6 @@ before = dict(jax.config.values)
 from jaxreg import *
 assert all(jax.config.values[name] == value for name, value in before.items())
 assert not jax.live_arrays()
-assert not {"duckdb", "optax", "matplotlib"} & set(sys.modules)
+assert not {"polars", "optax", "matplotlib"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

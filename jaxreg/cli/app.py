@@ -1,63 +1,179 @@
-"""The command line. Heavy imports wait until a command runs, so that `--help` answers at once."""
+"""The command's options. Heavy imports wait until it runs, so that `--help` answers at once."""
 
-import json
-import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
 import jaxreg
-from jaxreg.cli.report import print_fit, print_message
-from jaxreg.errors import ConvergenceError, InputError
+from jaxreg.cli.recipe import CovName, LossName, Model, PenaltyName, ScaleName, Solver, SolverName
+from jaxreg.cli.terminal import one_message
+from jaxreg.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+def _panel(title: str) -> Any:
+    def option(help: str, *names: str, **settings: Any) -> Any:
+        settings |= {"help": help, "rich_help_panel": title, "case_sensitive": False}
+        return typer.Option(*names, **settings)
+
+    return option
+
+
+_table, _model, _solver, _output = map(_panel, ["Table", "Model", "Solver", "Output"])
+
+
+def _one_of(choices: Any) -> Any:
+    return _model(f"One of {', '.join(get_args(choices))}.", metavar="NAME")
+
+
+def _column(help: str) -> Any:
+    return _table(help, metavar="COLUMN")
+
+
+Files = Annotated[
+    list[str],
+    typer.Argument(help="CSV, TSV, Parquet or gzip files, or a pattern.", metavar="DATA"),
+]
+Offset = Annotated[str | None, _column("A known part of the linear predictor.")]
+Decimal = Annotated[
+    str | None, _table("The decimal mark, . or , if the file leaves it open.", metavar="MARK")
+]
+Encoding = Annotated[str | None, _table("Such as cp1252, if it is not UTF-8.", metavar="NAME")]
+DateFormat = Annotated[
+    str | None, _table("Such as %d/%m/%Y, if the file leaves it open.", metavar="FORMAT")
+]
+
+
+def _version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"jaxreg {jaxreg.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     """Fast, accurate linear models."""
 
 
 @app.command()
 def fit(
-    data: Annotated[Path, typer.Argument(help="A CSV file with a header row.", metavar="DATA")],
-    target: Annotated[str, typer.Option(help="The column to predict.", metavar="COLUMN")],
-    exclude: Annotated[
-        list[str] | None,
-        typer.Option(help="A column to leave out. May be repeated.", metavar="COLUMN"),
-    ] = None,
-    decimal: Annotated[
+    data: Files,
+    target: Annotated[str, _column("The column to predict.")],
+    columns: Annotated[list[str] | None, _column("The only inputs. Repeat, or use commas.")] = None,
+    exclude: Annotated[list[str] | None, _column("Columns to leave out.")] = None,
+    categorical: Annotated[list[str] | None, _column("Columns to take as categories.")] = None,
+    weights: Annotated[str | None, _column("Each row's weight.")] = None,
+    offset: Offset = None,
+    missing: Annotated[
+        Literal["drop", "mean", "raise"], _table("What to do about a missing number.")
+    ] = "drop",
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    date_format: DateFormat = None,
+    loss: Annotated[LossName, _one_of(LossName)] = "squared",
+    delta: Annotated[float | None, _model("Huber's δ; estimated by default.")] = None,
+    quantile: Annotated[float | None, _model("Which quantile; 0.5 by default.")] = None,
+    penalty: Annotated[PenaltyName, _one_of(PenaltyName)] = "none",
+    lam: Annotated[
         str | None,
-        typer.Option(
-            help="The decimal mark, . or , for a file that leaves it open.", metavar="MARK"
-        ),
+        _model("The penalty's strength; cv by default.", "--lambda", "--lam", metavar="NUMBER|cv"),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only a JSON object.")] = False,
+    l1_ratio: Annotated[float | None, _model("The elastic net's mix; 0.5 by default.")] = None,
+    folds: Annotated[str | None, _model("For cv; 5 by default.", metavar="COUNT|loo")] = None,
+    seed: Annotated[int, _model("Shuffles the folds.")] = 0,
+    degree: Annotated[int, _model("Of the polynomial terms.")] = 1,
+    scale: Annotated[ScaleName, _one_of(ScaleName)] = "none",
+    intercept: Annotated[bool, _model("Whether to fit one.")] = True,
+    cov: Annotated[
+        CovName, _model("Standard errors: classical, or HC0 to HC3.", metavar="NAME")
+    ] = "classical",
+    solver: Annotated[SolverName, _solver("The exact answer, or gradient steps.")] = "exact",
+    learning_rate: Annotated[float | None, _solver("Automatic by default.")] = None,
+    steps: Annotated[int | None, _solver("Until converged by default.")] = None,
+    batch_size: Annotated[int | None, _solver("Rows in a step; all by default.")] = None,
+    out: Annotated[Path | None, _output("Save the model as JSON.", metavar="FILE")] = None,
+    plot: Annotated[Path | None, _output("Draw a .png, .svg or .pdf.", metavar="FILE")] = None,
+    as_json: Annotated[bool, _output("Print only a JSON object.", "--json")] = False,
 ) -> None:
-    """Fit the target on the other columns by least squares."""
-    from jaxreg.data.files import read_table
-
-    try:
-        table = read_table(data, target, exclude or (), decimal)
-        model = jaxreg.fit(table.X, table.y)
-        r_squared = model.score(table.X, table.y)
-    except (InputError, ConvergenceError) as error:
-        print_message(f"Error: {error}", to_stderr=True)
-        raise typer.Exit(1) from None
-
-    notes = list(table.notes)
-    if model.rank != len(table.names):
-        notes.append(
-            f"Only {model.rank} of the {len(table.names)} columns are independent; "
-            "these are the smallest coefficients that fit."
+    """Fit the target on the other columns, and print the summary."""
+    with one_message():
+        model = Model(
+            loss=loss,
+            delta=delta,
+            quantile=quantile,
+            penalty=penalty,
+            lam=_number_or("cv", float, "--lambda", lam),
+            l1_ratio=l1_ratio,
+            folds=_number_or("loo", int, "--folds", folds),
+            degree=degree,
+            scale=scale,
+            intercept=intercept,
+            cov=cov,
         )
-    coef = dict(zip(table.names, model.coef.tolist(), strict=True))
-    if as_json:
-        score = None if math.isnan(r_squared) else r_squared
-        result = {"n_obs": model.n_obs, "intercept": model.intercept, "coef": coef}
-        print(json.dumps({**result, "r_squared": score}))
-    else:
-        print_fit(table.target, model.n_obs, model.intercept, coef, r_squared)
-    for note in notes:
-        print_message(note, to_stderr=as_json)
+        method = Solver(solver, learning_rate, steps, batch_size)
+
+        from jaxreg.cli.fitting import fit_files
+        from jaxreg.files.roles import Reading
+
+        names = columns or [], exclude or [], categorical or []
+        reading = Reading(target, *names, weights, offset, missing, decimal, encoding, date_format)
+        fit_files(data, reading, model, method, seed, out, plot, as_json)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="A saved model.", metavar="MODEL")],
+    data: Files,
+    interval: Annotated[
+        Literal["prediction", "confidence"] | None,
+        _output("Add lower and upper bounds, for a new observation or for its mean."),
+    ] = None,
+    level: Annotated[float, _output("The interval's coverage.")] = 0.95,
+    keep: Annotated[list[str] | None, _output("Columns to copy across.", metavar="COLUMN")] = None,
+    out: Annotated[Path | None, _output("In place of standard output.", metavar="FILE")] = None,
+    unseen: Annotated[
+        Literal["error", "blank"], _table("What to do about a category that is new.")
+    ] = "error",
+    weights: Annotated[str | None, _column("Each row's weight, for its interval.")] = None,
+    offset: Offset = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    date_format: DateFormat = None,
+) -> None:
+    """Write CSV with a prediction for every row, in order."""
+    from jaxreg.cli.predicting import Request, predict_files
+
+    request = Request(
+        interval, level, keep or [], weights, offset, unseen, decimal, encoding, date_format
+    )
+    with one_message():
+        predict_files(model, data, request, out)
+
+
+@app.command()
+def run(
+    config: Annotated[Path, typer.Argument(help="A TOML file.", metavar="CONFIG")],
+    out: Annotated[
+        Path | None, typer.Option(help="Where to write; results/NAME by default.", metavar="FOLDER")
+    ] = None,
+) -> None:
+    """Run an experiment, and write its model, metrics and plots to a folder."""
+    from jaxreg.cli.experiment import run_experiment
+
+    with one_message():
+        run_experiment(config, out)
+
+
+def _number_or(word: str, kind: type, option: str, text: str | None) -> Any:
+    if text is None or text.lower() == word:
+        return text and word
+    try:
+        return kind(text)
+    except ValueError:
+        raise InputError(f"{option} must be a number or {word}, not {text!r}") from None

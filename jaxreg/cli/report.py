@@ -1,34 +1,79 @@
-"""What the command line prints. Names come from the user's file, so they are never markup."""
+"""A fit in words, and as JSON."""
 
 import math
+from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import numpy as np
 
+from jaxreg.cli.recipe import Outcome
+from jaxreg.cli.terminal import in_options
+from jaxreg.files.dataset import Batch
+from jaxreg.fitting.table import as_text
 from jaxreg.text import printable
 
 
-def print_fit(
-    target: str, n_obs: int, intercept: float, coef: dict[str, float], r_squared: float
-) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("term", overflow="fold")
-    table.add_column("coefficient", justify="right", no_wrap=True)
-    for name, value in [("(intercept)", intercept), *coef.items()]:
-        table.add_row(_literal(name), f"{value:.7g}")
-    print_message(f"Least squares for {target}, on {n_obs:,} rows")
-    Console().print(table)
-    undefined = math.isnan(r_squared)
-    print_message(
-        "R² is undefined: the target is constant" if undefined else f"R² = {r_squared:.6f}"
-    )
+def as_json(outcome: Outcome, rows: Batch) -> dict[str, Any]:
+    fit = outcome.fit
+    result = {
+        "n_obs": fit.n_obs,
+        "intercept": np.asarray(fit.intercept).tolist(),
+        "coef": dict(zip(fit.names, fit.coef.tolist(), strict=True)),
+    }
+    if fit.classes is None:
+        result["r_squared"] = finite(_score(fit, rows))
+    else:
+        result |= {"classes": fit.classes.tolist(), "accuracy": _score(fit, rows)}
+    if fit.penalty is not None:
+        result["lambda"] = float(fit.penalty.lam)
+    if fit.history is not None:
+        result |= {"steps": len(fit.history) - 1, "converged": fit.converged}
+    return result
 
 
-def print_message(message: str, to_stderr: bool = False) -> None:
-    Console(stderr=to_stderr, soft_wrap=True).print(_literal(message))
+def as_report(outcome: Outcome, rows: Batch, target: str) -> str:
+    fit, lines = outcome.fit, [f"Target: {printable(target)}"]
+    if fit.classes is not None and not fit.loss.is_joint:
+        lines[0] += ", the log-odds of {1!r} against {0!r}".format(*fit.classes.tolist())
+    if not fit.converged:
+        lines += [f"Unfinished gradient descent on {fit.n_obs:,} rows", "", *_estimates(fit)]
+    else:
+        each = range(len(fit.classes)) if fit.loss.is_joint else [None]
+        lines.append("\n\n".join(as_text(fit.summary(target=k), len(fit.names) + 1) for k in each))
+    if fit.classes is not None:
+        lines.append(f"Accuracy on these rows {_score(fit, rows):.6g}")
+    if fit.penalty is not None:
+        how = ", chosen by cross-validation" * bool(outcome.tuning)
+        lines.append(f"{type(fit.penalty).__name__} penalty, λ = {float(fit.penalty.lam):.6g}{how}")
+    return "\n".join(lines)
 
 
-def _literal(text: str) -> Text:
-    return Text(printable(text))
+def notes_on(outcome: Outcome) -> list[str]:
+    fit, notes = outcome.fit, []
+    if fit.penalty is None and fit.history is None and fit.rank not in (None, len(fit.names)):
+        notes.append(
+            f"Only {fit.rank} of the {len(fit.names)} columns are independent; "
+            "these are the smallest coefficients that fit."
+        )
+    return notes + [in_options(str(fit.diagnosis))] * (fit.history is not None)
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return float(value) if math.isfinite(value) else None
+
+
+def _score(fit: Any, rows: Batch) -> float:
+    if fit.loss.is_quadratic and fit.converged:  # which needs no pass over the rows
+        found = fit._inference.estimate
+        return 1 - found.rss[0] / found.tss[0] if found.tss[0] > 0 else math.nan
+    return fit.score(*rows)
+
+
+def _estimates(fit: Any) -> list[str]:
+    names = ["(intercept)", *map(printable, fit.names)]
+    values = np.concatenate([[fit.intercept], fit.coef]).reshape(len(names), -1)
+    width = max(map(len, names))
+    return [
+        name.ljust(width) + "".join(f"{value:14.6g}" for value in row)
+        for name, row in zip(names, values, strict=True)
+    ]

@@ -11,9 +11,7 @@ from numpy import ndarray
 from jaxreg.data.frames import Column, Raw
 from jaxreg.data.matrices import Index, Lazy, Source, blocks_of, joined
 from jaxreg.errors import InputError, listed
-from jaxreg.text import disguised, is_free_text
-
-MOST_LEVELS = 5_000
+from jaxreg.text import MOST_LEVELS, disguised, is_free_text
 
 Missing = Literal["raise", "drop", "mean"]
 

@@ -9,15 +9,15 @@ from jaxreg.text import printable
 _MOST_TERMS = 200
 
 
-def as_text(summary: Any) -> str:
-    rows = _rows(summary)
+def as_text(summary: Any, most: int = _MOST_TERMS) -> str:
+    rows = _rows(summary, most)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     header, *body = (
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in rows
     )
     rule = "-" * len(header)
-    return "\n".join([_title(summary), "", header, rule, *body, rule, *_footer(summary)])
+    return "\n".join([_title(summary), "", header, rule, *body, rule, *_footer(summary, most)])
 
 
 def as_html(summary: Any) -> str:
@@ -41,7 +41,7 @@ def _title(summary: Any) -> str:
     return f"{summary.title} on {summary.n_obs:,} rows" + f", {errors}" * bool(summary.test)
 
 
-def _rows(summary: Any) -> list[list[str]]:
+def _rows(summary: Any, most: int = _MOST_TERMS) -> list[list[str]]:
     columns = [("estimate", summary.estimate, ".6g")]
     if summary.test:
         tail = (1 - summary.level) / 2
@@ -53,13 +53,13 @@ def _rows(summary: Any) -> list[list[str]]:
             (f"{100 - 100 * tail:.6g}%", summary.ci_upper, ".5g"),
         ]
     rows = [["term", *(heading for heading, _, _ in columns)]]
-    for at, name in enumerate(summary.names[:_MOST_TERMS]):
+    for at, name in enumerate(summary.names[:most]):
         label = printable(name) + " *" * (not summary.identified[at])
         rows.append([label, *(_number(values[at], form) for _, values, form in columns)])
     return rows
 
 
-def _footer(s: Any) -> list[str]:
+def _footer(s: Any, most: int = _MOST_TERMS) -> list[str]:
     def figures(*pairs: tuple[str, float]) -> str:
         return ", ".join(f"{name} {value:.6g}" for name, value in pairs if not math.isnan(value))
 
@@ -81,8 +81,8 @@ def _footer(s: Any) -> list[str]:
         lines.append(f"Condition number {s.condition_number:.3g}")
 
     lines += map(printable, s.notes)
-    if len(s.names) > _MOST_TERMS:
-        lines.append(f"{len(s.names) - _MOST_TERMS:,} more terms are in .to_dataframe().")
+    if len(s.names) > most:
+        lines.append(f"{len(s.names) - most:,} more terms are in .to_dataframe().")
     if not s.identified.all():
         lines.append(
             "* Not identified: other values fit equally well, so it has no standard error."

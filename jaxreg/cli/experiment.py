@@ -1,0 +1,131 @@
+"""`jaxreg run`: an experiment from its config to a folder of results."""
+
+import glob
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import polars as pl
+from scipy.special import expit
+
+import jaxreg
+from jaxreg import metrics
+from jaxreg.atomic import replacing
+from jaxreg.cli import figure, report
+from jaxreg.cli.config import Config, Simulation, load_config
+from jaxreg.cli.fitting import read_whole
+from jaxreg.cli.recipe import fit_rows
+from jaxreg.cli.terminal import say
+from jaxreg.core.devices import find_device
+from jaxreg.errors import InputError
+from jaxreg.files.dataset import Batch, Dataset
+
+
+def run_experiment(path: Path, out: Path | None) -> None:
+    config, settings = load_config(path), path.read_bytes()
+    device = find_device(config.device)
+    folder = out or (path.parent / config.out if config.out else Path("results", path.stem))
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and the results need a folder")
+    rows, keywords, notes = _read(config, path.parent)
+    parts = {"train": rows}
+    if config.data.test:
+        classes = rows.y if config.model.has_classes else None
+        split = jaxreg.split(len(rows.y), 0, config.data.test, seed=config.seed, stratify=classes)
+        parts = {"train": rows.take(split.train), "test": rows.take(split.test)}
+
+    train, start = parts["train"], time.perf_counter()
+    say(f"Fitting {len(train.y):,} rows on {device.device_kind}", to_stderr=True)
+    with jax.default_device(device):
+        outcome = fit_rows(train, config.model, config.solver, config.seed, **keywords)
+    say(f"Fitted in {time.perf_counter() - start:.2f} s", to_stderr=True)
+
+    measures = {name: _measure(outcome.fit, each, notes) for name, each in parts.items()}
+    notes += report.notes_on(outcome)
+    scores = [
+        f"{name.title()}: "
+        + ", ".join(f"{key} {value:.6g}" for key, value in found.items() if value is not None)
+        for name, found in measures.items()
+    ]
+    summary = "\n".join([report.as_report(outcome, train, train.y.name), *notes, *scores])
+    record = {
+        **report.as_json(outcome, train),
+        **measures,
+        "seed": config.seed,
+        "device": device.device_kind,
+        "versions": {each.__name__: each.__version__ for each in (jaxreg, jax, np)},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    outcome.fit.save(folder / "model.json")
+    for name, content in {
+        "metrics.json": json.dumps(record, indent=2).encode() + b"\n",
+        "summary.txt": summary.encode() + b"\n",
+        "config.toml": settings,
+    }.items():
+        with replacing(folder / name) as file:
+            file.write(content)
+    figure.draw(outcome, train, folder / "plots.png")
+    say(summary)
+    say(f"Wrote {folder}", to_stderr=True)
+
+
+def _read(config: Config, home: Path) -> tuple[Batch, dict[str, Any], list[str]]:
+    data = config.data
+    if data.simulate:
+        return _simulate(data.simulate, config.model.loss, config.seed), {}, []
+    patterns = [
+        str(home / each if (home / each).exists() else Path(glob.escape(str(home)), each))
+        for each in ([data.path] if isinstance(data.path, str) else data.path or [])
+    ]
+    dataset = Dataset(patterns, data, config.model.has_classes)
+    return *read_whole(dataset, data), dataset.notes
+
+
+def _simulate(plan: Simulation, loss: str, seed: int) -> Batch:
+    """Gaussian columns, and a target that is drawn from the loss's own kind of model."""
+    rng, n, d = np.random.default_rng(seed), plan.rows, plan.columns
+    columns = rng.standard_normal((d, n))
+    columns *= (1 - plan.correlation) ** 0.5
+    columns += plan.correlation**0.5 * rng.standard_normal(n)
+    nonzero = d if plan.nonzero is None else plan.nonzero
+    w = rng.standard_normal((3 if loss == "softmax" else 1, nonzero)) / max(nonzero, 1) ** 0.5
+    linear = w @ columns[:nonzero]
+    match loss:
+        case "softmax":
+            y = (linear + rng.gumbel(size=linear.shape)).argmax(axis=0)
+        case "logistic":
+            y = rng.binomial(1, expit(linear[0]))
+        case "poisson":
+            y = rng.poisson(np.exp(linear[0] / 2))
+        case _:
+            y = 1 + linear[0] + plan.noise * rng.standard_normal(n)
+    return Batch(
+        pl.DataFrame({f"x{at}": each for at, each in enumerate(columns)}), pl.Series("y", y)
+    )
+
+
+def _measure(fit: Any, rows: Batch, notes: list[str]) -> dict[str, Any]:
+    for each in fit._terms.encoding.inputs if fit._terms.encoding else ():
+        if each.levels:
+            cells = rows.X[each.name]
+            levels = pl.Series(each.levels, dtype=cells.dtype, strict=False)
+            if (is_new := ~cells.is_in(levels.implode(), nulls_equal=True)).any():
+                notes.append(
+                    f"{is_new.sum():,} rows are not scored: the fit never saw their {each.name!r}."
+                )
+                rows = rows.take((~is_new).arg_true())
+    predicted, found = fit.predict(rows.X, rows.offset), {}
+    kinds = (
+        [metrics.rmse, metrics.mae, metrics.r_squared]
+        if fit.classes is None
+        else [metrics.accuracy]
+    )
+    for kind in kinds:
+        found[kind.__name__] = kind(rows.y, predicted, rows.weights)
+    if fit.classes is not None and np.isin(rows.y, fit.classes).all():
+        chances = fit.predict_proba(rows.X, rows.offset)
+        found["log_loss"] = metrics.log_loss(rows.y, chances, rows.weights, fit.classes)
+    return {"rows": len(predicted)} | {name: report.finite(value) for name, value in found.items()}

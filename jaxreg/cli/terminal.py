@@ -1,0 +1,80 @@
+"""Messages, errors and progress. Names come from the user's file, so they are never markup."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import typer
+
+from jaxreg.errors import ConvergenceError, InputError
+from jaxreg.text import printable
+
+_LARGE = 2**25  # bytes; a smaller file is read before a bar could be seen
+
+# The library's remedies, in the command's terms.
+_AS_OPTIONS = {
+    r"penalty=(jaxreg\.)?L2\(\w[\w.]*\)": "--penalty l2",
+    r"(?<![\w'])scale='zscore'": "--scale zscore",
+    r"Use Softmax\(\)": "Use --loss softmax",
+}
+
+
+def say(text: str, to_stderr: bool = False) -> None:
+    stream = sys.stderr if to_stderr else sys.stdout
+    shown = "\n".join(map(printable, text.split("\n")))
+    encoding = stream.encoding or "utf-8"
+    print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def in_options(message: str) -> str:
+    for keyword, option in _AS_OPTIONS.items():
+        message = re.sub(keyword, option, message)
+    return message
+
+
+@contextmanager
+def one_message() -> Iterator[None]:
+    """Turn a user's mistake into one line and a failing status."""
+    try:
+        yield
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, ConvergenceError, OSError, MemoryError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        if isinstance(error, MemoryError):
+            message = f"there is not enough memory. {error}"
+        say(f"Error: {printable(in_options(message))}", to_stderr=True)
+        raise typer.Exit(1) from None
+
+
+@contextmanager
+def progress(title: str, size: int) -> Iterator[Callable[[int], None]]:
+    """A bar over `size` bytes, on standard error if that is a terminal."""
+    if size < _LARGE or not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=size)
+        yield lambda done: bar.update(task, completed=done)
+
+
+def require_writable(outputs: list[Path | None], inputs: list[Path]) -> None:
+    """Before the work is done, so that neither it nor an input is lost."""
+    paths = [path for path in outputs if path]
+    for at, path in enumerate(paths):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; give a file's name")
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.is_file() and any(map(path.samefile, inputs)):
+            raise InputError(f"{path} is an input, and writing there would destroy it")
+        if path.resolve() in map(Path.resolve, paths[:at]):
+            raise InputError(f"{path} is given for two outputs")

@@ -1,0 +1,26 @@
+"""Finding the device that the user names."""
+
+import re
+from typing import Any
+
+import jax
+
+from jaxreg.errors import InputError
+
+
+def find_device(device: Any) -> Any:
+    """A JAX device from "cpu", "gpu" or "tpu", with a number as in "gpu:1". None stays None."""
+    if device is None or isinstance(device, jax.Device):
+        return device
+    if not (parts := re.fullmatch(r"(cpu|gpu|cuda|tpu)(?::(\d+))?", str(device).lower())):
+        raise InputError(f'device must be "cpu", "gpu", "gpu:1" or a JAX device, not {device!r}')
+    kind, number = parts[1], int(parts[2] or 0)
+    try:
+        found = jax.local_devices(backend=kind)
+    except RuntimeError:
+        found = []
+    if number >= len(found):
+        present = ", ".join(f"{each.platform}:{at}" for at, each in enumerate(jax.local_devices()))
+        remedy = ". For an NVIDIA GPU, install jaxreg[cuda]" * (not found and kind != "tpu")
+        raise InputError(f"there is no device {device!r} here; JAX finds {present}{remedy}")
+    return found[number]

@@ -1,0 +1,1 @@
+"""Tables from files, as Polars frames. Nothing here imports JAX."""

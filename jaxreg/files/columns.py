@@ -1,0 +1,151 @@
+"""What each column holds, and reading every chunk of it as that."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import polars as pl
+
+from jaxreg.errors import InputError
+from jaxreg.files.dates import find_format, to_dates
+from jaxreg.files.header import fold
+from jaxreg.files.numbers import find_marks, tidy, to_numbers
+from jaxreg.files.tables import Chunk
+from jaxreg.text import disguised
+
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+
+class Reader:
+    """Reads a column of a chunk, with null for what is missing. This one leaves it as it is."""
+
+    def __init__(self, name: str, remedy: str = "correct it") -> None:
+        self.name, self._remedy = name, remedy
+
+    def read(self, chunk: Chunk) -> pl.Series:
+        return chunk.frame[self.name]
+
+    def _refuse(self, chunk: Chunk, is_bad: pl.Series, why: str) -> None:
+        if is_bad.any():
+            row = is_bad.arg_true()[0]
+            raise InputError(
+                f"column {self.name!r} holds {str(chunk.frame[row, self.name]).strip()[:40]!r} in "
+                f"{chunk.place(row)}, which is not {why}; {self._remedy}"
+            )
+
+
+class Numbers(Reader):
+    _mark: str | None = None  # the column's own, for a file that shows none
+
+    def read(self, chunk: Chunk) -> pl.Series:
+        cells = chunk.frame[self.name]
+        if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
+            numbers = cells if cells.dtype.is_float() else cells.cast(pl.Float64)
+        else:
+            text = tidy(cells.cast(pl.String))
+            numbers = to_numbers(text, chunk.mark or self._own_mark(text))
+            if numbers.null_count() > text.null_count():
+                truths = text.str.to_lowercase().replace_strict(_TRUTHS, default=None)
+                numbers = truths.cast(pl.Float64) if not numbers.count() else numbers
+                self._refuse(chunk, numbers.is_null() & text.is_not_null(), "a plain number")
+        if not math.isfinite(numbers.sum()):  # far quicker than looking at each
+            self._refuse(chunk, numbers.is_infinite(), "a finite number")
+            return numbers.fill_nan(None)
+        return numbers
+
+    def _own_mark(self, text: pl.Series) -> str:
+        proven, doubtful = find_marks(text)
+        if len(proven) == 1:
+            self._mark = proven.pop()
+        if doubtful and not self._mark:
+            raise InputError(
+                f"in column {self.name!r}, {doubtful!r} may hold a decimal mark or a thousands "
+                "mark; say which with --decimal=. or --decimal=,"
+            )
+        return self._mark or "."
+
+
+class Dates(Reader):
+    def __init__(self, name: str, form: str | None) -> None:
+        super().__init__(name, "correct it, or give --date-format")
+        self._form = form
+
+    def read(self, chunk: Chunk) -> pl.Series:
+        cells = chunk.frame[self.name]
+        if cells.dtype == pl.Datetime and cells.dtype.time_zone:  # type: ignore[attr-defined]
+            cells = cells.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        if cells.dtype in (pl.Date, pl.Datetime):
+            return cells.cast(pl.Datetime("us"))
+        text = tidy(cells.cast(pl.String))
+        if not text.count():
+            return text.cast(pl.Datetime("us"), strict=False)
+        self._form = self._form or find_format(text)
+        dates = to_dates(text, self._form)
+        why = f"a date of the form {self._form}"
+        self._refuse(chunk, dates.is_null() & text.is_not_null(), why)
+        return dates
+
+
+class Labels(Reader):
+    """Text, with one spelling for each label unless it `is_verbatim`."""
+
+    def __init__(self, name: str, known: Sequence[str] = (), is_verbatim: bool = False) -> None:
+        super().__init__(name)
+        self._is_verbatim = is_verbatim
+        self._spellings = {label: label for label in known}
+        self._by_fold = {fold(label): label for label in known}
+        self.merged: dict[str, str] = {}
+
+    def read(self, chunk: Chunk) -> pl.Series:
+        text = tidy(chunk.frame[self.name].cast(pl.String))
+        if self._is_verbatim:
+            return text
+        counts = text.drop_nulls().alias("label").value_counts()
+        for label in counts.sort(-pl.col("count").cast(pl.Int64), "label")["label"].to_list():
+            if label not in self._spellings:
+                self._spellings[label] = usual = self._by_fold.setdefault(fold(label), label)
+                if usual != label:
+                    self._merge(label, usual)
+        return text.replace(self.merged) if self.merged else text
+
+    def _merge(self, label: str, usual: str) -> None:
+        if len(label) < 3 and fold(label) != "no" and label.casefold() == usual.casefold():
+            raise InputError(  # as with the genotypes AA, Aa and aa
+                f"column {self.name!r} holds both {usual!r} and {label!r}; spell them alike, or "
+                "keep them apart with --categorical"
+            )
+        self.merged[label] = usual
+
+
+class Survey(NamedTuple):
+    """What the first rows show of a column."""
+
+    kind: Literal["numbers", "truths", "dates", "durations", "text", "other"]
+    texts: Sequence[str] = ()  # the different ones
+    cells: int = 0  # that hold one
+
+
+def survey(name: str, chunks: Sequence[Chunk]) -> Survey:
+    columns = [chunk.frame[name] for chunk in chunks]
+    for dtype in (cells.dtype for cells in columns):
+        if dtype.is_numeric() or dtype == pl.Boolean:
+            return Survey("numbers")
+        if dtype in (pl.Date, pl.Datetime):
+            return Survey("dates")
+        if dtype not in (pl.String, pl.Null, pl.Categorical, pl.Enum):
+            return Survey("durations" if dtype == pl.Duration else "other")
+    text = tidy(pl.concat([cells.cast(pl.String) for cells in columns])).drop_nulls()
+    found = Survey("text", text.unique(maintain_order=True).to_list(), len(text))
+    if found.texts and any(cells.dtype in (pl.Categorical, pl.Enum) for cells in columns):
+        return found
+    if 2 * text.cast(pl.Float64, strict=False).count() >= len(text):
+        return found._replace(kind="numbers")
+    if all(each.lower() in _TRUTHS for each in found.texts):
+        return found._replace(kind="truths")
+    disguise = disguised(found.texts)
+    return found._replace(kind=disguise.kind) if disguise else found  # type: ignore[arg-type]
+
+
+def any_of(flags: Sequence[pl.Series]) -> pl.Series:
+    frame = pl.DataFrame({str(at): each for at, each in enumerate(flags)})
+    return frame.select(pl.any_horizontal(pl.all())).to_series()

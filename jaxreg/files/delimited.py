@@ -1,0 +1,143 @@
+"""A CSV or TSV file in chunks of whole rows. Polars parses those that are regular."""
+
+import csv
+import gzip
+import io
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from jaxreg.errors import InputError
+from jaxreg.files.header import find_header
+from jaxreg.files.numbers import MISSING, find_marks, tidy
+
+_SAMPLE = 2**18  # bytes, from which the plain columns and the decimal mark are told
+_CHUNK = 2**23
+_LONGEST_LINE = 2**24
+_QUOTED_LINES = 1000  # a quote that stays open for longer is taken for a stray one
+
+
+class Delimited:
+    def __init__(
+        self, path: Path, wanted: Sequence[str], encoding: str | None, decimal: str | None
+    ) -> None:
+        self.path, self._encoding = path, encoding
+        head = next(self._chunks(), (b"", 0))[0].decode("utf-8-sig")
+        (self.names, self._separator), rest = find_header(path, head, wanted)
+        self._sample = self._by_rows(rest)
+        cells = pl.concat(self._sample.get_columns())
+        self._cells = tidy(cells)
+        self.mark = decimal or self._decimal_mark()
+
+    def pieces(self, as_text: Collection[str]) -> Iterator[tuple[Any, int]]:
+        """A function that parses each chunk, with the bytes of the file that have been read."""
+        # Where a point may be a thousands mark, only whole numbers are plain.
+        dtype, rows = pl.Float64 if self.mark == "." else pl.Int64, len(self._sample)
+        typed = self._cells.cast(dtype, strict=False)
+        given, read = (
+            each.is_not_null().to_numpy().reshape(len(self.names), rows).sum(axis=1)
+            for each in (self._cells, typed)
+        )
+        schema = {
+            name: dtype if 0 < given[at] == read[at] and name not in as_text else pl.String
+            for at, name in enumerate(self.names)
+        }
+        first = [
+            (self._sample[name] if kind == pl.String else typed.slice(at * rows, rows)).alias(name)
+            for at, (name, kind) in enumerate(schema.items())
+        ]
+        for at, (chunk, done) in enumerate(self._chunks()):
+            yield partial(self._parse, chunk, schema) if at else partial(pl.DataFrame, first), done
+
+    def _decimal_mark(self) -> str | None:
+        proven, doubtful = find_marks(self._cells)
+        if proven:
+            return proven.pop() if len(proven) == 1 else None
+        # Semicolons go with decimal commas, so there even a plain 1.200 needs a second look.
+        return None if self._separator == ";" or "," in (doubtful or "") else "."
+
+    def _chunks(self) -> Iterator[tuple[bytes, int]]:
+        with self.path.open("rb") as raw:
+            file: Any = gzip.open(raw) if self.path.suffix.lower() == ".gz" else raw  # noqa: SIM115
+            if self._encoding:
+                file = io.TextIOWrapper(file, self._encoding, newline="")
+            size, quote = _SAMPLE, '"' if self._encoding else b'"'
+            while parts := [each for each in (file.read(size), self._line(file)) if each]:
+                quotes = sum(part.count(quote) for part in parts if quote in part)
+                while quotes % 2 and len(parts) < _QUOTED_LINES and (line := self._line(file)):
+                    parts.append(line)
+                    quotes += line.count(quote)
+                chunk = "".join(parts).encode() if self._encoding else b"".join(parts)
+                yield _trimmed(chunk) if len(parts[0]) < size else chunk, raw.tell()
+                size = _CHUNK
+
+    def _line(self, file: Any) -> Any:
+        if len(line := file.readline(_LONGEST_LINE)) == _LONGEST_LINE:
+            raise InputError(f"{self.path} has a line of over {_LONGEST_LINE:,} characters")
+        return line
+
+    def _parse(self, chunk: bytes, schema: dict[str, Any]) -> pl.DataFrame:
+        for types in schema, dict.fromkeys(schema, pl.String):
+            try:
+                frame = pl.read_csv(
+                    chunk,
+                    has_header=False,
+                    separator=self._separator,
+                    schema=types,
+                    null_values=MISSING,
+                )
+            except (pl.exceptions.PolarsError, OSError):
+                continue
+            if self._is_regular(chunk, frame):
+                return frame
+            break
+        return self._by_rows(chunk.decode())
+
+    def _is_regular(self, chunk: bytes, frame: pl.DataFrame) -> bool:
+        """Polars fills short rows up in silence, and lets a quote run over other rows."""
+        text = frame.select(pl.col(pl.String))
+        if text.width and b'"' in chunk:
+            is_odd = pl.all().str.contains('\n|^ +"').any()
+            if any(text.select(is_odd).row(0)):
+                return False
+        if not frame[:, -1].has_nulls():
+            return True
+        count = pl.all().str.count_matches(self._separator, literal=True).sum()
+        quoted = sum(text.select(count).row(0)) if text.width else 0
+        return chunk.count(self._separator.encode()) - quoted == (frame.width - 1) * len(frame)
+
+    def _by_rows(self, text: str) -> pl.DataFrame:
+        """All cells as text. This is slower, but copes with more and can say what is wrong."""
+        width, separator, rows = len(self.names), self._separator, []
+        lines = io.StringIO(text.replace("\r\r\n", "\n"), newline="")
+        for row in csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"):
+            if len(row) != width:
+                if not "".join(row).strip():
+                    if len(row) > 1 or width == 1:  # a blank line is a row only of a lone column
+                        rows.append([""] * width)
+                    continue
+                if len(row) < width or "".join(row[width:]).strip():
+                    self._refuse(row, f"does not have {width} cells")
+                del row[width:]
+            rows.append(row)
+        if '"' in text and width > 1:
+            for row in rows:
+                later = "".join(each + separator for each in row)[:-1].splitlines()[1:]
+                if any(line.count(separator) == width - 1 for line in later):
+                    self._refuse(row, "opens a quote that runs over other rows")
+        columns = zip(*rows, strict=True) if rows else [()] * width
+        return pl.DataFrame(
+            [pl.Series(*each, pl.String) for each in zip(self.names, columns, strict=True)]
+        )
+
+    def _refuse(self, row: list[str], why: str) -> None:
+        raise InputError(f"in {self.path}, the row {self._separator.join(row)[:80]!r} {why}")
+
+
+def _trimmed(end: bytes) -> bytes:
+    """The end of a file without the empty rows that a spreadsheet leaves there."""
+    length = len(end.rstrip(b" ,;|\t\r\n"))
+    return end[:length] + b"".join(end[length:].splitlines(keepends=True)[: min(length, 1)])

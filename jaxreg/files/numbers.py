@@ -1,0 +1,66 @@
+"""From text cells to numbers, whichever decimal and thousands marks they use."""
+
+from typing import NamedTuple
+
+import polars as pl
+
+MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"]
+
+_SPACE = "[ \u00a0\u202f'’]"
+_EXPONENT = r"([eE][-+]?[0-9]+)?"
+_CURRENCY = r"\s?\p{Sc}\s?"
+
+
+def _pattern(mark: str, other: str) -> str:
+    group = f"([{other}]|{_SPACE})"
+    whole = f"[1-9][0-9]{{0,2}}(({group}[0-9]{{3}})+|(,[0-9]{{2}})+,[0-9]{{3}})"  # or in lakhs
+    return f"^[-+]?({whole}|[0-9]*)([{mark}][0-9]*)?{_EXPONENT}$"
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+class Marks(NamedTuple):
+    """What some cells show of their decimal mark."""
+
+    proven: set[str]
+    doubtful: str | None  # a cell such as 1,200, which may be read either way
+
+
+def tidy(cells: pl.Series) -> pl.Series:
+    """Without padding, and with null for each way to write a missing value."""
+    text = pl.first().str.strip_chars()
+    words = ["", *(word.lower() for word in MISSING)]
+    is_missing = (text.str.len_bytes() <= 4) & text.str.to_lowercase().is_in(words)
+    return cells.to_frame().select(pl.when(~is_missing).then(text)).to_series().alias(cells.name)
+
+
+def find_marks(text: pl.Series) -> Marks:
+    marked = _bare(text.filter(text.str.contains("[0-9][.,]|[.,][0-9]")))
+    point, comma = (marked.str.contains(pattern) for pattern in _PATTERNS.values())
+    proofs = {".": point & ~comma, ",": comma & ~point}
+    doubtful = marked.filter(point & comma)
+    proven = {mark for mark, proof in proofs.items() if proof.any()}
+    return Marks(proven, doubtful[0] if len(doubtful) else None)
+
+
+def to_numbers(text: pl.Series, mark: str) -> pl.Series:
+    """Floats, with null for what is no number. A unit counts only if every cell has the same."""
+    if (
+        mark == "."
+        and (plain := text.cast(pl.Float64, strict=False)).null_count() == text.null_count()
+    ):
+        return plain
+    unit = text.drop_nulls().head(1).str.extract(r"(\p{Sc}|%$)").to_list()
+    bare = text.str.replace("−", "-", literal=True).str.replace(r"^\((.*)\)$", "-${1}")
+    if unit and unit[0]:
+        with_unit = bare.str.contains(unit[0], literal=True)
+        bare = bare.str.replace(rf"\s?[{unit[0]}]\s?", "").set(~with_unit.fill_null(True), None)
+    digits = bare.str.replace_all(f"[{',' if mark == '.' else '.'}]|{_SPACE}", "")
+    numbers = digits.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    numbers = numbers.set(~bare.str.contains(_PATTERNS[mark]).fill_null(True), None)
+    return numbers / 100 if unit == ["%"] else numbers
+
+
+def _bare(text: pl.Series) -> pl.Series:
+    return text.str.replace_all(rf"{_CURRENCY}|\s?%$|^[−(]|\)$", "")

@@ -1,0 +1,127 @@
+"""Which columns of a table a fit uses, and how each of them is read."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import polars as pl
+
+from jaxreg.errors import InputError
+from jaxreg.files.columns import Dates, Labels, Numbers, Reader, Survey, survey
+from jaxreg.files.header import Names
+from jaxreg.files.tables import Chunk
+from jaxreg.text import MOST_LEVELS, is_free_text
+
+INDEX_NAME = re.compile(r"Unnamed: [\d.]+|row\.?names|__index_level_\d+__")  # from pandas and R
+
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?id|id[\W_].*|index|row([\W_]?n.*)?|no\.?|#)|.*[a-z]I[dD]")
+_CODE = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d*[1-9]|\.0+)?")  # loses nothing as a number
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user says about a table."""
+
+    target: str
+    columns: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    categorical: list[str] = field(default_factory=list)
+    weights: str | None = None
+    offset: str | None = None
+    missing: Literal["drop", "mean", "raise"] = "drop"
+    decimal: str | None = None
+    encoding: str | None = None
+    date_format: str | None = None
+
+
+class Roles:
+    """The user's names, found among the table's. `settle` then looks at its first rows."""
+
+    def __init__(self, names: list[str], reading: Reading, has_classes: bool) -> None:
+        self._reading, self._has_classes, self._first = reading, has_classes, names[0]
+        known = Names(names)
+        given = {"y": reading.target, "weights": reading.weights, "offset": reading.offset}
+        self._others = {role: known.find(name) for role, name in given.items() if name is not None}
+        self._chosen, excluded, self._insisted = map(
+            known.find_all, (reading.columns, reading.exclude, reading.categorical)
+        )
+        self.target = self._others["y"]
+        if self.target in (*self._chosen, reading.offset and self._others["offset"]):
+            raise InputError(f"{self.target!r} is the target, so it cannot also be an input")
+        skipped = {*excluded, *(() if self._chosen else self._others.values())}
+        self._candidates = [name for name in self._chosen or names if name not in skipped]
+        for name in {*self._insisted} - {*self._candidates, has_classes and self.target}:
+            raise InputError(f"--categorical names {name!r}, which is not one of the inputs")
+        self._places = {name: at for at, name in enumerate(names)}
+        self.as_text = self._insisted
+        self.inputs: list[Reader] = []
+        self.others: dict[str, Reader] = {}
+        self.categorical: list[str] = []
+        self.notes: list[str] = []
+
+    def settle(self, chunks: Sequence[Chunk]) -> None:
+        for role, name in self._others.items():
+            self.others[role] = Numbers(name)
+        found = survey(self.target, chunks)
+        if self.target in self._insisted:
+            self.others["y"] = _categories(self.target, found)
+        elif self._has_classes:
+            as_codes = Numbers(self.target, "correct it, or name the column in --categorical")
+            self.others["y"] = as_codes if found.kind == "numbers" else Labels(self.target)
+        elif found.kind == "text":
+            self.others["y"] = Numbers(self.target, "for classes, use --loss logistic or softmax")
+        for name in self._candidates:
+            if reader := self._input(name, survey(name, chunks), chunks):
+                self.inputs.append(reader)
+
+    def _input(self, name: str, found: Survey, chunks: Sequence[Chunk]) -> Reader | None:
+        if name in self._insisted:
+            self.categorical.append(name)
+            return _categories(name, found)
+        if INDEX_NAME.fullmatch(name) and not self._chosen:
+            is_index = name == self._first or name != f"Unnamed: {self._places[name]}"
+            kind = "an unnamed index column" if is_index else "an unnamed column"
+            self.notes.append(f"Left out column {self._places[name] + 1}, {kind}.")
+            return None
+        if why := self._unsuitable(name, found, chunks):
+            if self._chosen:
+                remedy = ", or name it in --categorical" * (found.kind == "text")
+                raise InputError(f"column {name!r} holds {why}; leave it out{remedy}")
+            self.notes.append(f"Left out {name!r}, which holds {why}.")
+            return None
+        if found.kind == "text":
+            self.categorical.append(name)
+            return Labels(name)
+        if found.kind == "dates":
+            return Dates(name, self._reading.date_format)
+        if found.kind == "durations":
+            return Reader(name)
+        return Numbers(name, "correct it, or name the column in --exclude or --categorical")
+
+    def _unsuitable(self, name: str, found: Survey, chunks: Sequence[Chunk]) -> str | None:
+        if found.kind == "other":
+            return f"values of the type {chunks[0].frame[name].dtype}"
+        if not self._chosen and _ID_NAME.fullmatch(name) and _has_labels(name, chunks):
+            return "row labels"
+        count = len(found.texts)
+        if found.kind == "text" and (
+            count > MOST_LEVELS or is_free_text(count, found.cells) or count == found.cells > 2
+        ):
+            return f"row labels or free text ({count:,} different texts in {found.cells:,} cells)"
+        return None
+
+
+def _categories(name: str, found: Survey) -> Reader:
+    """Numbers where they can be, so that 10 sorts after 9 and 1.0 is 1."""
+    if found.kind == "numbers" and all(map(_CODE.fullmatch, found.texts)):
+        return Numbers(name)
+    return Labels(name, is_verbatim=True)
+
+
+def _has_labels(name: str, chunks: Sequence[Chunk]) -> bool:
+    """Whether each row has a whole number, or a text, of its own."""
+    text = pl.concat([chunk.frame[name].cast(pl.String) for chunk in chunks]).str.strip_chars()
+    text = text.filter(text != "")
+    is_fraction = text.str.contains(r"^-?[0-9]*[.,][0-9]*[1-9]0*$")
+    return text.n_unique() == len(text) > 2 and not is_fraction.any()
