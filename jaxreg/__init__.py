@@ -81,6 +81,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"jaxreg.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")
+    if _HOMES[name].startswith("core."):  # the user's own `jit` must know these classes
+        import_module("jaxreg.core.deferred").load_jax()
     globals()[name] = getattr(import_module(f"jaxreg.{_HOMES[name]}"), name)
     return globals()[name]
 

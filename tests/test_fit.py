@@ -198,3 +198,16 @@ assert not jax.live_arrays()
 assert not {"polars", "optax", "matplotlib"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_exact_fits_do_not_wait_for_jax_and_their_parts_can_still_be_traced():
+    script = """
+import sys, jaxreg
+X, y = [[1, 2], [2, 1], [3, 5], [4, 3], [5, 9], [6, 1]], [1, 2, 2, 5, 4, 9]
+fit = jaxreg.tune(X, y, cv=2, scale="zscore").best
+assert "jax" not in sys.modules
+huber = jaxreg.Huber(2.0)
+import jax
+assert jax.jit(lambda loss, penalty: loss.delta + 0 * penalty.lam)(huber, fit.penalty) == 2
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

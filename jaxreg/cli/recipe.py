@@ -1,4 +1,7 @@
-"""A model as options and configs describe it, and the library call that fits it."""
+"""A model as options and configs describe it, and the library call that fits it.
+
+Imports wait for `--help`, and go past the public names, since those would load JAX.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -49,15 +52,19 @@ class Model:
         return self.penalty != "none" and self.lam in (None, "cv")
 
     def make_loss(self) -> Any:
+        from jaxreg.core import likelihoods, losses
+
         numbers = [each for each in (self.delta, self.quantile) if each is not None]
-        return getattr(jaxreg, self.loss.title())(*numbers)
+        return (vars(losses) | vars(likelihoods))[self.loss.title()](*numbers)
 
     def make_penalty(self, lam: Any) -> Any:
+        from jaxreg.core.penalties import L1, L2, ElasticNet
+
         if self.penalty == "elasticnet":
-            return jaxreg.ElasticNet(lam, 0.5 if self.l1_ratio is None else self.l1_ratio)
+            return ElasticNet(lam, 0.5 if self.l1_ratio is None else self.l1_ratio)
         if self.penalty == "none":
             return None
-        return jaxreg.L1(lam) if self.penalty in ("l1", "lasso") else jaxreg.L2(lam)
+        return L1(lam) if self.penalty in ("l1", "lasso") else L2(lam)
 
 
 @dataclass(frozen=True)
@@ -91,12 +98,14 @@ class Outcome(NamedTuple):
 
 def fit_rows(rows: Any, model: Model, solver: Solver, seed: int, **shared: Any) -> Outcome:
     """`shared` are more keywords for `fit` and `tune`."""
+    from jaxreg.core.features import Polynomial
+
     shared |= {
         "loss": model.make_loss(),
         "weights": rows.weights,
         "offset": rows.offset,
         "intercept": model.intercept,
-        "features": None if model.degree == 1 else jaxreg.Polynomial(model.degree),
+        "features": None if model.degree == 1 else Polynomial(model.degree),
         "scale": None if model.scale == "none" else model.scale,
     }
     lam, tuning, descent = model.lam, None, solver.make()

@@ -1,13 +1,15 @@
 """`jax.jit` for functions that may be given 64-bit integers, dataframes or a function as a loss."""
 
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import cached_property, update_wrapper
 from typing import Any, TypeVar, cast
 
-import jax
 import numpy as np
 
 from jaxreg.core.custom import as_loss
+from jaxreg.core.deferred import (
+    jax,
+)
 from jaxreg.core.penalties import require_penalty
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,8 +39,11 @@ class _Compiled:
         self, function: Callable[..., Any], static: tuple[str, ...], before: Hook | None
     ) -> None:
         update_wrapper(self, function)
-        self._before = before
-        self._jitted = jax.jit(function, static_argnames=static)
+        self._function, self._static, self._before = function, static, before
+
+    @cached_property
+    def _jitted(self) -> Any:
+        return jax.jit(self._function, static_argnames=self._static)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         keywords = {name: for_jax(value) for name, value in kwargs.items()}

@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.tree_util import Partial
 from numpy import ndarray
 
+from jaxreg.core.deferred import (
+    Array,
+    jax,
+    jnp,
+    once_loaded,
+)
 from jaxreg.core.losses import Loss
 from jaxreg.errors import InputError
 
 _CHUNKS = 2**10, 2**13  # NumPy arrays go to JAX in these sizes, so that little is compiled
 
 
-@jax.tree_util.register_pytree_node_class
 class CustomLoss(Loss):
     """function(prediction, y, *numbers), written with `jax.numpy`. The numbers are traced."""
 
@@ -33,7 +34,7 @@ class CustomLoss(Loss):
         return f"CustomLoss({', '.join([name, *map(repr, self.numbers)])})"
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        if isinstance(self.function, Partial):
+        if isinstance(self.function, jax.tree_util.Partial):
             return (self.function, self.numbers), None
         return (None, self.numbers), self.function
 
@@ -61,6 +62,9 @@ class CustomLoss(Loss):
     def curvature(self, prediction: Array, y: Array) -> Array:
         curvature = _slope(self.derivative, prediction, y)
         return jnp.where(jnp.isfinite(curvature), curvature, 0)  # as |r|^1.5 has at r = 0
+
+
+once_loaded(lambda: jax.tree_util.register_pytree_node_class(CustomLoss))
 
 
 def _slope(function: Callable[[Array, Array], Array], prediction: Array, y: Array) -> Array:

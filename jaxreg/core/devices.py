@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-import jax
-
+from jaxreg.core.deferred import (
+    jax,
+)
 from jaxreg.errors import InputError
 
 

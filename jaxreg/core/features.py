@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
 from typing import Any
 
-import jax
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.deferred import (
+    is_jax,
+    jax,
+)
 from jaxreg.core.kmeans import kmeans, squared_distances
 from jaxreg.core.model import as_floats
 from jaxreg.core.namespace import Matrix, namespace
@@ -29,7 +32,7 @@ class FeatureMap(ABC):
 
     def __call__(self, X: Any) -> Matrix:
         """The (n, terms) expansion of X, of X's own kind of array. A 1-D X is one input."""
-        X = as_floats(X)[0] if isinstance(X, jax.Array) else np.asarray(X, np.float64)
+        X = as_floats(X)[0] if is_jax(X) else np.asarray(X, np.float64)
         X = X[:, None] if X.ndim == 1 else X
         self.require_room(X.shape[1])
         return self.expand(X)

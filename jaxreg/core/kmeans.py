@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array
-from jax.typing import ArrayLike
-
 from jaxreg.core.compiled import compiled
+from jaxreg.core.deferred import (
+    Array,
+    ArrayLike,
+    jax,
+    jnp,
+)
 from jaxreg.core.model import as_floats, as_key, matmul
 from jaxreg.core.namespace import Matrix, namespace
 from jaxreg.errors import InputError, require_count

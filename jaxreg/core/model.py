@@ -3,12 +3,13 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array
-from jax.typing import ArrayLike
-
 from jaxreg.core.compiled import compiled
+from jaxreg.core.deferred import (
+    Array,
+    ArrayLike,
+    jax,
+    jnp,
+)
 from jaxreg.errors import InputError
 
 

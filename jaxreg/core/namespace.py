@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import jax.scipy.linalg
-import jax.scipy.special
 import numpy as np
+
+from jaxreg.core.deferred import (
+    is_jax,
+    jax,
+    jax_linalg,
+    jax_special,
+    jnp,
+)
 
 Matrix = Any  # a NumPy or a JAX array
 
@@ -23,8 +27,8 @@ def like(array: Matrix, value: Any) -> Matrix:
 
 
 def log_gamma(values: Matrix) -> Matrix:
-    if isinstance(values, jax.Array):
-        return jax.scipy.special.gammaln(values)
+    if is_jax(values):
+        return jax_special.gammaln(values)
     from scipy.special import gammaln  # slow to import, and only counts need it
 
     return gammaln(values)
@@ -32,7 +36,7 @@ def log_gamma(values: Matrix) -> Matrix:
 
 def repeat_while(condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
     """A while loop, which is compiled if the state starts with a JAX array."""
-    if isinstance(state[0], jax.Array):
+    if is_jax(state[0]):
         return jax.lax.while_loop(condition, step, state)
     while condition(state):
         state = step(state)
@@ -41,15 +45,15 @@ def repeat_while(condition: Callable[[Any], Any], step: Callable[[Any], Any], st
 
 def apply_if(condition: Matrix, function: Callable[[Any], Any], state: Any) -> Any:
     """function(state) if the condition holds, and otherwise the state."""
-    if isinstance(condition, jax.Array):
+    if is_jax(condition):
         return jax.lax.cond(condition, function, lambda same: same, state)
     return function(state) if condition else state
 
 
 def pivoted_qr(A: Matrix) -> tuple[Matrix, Matrix]:
     """R and the order of the columns, largest remainder first."""
-    if isinstance(A, jax.Array):
-        return jax.scipy.linalg.qr(A, mode="r", pivoting=True)  # type: ignore[return-value]
+    if is_jax(A):
+        return jax_linalg.qr(A, mode="r", pivoting=True)  # type: ignore[return-value]
     import scipy.linalg  # slow to import, and only hard problems need it
 
     return scipy.linalg.qr(A, mode="r", pivoting=True, check_finite=False)
@@ -57,8 +61,8 @@ def pivoted_qr(A: Matrix) -> tuple[Matrix, Matrix]:
 
 def solve_upper(R: Matrix, B: Matrix) -> Matrix:
     """R⁻¹B for an upper triangular R, by back substitution."""
-    if isinstance(R, jax.Array):
-        return jax.scipy.linalg.solve_triangular(R, B)
+    if is_jax(R):
+        return jax_linalg.solve_triangular(R, B)
     # SciPy's triangular solve has a thread pool of its own, which stalls for milliseconds while
     # NumPy's is still spinning. On a triangle, NumPy's general solver swaps no rows.
     if len(R) <= 48:
@@ -70,7 +74,7 @@ def solve_upper(R: Matrix, B: Matrix) -> Matrix:
 
 def invert_upper(R: Matrix) -> Matrix:
     """R⁻¹ for an upper triangular R."""
-    if isinstance(R, jax.Array):
+    if is_jax(R):
         return solve_upper(R, jnp.eye(len(R), dtype=R.dtype))
     if len(R) <= 48:
         return np.linalg.inv(R)

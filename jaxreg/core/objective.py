@@ -9,10 +9,13 @@ from jax.typing import ArrayLike
 
 from jaxreg.core.blocked import sum_over_rows
 from jaxreg.core.compiled import compiled
+from jaxreg.core.deferred import load_jax
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.model import Params, as_floats, matmul, predict, row_shape
 from jaxreg.core.penalties import Penalty
 from jaxreg.errors import InputError
+
+load_jax()  # whatever computes a cost traces the losses and the penalties
 
 _SLACK = 0.01  # beyond a loss's domain, so that finite differences in y work at its edge
 

@@ -3,7 +3,10 @@
 from dataclasses import fields
 from typing import Any, TypeVar
 
-import jax
+from jaxreg.core.deferred import (
+    jax,
+    once_loaded,
+)
 
 Class = TypeVar("Class", bound=type)
 
@@ -24,5 +27,5 @@ def register(cls: Class) -> Class:
     def unflatten(fixed: tuple[Any, ...], numbers: Any) -> Any:
         return cls(**dict(zip([*static, *traced], [*fixed[1:], *numbers], strict=True)))
 
-    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    once_loaded(lambda: jax.tree_util.register_pytree_node(cls, flatten, unflatten))
     return cls

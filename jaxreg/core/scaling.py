@@ -2,10 +2,11 @@
 
 from typing import Any, Literal, NamedTuple, get_args
 
-import jax.numpy as jnp
-from jax.typing import ArrayLike
-
 from jaxreg.core.compiled import compiled, for_jax
+from jaxreg.core.deferred import (
+    ArrayLike,
+    jnp,
+)
 from jaxreg.core.model import Params, as_floats
 from jaxreg.core.namespace import Matrix, namespace
 from jaxreg.errors import InputError

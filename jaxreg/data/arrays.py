@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.deferred import (
+    jnp,
+)
 from jaxreg.errors import InputError, suggestion
 
 EPS = float(np.finfo(np.float64).eps)
@@ -109,7 +111,8 @@ def rounding_of(dtype: np.dtype) -> float:
     """The relative spacing of values stored in this dtype, once they are float64."""
     if dtype.itemsize >= 8 or dtype.kind in "biu":
         return EPS
-    return float(jnp.finfo(dtype).eps)  # JAX's finfo also knows bfloat16
+    is_numpys = issubclass(dtype.type, np.floating)
+    return float((np if is_numpys else jnp).finfo(dtype).eps)  # JAX's also knows bfloat16
 
 
 def refuse_bad_values(

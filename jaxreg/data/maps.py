@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
-import jax
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.deferred import (
+    jax,
+)
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.namespace import Matrix, namespace
 from jaxreg.data.arrays import as_columns, column_names, rounding_of

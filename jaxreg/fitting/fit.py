@@ -12,9 +12,7 @@ from jaxreg.fitting.inference import Inference, lack_of_errors
 from jaxreg.fitting.problem import Setting, check_data, check_penalty
 from jaxreg.fitting.result import Fit
 from jaxreg.solvers.choose import solve_problem
-from jaxreg.solvers.descent.driver import solve_by_descent
 from jaxreg.solvers.descent.options import GradientDescent
-from jaxreg.solvers.descent.run import Interrupted
 from jaxreg.solvers.estimate import Estimate
 from jaxreg.solvers.summary import Summary
 
@@ -67,6 +65,9 @@ def fit_setting(
         raise InputError(f"{why} has no standard errors, so leave out cov and clusters")
 
     if solver is not None:
+        from jaxreg.solvers.descent.driver import solve_by_descent  # which imports JAX
+        from jaxreg.solvers.descent.run import Interrupted
+
         earlier = getattr(solver.init, "_terms", rows.terms)
         if earlier.columns and rows.terms.columns and earlier.input_names != rows.terms.input_names:
             raise InputError(

@@ -4,7 +4,6 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from numpy import ndarray
 
@@ -235,9 +234,10 @@ def check_strength(name: str, values: Any, most: float = LARGEST_LAMBDA) -> ndar
 def _check_loss(loss: Any) -> Loss:
     loss = as_loss(loss)
     if loss.rule:
-        numbers = [np.asarray(leaf) for leaf in jax.tree.leaves(loss)]
+        given = {name: value for name, value in vars(loss).items() if value is not None}
+        numbers = list(map(np.asarray, given.values()))
         is_one = len(numbers) == 1 and numbers[0].dtype.kind in "fiu" and not numbers[0].ndim
         if not (loss.lacks_scale or (is_one and loss.is_valid())):
             raise InputError(f"{loss.rule}, but the loss is {loss!r}")
-        loss = jax.tree.map(float, loss)
+        loss = replace(loss, **{name: float(value) for name, value in given.items()})
     return loss

@@ -17,6 +17,7 @@ from jaxreg.core.objective import Objective, prepare
 from jaxreg.core.penalties import Penalty, require_penalty
 from jaxreg.core.pytree import register
 from jaxreg.errors import InputError, require_count
+from jaxreg.solvers.descent.options import is_optimizer
 
 
 def train(
@@ -66,10 +67,6 @@ def _train(
 ) -> tuple[Params, Array]:
     trace = descend(params, None, rule, data, loss, penalty, key, steps, batch_size)
     return trace.params, trace.costs.at[0].set(trace.first_cost)
-
-
-def is_optimizer(value: Any) -> bool:
-    return hasattr(value, "init") and hasattr(value, "update")
 
 
 @register

@@ -5,7 +5,10 @@ from typing import Any
 
 from jaxreg.core.model import Params
 from jaxreg.errors import InputError, require_count, require_positive
-from jaxreg.solvers.training import is_optimizer
+
+
+def is_optimizer(value: Any) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
 
 
 @dataclass(frozen=True)
