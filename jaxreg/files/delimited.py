@@ -24,7 +24,7 @@ class Delimited:
     def __init__(
         self, path: Path, wanted: Sequence[str], encoding: str | None, decimal: str | None
     ) -> None:
-        self.path, self._encoding = path, encoding
+        self.path, self._encoding, self._has_words = path, encoding, False
         head = next(self._chunks(), (b"", 0))[0].decode("utf-8-sig")
         (self.names, self._separator), rest = find_header(path, head, wanted)
         self._sample = self._by_rows(rest)
@@ -65,8 +65,8 @@ class Delimited:
             if self._encoding:
                 file = io.TextIOWrapper(file, self._encoding, newline="")
             size, quote = _SAMPLE, '"' if self._encoding else b'"'
-            while parts := [each for each in (file.read(size), self._line(file)) if each]:
-                quotes = sum(part.count(quote) for part in parts if quote in part)
+            while (parts := [self._lines(file, size)])[0]:
+                quotes = parts[0].count(quote) if quote in parts[0] else 0
                 while quotes % 2 and len(parts) < _QUOTED_LINES and (line := self._line(file)):
                     parts.append(line)
                     quotes += line.count(quote)
@@ -74,23 +74,36 @@ class Delimited:
                 yield _trimmed(chunk) if len(parts[0]) < size else chunk, raw.tell()
                 size = _CHUNK
 
+    def _lines(self, file: Any, size: int) -> Any:
+        """So much, and the rest of its last line."""
+        if not isinstance(file, io.BufferedReader):
+            return file.read(size) + self._line(file)
+        start = file.tell()  # to look ahead costs less than to join two pieces
+        file.seek(start + size)
+        size += len(self._line(file))
+        file.seek(start)
+        return file.read(size)
+
     def _line(self, file: Any) -> Any:
         if len(line := file.readline(_LONGEST_LINE)) == _LONGEST_LINE:
             raise InputError(f"{self.path} has a line of over {_LONGEST_LINE:,} characters")
         return line
 
     def _parse(self, chunk: bytes, schema: dict[str, Any]) -> pl.DataFrame:
-        for types in schema, dict.fromkeys(schema, pl.String):
+        # Each try copes with more and takes longer. Words such as NA, once met, are expected.
+        tries = [(schema, None), (schema, MISSING), (dict.fromkeys(schema, pl.String), None)]
+        for types, words in tries[self._has_words :]:
             try:
                 frame = pl.read_csv(
                     chunk,
                     has_header=False,
                     separator=self._separator,
                     schema=types,
-                    null_values=MISSING,
+                    null_values=words,
                 )
             except (pl.exceptions.PolarsError, OSError):
                 continue
+            self._has_words |= bool(words)
             if self._is_regular(chunk, frame):
                 return frame
             break
