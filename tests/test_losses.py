@@ -75,7 +75,7 @@ def test_check_gradient_catches_a_wrong_slope_beside_kinks(rng):
         (Quantile([0.1, 0.9]), [0, 1, 0, 1], "q must be a number"),
         (Huber, [0, 1, 0, 1], "built loss"),
         (Logistic(), [0, 1, 2, 1], "two classes, but y holds 3.*Softmax"),
-        (Logistic(), ["a"] * 4, "only the class 'a'"),
+        (Logistic(), ["a"] * 4, "only one class, 'a'"),
         (Logistic(), [0, 1, np.nan, 1], "missing label at row 2"),
         (Logistic(), ["a", "b", np.nan, "b"], "missing label at row 2"),
         (Softmax(), pd.array(["a", None, "b", "c"], dtype="string"), "missing label at row 1"),

@@ -38,7 +38,7 @@ def encode_labels(y: Any, weights: Any, loss: Loss) -> tuple[ndarray, ndarray]:
     classes = _distinct(labels[used])
     shown = ", ".join(map(repr, classes[:4].tolist())) + ", …" * (len(classes) > 4)
     if len(classes) < 2:
-        raise InputError(f"y holds only the class {shown}; a classifier needs at least two")
+        raise InputError(f"y holds only one class, {shown}; a classifier needs at least two")
     if loss.is_joint and labels.shape[1] > 1:
         raise InputError("y must be one column of labels; for one-hot rows, pass y.argmax(axis=1)")
     if not loss.is_joint and len(classes) > 2:

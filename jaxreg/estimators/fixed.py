@@ -1,0 +1,156 @@
+"""The estimators whose penalty is given."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy import ndarray
+from sklearn import linear_model
+from sklearn.metrics import d2_tweedie_score
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxreg.core import penalties
+from jaxreg.core.likelihoods import Logistic, Poisson, Softmax
+from jaxreg.core.losses import Quantile
+from jaxreg.errors import InputError
+from jaxreg.estimators.adaptor import Adaptor, total_weight
+from jaxreg.fitting.fit import fit
+
+
+class _Regressor(Adaptor):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._check(X, y, sample_weight)
+        terms = self._objective(total_weight(y, weights))
+        return self._keep(fit(X, y, weights=weights, intercept=self.fit_intercept, **terms), y)
+
+    def _objective(self, total: float) -> dict[str, Any]:
+        """`fit`'s loss and penalty, for rows of this total weight."""
+        raise NotImplementedError
+
+
+def _penalty(lam: float, l1_ratio: float, positive: bool = False) -> Any:
+    if not lam and not positive:
+        return None
+    return penalties.ElasticNet(float(lam), float(l1_ratio), positive=bool(positive))
+
+
+class LinearRegression(_Regressor, linear_model.LinearRegression):
+    """Least squares. Of dependent columns, it takes the smallest coefficients."""
+
+    def _objective(self, total: float) -> dict[str, Any]:
+        return {"penalty": _penalty(0, 0, self.positive)}
+
+    def _keep(self, fit: Any, y: ndarray) -> Self:
+        super()._keep(fit, y)
+        self.coef_, self.rank_ = np.array(self.coef_, ndmin=y.ndim), fit.rank
+        return self
+
+
+class Ridge(_Regressor, linear_model.Ridge):
+    """Minimises ‖y − Xw − b‖² + alpha·‖w‖². `alpha` may have an entry for each target."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        self.solver_ = self.solver
+        if np.size(self.alpha) == 1:
+            return super().fit(X, y, sample_weight)
+        X, y, weights = self._check(X, y, sample_weight)
+        if y.shape[1:] != np.shape(self.alpha):
+            raise InputError(f"alpha has {np.size(self.alpha)} entries, and y the shape {y.shape}")
+        fits = [
+            Ridge(**self.get_params() | {"alpha": alpha}).fit(X, column, weights)
+            for alpha, column in zip(self.alpha, y.T, strict=True)
+        ]
+        self.coef_, self.model_, self.n_iter_ = np.array([each.coef_ for each in fits]), None, 1  # type: ignore[assignment]
+        self.intercept_ = np.array([each.intercept_ for each in fits])
+        return self
+
+    def _objective(self, total: float) -> dict[str, Any]:
+        return {"penalty": _penalty(np.ravel(self.alpha)[0] / total, 0, self.positive)}
+
+
+class _Sparse(_Regressor):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, check_input: bool = True) -> Self:
+        super().fit(X, y, sample_weight)
+        self.dual_gap_ = np.zeros(self.coef_.shape[:-1])[()]
+        return self
+
+    def _objective(self, total: float) -> dict[str, Any]:
+        return {"penalty": _penalty(self.alpha, self.l1_ratio, self.positive)}
+
+
+class Lasso(_Sparse, linear_model.Lasso):
+    """Minimises the mean of ½(y − x·w − b)², plus alpha·‖w‖₁."""
+
+
+class ElasticNet(_Sparse, linear_model.ElasticNet):
+    """As `Lasso`, with the penalty alpha·(l1_ratio·‖w‖₁ + ½(1 − l1_ratio)·‖w‖²)."""
+
+
+class QuantileRegressor(_Regressor, linear_model.QuantileRegressor):
+    """Minimises the mean pinball loss, plus alpha·‖w‖₁."""
+
+    def _objective(self, total: float) -> dict[str, Any]:
+        return {"loss": Quantile(self.quantile), "penalty": _penalty(self.alpha, 1)}
+
+
+class PoissonRegressor(_Regressor, linear_model.PoissonRegressor):
+    """Minimises half the mean deviance, plus ½·alpha·‖w‖²."""
+
+    def _objective(self, total: float) -> dict[str, Any]:
+        return {"loss": Poisson(), "penalty": _penalty(self.alpha, getattr(self, "l1_ratio", 0))}
+
+    def predict(self, X: Any) -> ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, accept_sparse=["csr", "csc", "coo"], reset=False)
+        return np.exp(X @ self.coef_ + self.intercept_)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """D², the share of the deviance that is explained."""
+        return d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=1)
+
+
+class LogisticRegression(Adaptor, linear_model.LogisticRegression):
+    """Minimises C times the summed log-loss, plus the penalty. Over two classes, it is softmax."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._check(X, y, sample_weight)
+        is_binary = _is_binary(y if weights is None else y[weights > 0])
+        if not is_binary or y.dtype == object or (y.dtype.kind == "f" and (y[:99] % 1).any()):
+            check_classification_targets(y)
+        if self.class_weight is not None:
+            classes, codes = np.unique(y, return_inverse=True)
+            shares = compute_class_weight(
+                self.class_weight, classes=classes, y=y, sample_weight=weights
+            )
+            weights = np.nan_to_num(shares, posinf=0)[codes] * (1 if weights is None else weights)
+            is_binary = _is_binary(y[weights > 0])
+        strength, l1_ratio = self._penalty()
+        found = fit(
+            X,
+            y,
+            loss=Logistic() if is_binary else Softmax(),
+            penalty=_penalty(strength / total_weight(y, weights), l1_ratio),
+            weights=weights,
+            intercept=self.fit_intercept,
+        )
+        self.model_, self.classes_ = found, np.asarray(found.classes, y.dtype)
+        self.coef_, self.intercept_ = (
+            np.array(found.coef.T, ndmin=2),
+            np.array(found.intercept, ndmin=1),
+        )
+        self.n_iter_ = np.ones(1, np.int32)  # type: ignore[assignment]
+        return self
+
+    def _penalty(self) -> tuple[float, float]:
+        """1/C and the l1_ratio. scikit-learn 1.8 retired `penalty`, and 1.10 put alpha for 1/C."""
+        if self.C != "deprecated" and getattr(self, "alpha", 1) != 1:
+            raise InputError("give either alpha or C, which is 1/alpha, but not both")
+        strength = self.alpha if self.C == "deprecated" else 1 / self.C
+        kind = getattr(self, "penalty", "deprecated")
+        return strength * (kind is not None), {"l1": 1, "l2": 0}.get(kind, self.l1_ratio or 0)
+
+
+def _is_binary(y: ndarray) -> bool:
+    others = y[y != y[:1]]
+    return bool((others == others[:1]).all())

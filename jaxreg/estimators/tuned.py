@@ -1,0 +1,104 @@
+"""The estimators that choose alpha by cross-validation."""
+
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from numpy import ndarray
+from sklearn import get_config, linear_model
+from sklearn.model_selection import GridSearchCV, check_cv
+
+from jaxreg.core.losses import SQUARED
+from jaxreg.core.penalties import L2, ElasticNet, Penalty
+from jaxreg.data.splits import given_folds
+from jaxreg.errors import InputError
+from jaxreg.estimators.adaptor import Adaptor
+from jaxreg.estimators.fixed import Ridge
+from jaxreg.fitting.fit import fit_setting
+from jaxreg.fitting.paths import check_lambdas
+from jaxreg.fitting.problem import check_data
+from jaxreg.fitting.result import Fit
+from jaxreg.fitting.validation import Validator
+from jaxreg.solvers.paths import PathSolver
+
+
+def _refit(validator: Validator, penalty: Penalty, lam: float) -> Fit:
+    chosen = replace(penalty, lam=np.asarray(lam))
+    return fit_setting(validator.setting, chosen, summary=validator.summary)
+
+
+class RidgeCV(Adaptor, linear_model.RidgeCV):
+    """`Ridge` at the best of `alphas`, by default with each row left out in turn."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        given, (X, y, weights) = X, self._check(X, y, sample_weight)
+        alphas, ridge = (
+            check_lambdas(np.ravel(self.alphas)),
+            Ridge(fit_intercept=self.fit_intercept),
+        )
+        is_plain = not (self.store_cv_results or self.alpha_per_target or params)
+        if self.cv is not None:
+            if self.store_cv_results or self.alpha_per_target:
+                raise InputError("store_cv_results and alpha_per_target need cv=None")
+            if get_config()["enable_metadata_routing"]:
+                ridge.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+            search = GridSearchCV(
+                ridge,
+                {"alpha": alphas},
+                cv=self.cv,
+                scoring=self.scoring,
+                refit=False,
+                error_score="raise",
+            )
+            search.fit(X, y, **params, **({} if weights is None else {"sample_weight": weights}))
+            self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
+        elif is_plain and weights is None and self.scoring in (None, "neg_mean_squared_error"):
+            return self._leave_one_out(X, y, np.asarray(alphas))
+        else:  # these need each row's own prediction, or a ridge that ignores its weight
+            super().fit(given, y, weights, **params)  # type: ignore[misc]
+        ridge.set_params(alpha=self.alpha_).fit(X, y, weights)
+        self.model_, self.coef_, self.intercept_ = ridge.model_, ridge.coef_, ridge.intercept_
+        return self
+
+    def _leave_one_out(self, X: Any, y: ndarray, alphas: ndarray) -> Self:
+        if len(y) < 2:
+            raise InputError("leaving one row out needs at least 2, but there is only 1 sample")
+        data = check_data(X, y, SQUARED, None, None, self.fit_intercept, None)
+        validator = Validator(data, None, None)
+        errors = 2 * validator.run(L2(1.0), alphas / (len(y) - 1)).mean / y[0].size
+        self.alpha_, self.best_score_ = float(alphas[errors.argmin()]), -errors.min()
+        return self._keep(_refit(validator, L2(), self.alpha_ / len(y)), y)
+
+
+class _SparseCV(Adaptor):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        X, y, weights = self._check(X, y, sample_weight)
+        data = check_data(X, y, SQUARED, weights, None, self.fit_intercept, None)
+        folds = given_folds(data.is_used, check_cv(self.cv).split(X, y, groups))
+        validator, trials = Validator(data, None, folds), []
+        for ratio in np.ravel(getattr(self, "l1_ratio", 1.0)):
+            penalty = ElasticNet(1.0, float(ratio), positive=bool(self.positive))
+            trials.append(validator.run(penalty, self._grid(validator, penalty)))
+        best: Any = min(trials, key=lambda trial: trial.mean.min())
+        self.alpha_, self.dual_gap_ = best.lambdas[best.mean.argmin()], 0.0
+        if hasattr(self, "l1_ratio"):
+            self.l1_ratio_ = best.penalty.l1_ratio
+        self.mse_path_ = np.squeeze([2 * trial.scores.T for trial in trials])
+        has_grids = isinstance(self.alphas, Integral) and len(trials) > 1
+        self.alphas_ = np.array([trial.lambdas for trial in trials]) if has_grids else best.lambdas
+        return self._keep(_refit(validator, best.penalty, self.alpha_), y)
+
+    def _grid(self, validator: Validator, penalty: Penalty) -> ndarray:
+        if not isinstance(grid := check_lambdas(self.alphas), int):
+            return np.sort(grid)[::-1]
+        top = PathSolver(validator.setting.problem(penalty), validator.summary).grid(1)[0]
+        return np.geomspace(top, top * self.eps, grid)
+
+
+class LassoCV(_SparseCV, linear_model.LassoCV):
+    """`Lasso` at the alpha of least held-out squared error."""
+
+
+class ElasticNetCV(_SparseCV, linear_model.ElasticNetCV):
+    """`ElasticNet` at the alpha and the l1_ratio of least held-out squared error."""
