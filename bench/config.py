@@ -6,6 +6,7 @@ from pathlib import Path
 import ladder
 import least_squares
 import models
+import tables
 import tuning
 from harness import BenchError, Case
 
@@ -24,6 +25,8 @@ JOBS = {
     "huber": models.huber,
     "median": models.median,
     "batched": models.batched,
+    "frames": tables.frames,
+    "csv": tables.csv_file,
 }
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import settings
 
@@ -59,3 +60,11 @@ def houses():
     """Size, bedrooms, floors and age of three houses, and their prices."""
     X = np.array([[2104, 5, 1, 45], [1416, 3, 2, 40], [852, 2, 1, 35]], dtype=float)
     return X, np.array([460.0, 232.0, 178.0])
+
+
+@pytest.fixture
+def homes(rng):
+    """A table with a measure, a count and a label, and a y of 0, 1 or 2."""
+    table = pd.DataFrame({"area": rng.uniform(0, 2, 60).round(3), "rooms": rng.integers(1, 5, 60)})
+    table["town"] = rng.choice(["Bath", "Hull", "York"], 60)
+    return table.assign(y=rng.binomial(2, table.area / 2))

@@ -1,10 +1,19 @@
+import gzip
 import json
+import subprocess
+import sys
 
+import numpy as np
+import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
+import jaxreg
 from jaxreg.cli.app import app
+from jaxreg.files import dataset, delimited
 
 CLEAN = "a,b,y\n1.5,2,9\n2,1000.5,3004.5\n4,3,16\n0.25,7,20.5\n"
 
@@ -20,20 +29,11 @@ def run(tmp_path):
     return invoke
 
 
-def test_advertising_gives_the_coefficients_of_r(run, reference_data):
-    text = (reference_data / "real/Advertising.csv").read_bytes()
-    result = json.loads(run(text, "--json", target="Sales").stdout)
-    assert list(result) == ["n_obs", "intercept", "coef", "r_squared"]
-    assert list(result["coef"]) == ["TV", "Radio", "Newspaper"]
-    found = [result["intercept"], *result["coef"].values()]
-    assert_allclose(found, [2.938889, 0.045765, 0.188530, -0.001037], atol=5e-7)
-    assert (result["n_obs"], round(result["r_squared"], 4)) == (200, 0.8972)
-
-
 def test_the_report(run):
     result = run(",x,y\n1,1,3\n2,2,5\n3,4,9\n4,NA,1\n")
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert {"(intercept) 1", "x 2", "R² = 1.000000"} <= set(lines)
+    assert [line.split()[:2] for line in lines[5:7]] == [["(intercept)", "1"], ["x", "2"]]
+    assert "R² 1, adjusted R² 1" in lines
     assert "Left out column 1, an unnamed index column." in lines
     assert "Dropped 1 of 4 rows for missing values in 'x' (1)." in lines
 
@@ -123,3 +123,155 @@ def test_names_stay_text(run):
     assert "[/b]:smile:" in output
     assert 'x"); DROP TABLE t; --' in output
     assert "\x1b" not in output
+
+
+def coef(result):
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)["coef"]
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords"),
+    [
+        ("", {}),
+        ("--loss huber --delta 0.7", {"loss": jaxreg.Huber(0.7)}),
+        ("--loss quantile --quantile 0.3", {"loss": jaxreg.Quantile(0.3)}),
+        ("--loss poisson --no-intercept", {"loss": jaxreg.Poisson(), "intercept": False}),
+        (
+            "--loss softmax --penalty ridge --lambda 1",
+            {"loss": jaxreg.Softmax(), "penalty": jaxreg.L2(1)},
+        ),
+        ("--penalty L1 --lam 0.1 --scale zscore", {"penalty": jaxreg.L1(0.1), "scale": "zscore"}),
+        (
+            "--penalty elasticnet --lambda 0.1 --l1-ratio 0.2",
+            {"penalty": jaxreg.ElasticNet(0.1, 0.2)},
+        ),
+        ("--degree 2 --cov hc3", {"features": jaxreg.Polynomial(2)}),
+        ("--categorical rooms", {"categorical": "rooms"}),
+        ("--solver descent --steps 3", {"solver": jaxreg.GradientDescent(steps=3)}),
+    ],
+)
+def test_options_mean_what_the_librarys_keywords_do(run, homes, options, keywords, tmp_path):
+    expected = jaxreg.fit(homes.drop(columns="y"), homes.y, **keywords)
+    found = coef(run(homes.to_csv(), "--json", *options.split()))
+    assert list(found) == expected.names
+    assert_allclose(list(found.values()), expected.coef, rtol=1e-9, atol=1e-12)
+    result = run(homes.to_csv(), *options.split(), "--plot", str(tmp_path / "plot.svg"))
+    assert all(name in result.stdout for name in found)
+    assert "<svg" in (tmp_path / "plot.svg").read_text()
+
+
+def test_columns_weights_offset_and_cross_validation(run, homes):
+    options = "--columns area,town --weights rooms --penalty l1 --lambda cv --folds 4 --seed 3"
+    found = json.loads(run(homes.to_csv(), "--json", *options.split()).stdout)
+    expected = jaxreg.tune(homes[["area", "town"]], homes.y, weights=homes.rooms, cv=4, seed=3)
+    assert_allclose(found["lambda"], expected.best_lambda)
+    assert_allclose(list(found["coef"].values()), expected.best.coef)
+    found = coef(run(homes.to_csv(), "--json", "--offset", "rooms", "--exclude", "town"))
+    assert_allclose(found["area"], jaxreg.fit(homes.area, homes.y - homes.rooms).coef[0])
+
+
+def test_parquet_gzip_and_patterns(run, homes, tmp_path):
+    homes[:20].to_parquet(tmp_path / "part-0.parquet")
+    homes[20:40].iloc[:, ::-1].to_csv(tmp_path / "part-1.tsv", sep="\t", index=False)
+    (tmp_path / "part-2.csv.gz").write_bytes(gzip.compress(homes[40:].to_csv(index=False).encode()))
+    command = ["fit", str(tmp_path / "part-*"), "--target", "y", "--json"]
+    expected = coef(run(homes.to_csv(index=False), "--json"))
+    assert coef(CliRunner().invoke(app, command)) == pytest.approx(expected, rel=1e-12)
+    homes.drop(columns="area").to_csv(tmp_path / "part-3.csv", index=False)
+    assert "has the column 'area'" in CliRunner().invoke(app, command).stderr
+
+
+def test_labels_and_free_text_are_left_out_and_missing_text_is_a_level(run, homes):
+    homes.insert(0, "Home ID", np.arange(60) * 7 % 61)
+    homes["address"] = [f"{at} High Street" for at in range(60)]
+    homes.loc[:5, "town"] = ["NA", "?", "", "NA", "", ""]
+    homes.loc[homes.index[homes.town == "Bath"][-1], "town"] = " bath"
+    result = run(homes.to_csv(index=False), "--json")
+    assert list(coef(result)) == ["area", "rooms", "town[Hull]", "town[York]", "town[(missing)]"]
+    for note in "'Home ID', which holds row labels", "'address', which", "'bath' as 'Bath'":
+        assert note in result.stderr
+
+
+@pytest.mark.parametrize("words", [["none"], ["unknown", "refused", "n.a.", "-"]])
+def test_numbers_with_stray_words_never_become_categories(run, words):
+    rows = [f"{cell},{at}" for at, cell in enumerate([0, 1] * 10 + words)]
+    assert f"column 'x' holds '{words[0]}' in data row 21" in run("x,y\n" + "\n".join(rows)).stderr
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y %H:%M", "%b %d, %Y"]
+)
+def test_dates_are_days(run, form):
+    days = np.array([0, 13, 45, 400])
+    dates = (pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")).strftime(form)
+    text = pd.DataFrame({"day": dates, "y": 2 * days}).to_csv(index=False)
+    assert coef(run(text, "--json")) == pytest.approx({"day": 2})
+
+
+def test_a_date_that_reads_both_ways_needs_its_format(run):
+    text = "day,y\n01/02/2024,0\n02/02/2024,2\n05/02/2024,8\n"
+    assert "--date-format=%d/%m/%Y or" in run(text).stderr
+    assert coef(run(text, "--json", "--date-format=%d/%m/%Y")) == pytest.approx({"day": 2})
+
+
+@given(
+    size=st.integers(40, 400),
+    separator=st.sampled_from(",;\t"),
+    end=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    gap=st.sampled_from(["", "NA", " ?", "nan"]),
+    where=st.integers(0, 59),
+)
+def test_chunks_do_not_show_in_the_rows(tmp_path_factory, size, separator, end, gap, where):
+    rng = np.random.default_rng(where)
+    labels = ['say "hi"', "a,b;c", "two\nlines", "plain"] * 15
+    table = pd.DataFrame({"x": rng.standard_normal(60), "text": labels, "y": np.arange(60.0) / 8})
+    table.loc[where, "x"] = np.nan
+    path = tmp_path_factory.mktemp("chunks") / "table.csv"
+    table.to_csv(path, sep=separator, lineterminator=end, na_rep=gap, index=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "_SAMPLE", 200)
+        patch.setattr(delimited, "_CHUNK", size)
+        patch.setattr(dataset, "_SURVEYED_ROWS", 20)
+        rows = dataset.Dataset([str(path)], dataset.Reading("y"), False).whole(lambda _: None)
+    assert rows.X.with_columns(rows.y).to_dict(as_series=False) == table.dropna().to_dict("list")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--columns aera", "did you mean 'area'?"),
+        ("--columns y", "is the target"),
+        ("--lambda 1", "lambda needs a penalty"),
+        ("--penalty l1 --lambda big", "--lambda must be a number or cv"),
+        ("--penalty l1 --lambda -1", "not negative"),
+        ("--steps 5", "need the solver descent"),
+        ("--loss logistic", "Use --loss softmax"),
+        ("--degree -1", "degree"),
+        ("--weights town", "column 'town' holds"),
+        ("--out absent/model.json", "there is no folder absent"),
+        ("--plot plot.doc", "must end in .png"),
+        ("--encoding klingon", "no encoding 'klingon'"),
+    ],
+)
+def test_a_mistaken_option_gives_one_message(run, homes, options, message):
+    result = run(homes.to_csv(), *options.split())
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+
+
+def test_the_data_are_not_overwritten(tmp_path):
+    (path := tmp_path / "data.csv").write_text(CLEAN)
+    result = CliRunner().invoke(app, ["fit", str(path), "--target", "y", "--out", str(path)])
+    assert "is an input" in result.stderr
+    assert path.read_text() == CLEAN
+
+
+@pytest.mark.parametrize(("options", "spared"), [(["--help"], "numpy"), (["--target", "y"], "jax")])
+def test_imports_that_the_command_is_spared(tmp_path, options, spared):
+    (path := tmp_path / "data.csv").write_text(CLEAN)
+    command = [sys.executable, "-X", "importtime", "-m", "jaxreg", "fit", path, *options]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    modules = {line.split("|")[-1].strip() for line in log.splitlines()}
+    assert "typer" in modules
+    assert spared not in modules

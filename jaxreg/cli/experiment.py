@@ -76,9 +76,10 @@ def _read(config: Config, home: Path) -> tuple[Batch, dict[str, Any], list[str]]
     data = config.data
     if data.simulate:
         return _simulate(data.simulate, config.model.loss, config.seed), {}, []
+    names = [data.path] if isinstance(data.path, str) else data.path or []
     patterns = [
-        str(home / each if (home / each).exists() else Path(glob.escape(str(home)), each))
-        for each in ([data.path] if isinstance(data.path, str) else data.path or [])
+        str(Path(home if glob.escape(name) == name else glob.escape(str(home)), name))
+        for name in names
     ]
     dataset = Dataset(patterns, data, config.model.has_classes)
     return *read_whole(dataset, data), dataset.notes

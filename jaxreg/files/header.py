@@ -84,8 +84,8 @@ class Names:
 
 
 def fold(text: str) -> str:
-    """The text without its letter case, its spacing or the way in which its accents are stored."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    """The text without its letter case, its spacing, a last full stop or its Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def _letters(name: str) -> str:

@@ -121,7 +121,7 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
     for pattern in patterns:
         names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
         if not (found := [Path(name) for name in names if Path(name).is_file()]):
-            is_pattern = any(mark in pattern for mark in "*?[")
+            is_pattern = "*" in pattern or "?" in pattern
             raise InputError(
                 f"no file matches {pattern}" if is_pattern else f"{pattern} is not a file"
             )

@@ -1,0 +1,58 @@
+"""Least squares through the other ways in: dataframes, the estimator and the command line."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from harness import Case, Contender
+
+import jaxreg
+
+_PEER = """
+import json, sys, pandas
+from sklearn.linear_model import LinearRegression
+table = pandas.read_csv(sys.argv[1], engine=sys.argv[2])
+print(json.dumps(LinearRegression().fit(table.drop(columns="y"), table["y"]).coef_.tolist()))
+"""
+_READ_ONLY = "import sys, polars; polars.read_csv(sys.argv[1]); print('[0]')"
+
+
+def frames(case: Case):
+    X, y = case.data()
+    table = pl.DataFrame(X)
+    ways = {"pandas": table.to_pandas(), "Polars": table, "Arrow": table.to_arrow()}
+    estimator = jaxreg.estimators.LinearRegression()
+    return jaxreg.fit(X, y).coef, [
+        *(Contender(name, [lambda X=each: jaxreg.fit(X, y).coef]) for name, each in ways.items()),
+        Contender("estimator", [lambda: estimator.fit(X, y).coef_]),
+        Contender("jaxreg.fit on the array", [lambda: jaxreg.fit(X, y).coef]),
+    ]
+
+
+def csv_file(case: Case):
+    """Whole processes, from their start to the coefficients. The file is in the page cache."""
+    X, y = case.data()
+    folder = tempfile.TemporaryDirectory()  # removed once no contender refers to it
+    pl.DataFrame(X).with_columns(y=y).write_csv(Path(folder.name, "table.csv"))
+
+    def run(*words):
+        command = [sys.executable, *words[:2], Path(folder.name, "table.csv"), *words[2:]]
+        return subprocess.run(command, capture_output=True, check=True).stdout
+
+    def ours():
+        output = run("-mjaxreg", "fit", "--target", "y", "--json")
+        return np.array(list(json.loads(output)["coef"].values()))
+
+    def script(*words):
+        return [lambda: np.array(json.loads(run("-c", *words)))]
+
+    return jaxreg.fit(X, y).coef, [
+        Contender("pandas + scikit-learn", script(_PEER, "c")),
+        Contender("the same with pyarrow", script(_PEER, "pyarrow")),
+        Contender("Polars' read_csv alone", script(_READ_ONLY), "no fit", is_rough=True),
+        Contender("jaxreg fit", [ours]),
+    ]
