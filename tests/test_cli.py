@@ -233,7 +233,7 @@ def test_chunks_do_not_show_in_the_rows(tmp_path_factory, size, separator, end, 
         patch.setattr(delimited, "_SAMPLE", 200)
         patch.setattr(delimited, "_CHUNK", size)
         patch.setattr(dataset, "_SURVEYED_ROWS", 20)
-        rows = dataset.Dataset([str(path)], dataset.Reading("y"), False).whole(lambda _: None)
+        rows = dataset.Dataset([str(path)], dataset.Reading("y")).whole(lambda _: None)
     assert rows.X.with_columns(rows.y).to_dict(as_series=False) == table.dropna().to_dict("list")
 
 
@@ -275,3 +275,64 @@ def test_imports_that_the_command_is_spared(tmp_path, options, spared):
     modules = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "typer" in modules
     assert spared not in modules
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "{}Total,10,20\nAverage,2.5,5\n",
+        "Total,10,20\n{}",
+        "{}Total,10,5\n",
+        "{}Subtotal,10,20\ne,1,1\nSubtotal,1,1\n",
+    ],
+)
+def test_totals_in_other_places(run, rows):
+    text = "name,x,y\n" + rows.format("a,1,2\nb,2,4\nc,3,7\nd,4,7\n")
+    assert "sums up others" in run(text).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ('"x"\t"y"\n"1"\t0\t0\n"2"\t-300\t-600\n"3"\t1000\t2000\n', []),
+        ('x,y\n $-   ,0\n $(300.00),-600\n" $1,000.00 ",2000\n', []),
+        ("Y, by region, by month, in dollars\nx,y\n0,0\n1,2\n2,4\n", []),
+        ('x,y,note\n0,0,"hi\nthere, you, and me"\n1,2,a\n2,4,b\n', ["--exclude", "note"]),
+        ("x,y\r" + "1,2\r3,6\r" * 50_000, []),
+    ],
+    ids=["R", "accounting", "title", "lines in a cell", "old Mac"],
+)
+def test_other_programs_exports(run, text, options):
+    assert coef(run(text, "--json", *options)) == pytest.approx({"x": 2})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x,y\n3/15/55,69\n3/15/75,49\n", "not clear about its century"),
+        ("x,y\n24-01-03,1\n24-01-14,2\n24-02-25,3\n", "--date-format=%y-%m-%d"),
+        ("x\ty\n" + "1\t2\n" * 80_000 + "1,500\t3\n", "'1,500' may hold a decimal mark"),
+        ("x,y\n" + "5%,2\n" * 80_000 + "6,3\n", "not a number in %"),
+    ],
+    ids=["century", "year first", "late comma", "late lack of a unit"],
+)
+def test_what_could_be_misread_is_refused(run, text, message):
+    assert message in run(text).stderr
+
+
+def test_the_first_rows_together_settle_a_date(run):
+    times = pd.date_range("2024-01-01", periods=20_000, freq="min").strftime("%m/%d/%Y %H:%M")
+    text = pd.DataFrame({"x": times, "y": np.arange(20_000)}).to_csv(index=False)
+    assert coef(run(text, "--json")) == pytest.approx({"x": 1440})
+
+
+def test_categorical_keeps_a_label_that_looks_missing(run):
+    text = "region,y\n" + "NA,10\nEU,1\n,50\nEU,NA\n" * 20_000
+    found = coef(run(text, "--json", "--categorical", "region"))
+    assert found == pytest.approx({"region[NA]": 9, "region[(missing)]": 49})
+
+
+def test_a_partitioned_table_keeps_its_key(run, homes, tmp_path):
+    homes.to_parquet(tmp_path / "homes", partition_cols=["town"])
+    result = CliRunner().invoke(app, ["fit", str(tmp_path / "homes"), "--target", "y", "--json"])
+    assert coef(result) == pytest.approx(coef(run(homes.to_csv(), "--json")))

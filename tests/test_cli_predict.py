@@ -185,3 +185,18 @@ def test_published_tables(reference_data, tmp_path, save, name, target, options,
     predicted, table = frame(command("predict", model, path, *more)).prediction, read(source)
     assert (len(predicted), predicted.count()) == (len(table), n_obs)
     assert_allclose(predicted, jaxreg.load(model).predict(table), 0, 1e-13 * predicted.max())
+
+
+def test_no_row_of_data_is_taken_for_the_header(predict, rng):
+    X, y = rng.standard_normal((9, 2)), rng.standard_normal(9)
+    for header in "0,1", "a,b":
+        assert len(frame(predict(jaxreg.fit(X, y), f"{header}\n1,2\n1e-05,3\nNA,NA\n7,8\n"))) == 4
+    assert "no header row" in predict(jaxreg.fit(X, y), "1e0,2e0\n3e0,4e0\n").stderr
+    assert "no column '0'" in predict(jaxreg.fit(pd.DataFrame(X), y), "a,b\n5,6\n1,0\n2,3\n").stderr
+
+
+@pytest.mark.parametrize("levels", [["NA", "EU", None], ["a ", "a", "A"], ["?", "", "b"]])
+def test_a_cell_that_is_a_level_is_that_level(predict, levels):
+    table = pd.DataFrame({"x": [0, 1] * 3, "g": levels * 2})
+    fit = jaxreg.fit(table, [1, 5, 9, 2, 4, 8])
+    assert_allclose(frame(predict(fit, table)).prediction, fit.predict(table))

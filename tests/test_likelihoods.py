@@ -137,3 +137,10 @@ def test_softmax_by_gradient_descent_is_centred_too(rng):
     settings = {"loss": Softmax(), "penalty": L1(0.02)}
     stepped, exact = (jaxreg.fit(X, y, solver=s, **settings) for s in (GradientDescent(), None))
     assert_allclose(stepped.intercept, exact.intercept, atol=1e-7)
+
+
+@pytest.mark.parametrize("penalty", [None, jaxreg.L2(0.01), jaxreg.L1(0.01)])
+def test_counts_that_are_all_one(rng, x64, penalty):
+    X, keywords = rng.standard_normal((80, 5)) + 3, {"loss": jaxreg.Poisson(), "penalty": penalty}
+    for params in (each(X, np.ones(80), **keywords).params for each in (jaxreg.fit, jaxreg.solve)):
+        assert_allclose(np.append(*params), 0, atol=1e-13)

@@ -18,10 +18,13 @@ from jaxreg.cli import figure, report
 from jaxreg.cli.config import Config, Simulation, load_config
 from jaxreg.cli.fitting import read_whole
 from jaxreg.cli.recipe import fit_rows
-from jaxreg.cli.terminal import say
+from jaxreg.cli.terminal import require_writable, say
 from jaxreg.core.devices import find_device
 from jaxreg.errors import InputError
 from jaxreg.files.dataset import Batch, Dataset
+from jaxreg.files.roles import CLASSIFIERS
+
+_OUTPUTS = "model.json", "metrics.json", "summary.txt", "config.toml", "plots.png"
 
 
 def run_experiment(path: Path, out: Path | None) -> None:
@@ -30,10 +33,10 @@ def run_experiment(path: Path, out: Path | None) -> None:
     folder = out or (path.parent / config.out if config.out else Path("results", path.stem))
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and the results need a folder")
-    rows, keywords, notes = _read(config, path.parent)
+    rows, keywords, notes = _read(config, path.parent, folder)
     parts = {"train": rows}
     if config.data.test:
-        classes = rows.y if config.model.has_classes else None
+        classes = rows.y if config.model.loss in CLASSIFIERS else None
         split = jaxreg.split(len(rows.y), 0, config.data.test, seed=config.seed, stratify=classes)
         parts = {"train": rows.take(split.train), "test": rows.take(split.test)}
 
@@ -72,7 +75,7 @@ def run_experiment(path: Path, out: Path | None) -> None:
     say(f"Wrote {folder}", to_stderr=True)
 
 
-def _read(config: Config, home: Path) -> tuple[Batch, dict[str, Any], list[str]]:
+def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, dict[str, Any], list[str]]:
     data = config.data
     if data.simulate:
         return _simulate(data.simulate, config.model.loss, config.seed), {}, []
@@ -81,7 +84,9 @@ def _read(config: Config, home: Path) -> tuple[Batch, dict[str, Any], list[str]]
         str(Path(home if glob.escape(name) == name else glob.escape(str(home)), name))
         for name in names
     ]
-    dataset = Dataset(patterns, data, config.model.has_classes)
+    dataset = Dataset(patterns, data, config.model.loss)
+    if folder.exists():
+        require_writable([folder / name for name in _OUTPUTS], dataset.table.paths)
     return *read_whole(dataset, data), dataset.notes
 
 
@@ -118,6 +123,8 @@ def _measure(fit: Any, rows: Batch, notes: list[str]) -> dict[str, Any]:
                     f"{is_new.sum():,} rows are not scored: the fit never saw their {each.name!r}."
                 )
                 rows = rows.take((~is_new).arg_true())
+    if not len(rows.y):
+        return {"rows": 0}
     predicted, found = fit.predict(rows.X, rows.offset), {}
     kinds = (
         [metrics.rmse, metrics.mae, metrics.r_squared]

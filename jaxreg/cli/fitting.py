@@ -22,7 +22,7 @@ def fit_files(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    dataset = Dataset(patterns, reading, model.has_classes)
+    dataset = Dataset(patterns, reading, model.loss)
     require_writable([out, plot], dataset.table.paths)
     if plot:
         from jaxreg.cli import figure  # matplotlib is slow to import

@@ -44,10 +44,6 @@ class Model:
             raise InputError("a penalised fit has no standard errors, so leave out cov")
 
     @property
-    def has_classes(self) -> bool:
-        return self.loss in ("logistic", "softmax")
-
-    @property
     def is_tuned(self) -> bool:
         return self.penalty != "none" and self.lam in (None, "cv")
 

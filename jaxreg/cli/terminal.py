@@ -19,6 +19,9 @@ _AS_OPTIONS = {
     r"penalty=(jaxreg\.)?L2\(\w[\w.]*\)": "--penalty l2",
     r"(?<![\w'])scale='zscore'": "--scale zscore",
     r"Use Softmax\(\)": "Use --loss softmax",
+    r"(?<![\w'])cv=": "--folds ",
+    r"leave out cov and clusters": "leave out --cov",
+    r"\binit=fit\b": "more --steps",
 }
 
 

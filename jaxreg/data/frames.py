@@ -4,6 +4,7 @@ import datetime as dt
 from collections import Counter
 from collections.abc import Collection, Sequence
 from decimal import Decimal
+from importlib import import_module
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -66,6 +67,8 @@ def _as_frame(X: Any, names: tuple[str, ...] | None) -> Any:
         return None
     import narwhals as nw  # arrays never need it
 
+    if type(X).__name__ == "RecordBatch":  # which narwhals does not take
+        X = import_module("pyarrow").table(X)
     X = in_order("X", X, names)
     for name, count in Counter(column_names(X) or ()).items():
         if count > 1:

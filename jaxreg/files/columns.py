@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from jaxreg.errors import InputError
+from jaxreg.errors import InputError, listed
 from jaxreg.files.dates import find_format, to_dates
 from jaxreg.files.header import fold
-from jaxreg.files.numbers import find_marks, tidy, to_numbers
+from jaxreg.files.numbers import find_marks, tidy, to_numbers, unit_of
 from jaxreg.files.tables import Chunk
 from jaxreg.text import disguised
 
@@ -25,6 +25,11 @@ class Reader:
     def read(self, chunk: Chunk) -> pl.Series:
         return chunk.frame[self.name]
 
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of how the cells were read."""
+        return []
+
     def _refuse(self, chunk: Chunk, is_bad: pl.Series, why: str) -> None:
         if is_bad.any():
             row = is_bad.arg_true()[0]
@@ -36,24 +41,40 @@ class Reader:
 
 class Numbers(Reader):
     _mark: str | None = None  # the column's own, for a file that shows none
+    _unit: str | None = None
 
     def read(self, chunk: Chunk) -> pl.Series:
         cells = chunk.frame[self.name]
         if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
             numbers = cells if cells.dtype.is_float() else cells.cast(pl.Float64)
+            if self._unit:
+                self._refuse(chunk, numbers.is_not_null(), self._kind)
+            self._unit = "" if numbers.count() else self._unit
         else:
             text = tidy(cells.cast(pl.String))
-            numbers = to_numbers(text, chunk.mark or self._own_mark(text))
+            self._unit = unit_of(text) if self._unit is None and text.count() else self._unit
+            numbers = to_numbers(text, self._decimal_mark(chunk, text), self._unit or "")
             if numbers.null_count() > text.null_count():
                 truths = text.str.to_lowercase().replace_strict(_TRUTHS, default=None)
                 numbers = truths.cast(pl.Float64) if not numbers.count() else numbers
-                self._refuse(chunk, numbers.is_null() & text.is_not_null(), "a plain number")
+                self._refuse(chunk, numbers.is_null() & text.is_not_null(), self._kind)
         if not math.isfinite(numbers.sum()):  # far quicker than looking at each
             self._refuse(chunk, numbers.is_infinite(), "a finite number")
             return numbers.fill_nan(None)
         return numbers
 
-    def _own_mark(self, text: pl.Series) -> str:
+    @property
+    def notes(self) -> list[str]:
+        return [f"In {self.name!r}, read 1% as 0.01."] * (self._unit == "%")
+
+    @property
+    def _kind(self) -> str:
+        return f"a number in {self._unit}, as the first is" if self._unit else "a plain number"
+
+    def _decimal_mark(self, chunk: Chunk, text: pl.Series) -> str:
+        sign, is_certain = chunk.mark
+        if sign and (is_certain or not text.str.contains(",", literal=True).any()):
+            return sign
         proven, doubtful = find_marks(text)
         if len(proven) == 1:
             self._mark = proven.pop()
@@ -65,10 +86,23 @@ class Numbers(Reader):
         return self._mark or "."
 
 
+class Amounts(Numbers):
+    def read(self, chunk: Chunk) -> pl.Series:
+        numbers = super().read(chunk)
+        self._refuse(chunk, numbers < 0, "zero or more")
+        return numbers
+
+
 class Dates(Reader):
-    def __init__(self, name: str, form: str | None) -> None:
+    def __init__(self, name: str, form: str | None, texts: Sequence[str] = ()) -> None:
         super().__init__(name, "correct it, or give --date-format")
-        self._form = form
+        self._is_guess = form is None
+        self._form = form or (find_format(pl.Series(name, texts)) if texts else None)
+
+    @property
+    def notes(self) -> list[str]:
+        is_plain = not self._is_guess or (self._form or "%Y").startswith("%Y")
+        return [] if is_plain else [f"Read {self.name!r} as dates of the form {self._form}."]
 
     def read(self, chunk: Chunk) -> pl.Series:
         cells = chunk.frame[self.name]
@@ -83,6 +117,8 @@ class Dates(Reader):
         dates = to_dates(text, self._form)
         why = f"a date of the form {self._form}"
         self._refuse(chunk, dates.is_null() & text.is_not_null(), why)
+        if self._is_guess and "%y" in self._form:  # %y runs from 1969 to 2068
+            self._refuse(chunk, dates.dt.year() >= 2040, "clear about its century")
         return dates
 
 
@@ -91,22 +127,31 @@ class Labels(Reader):
 
     def __init__(self, name: str, known: Sequence[str] = (), is_verbatim: bool = False) -> None:
         super().__init__(name)
-        self._is_verbatim = is_verbatim
+        self._is_verbatim, self._known = is_verbatim, list(known)
         self._spellings = {label: label for label in known}
         self._by_fold = {fold(label): label for label in known}
-        self.merged: dict[str, str] = {}
+        self._merged: dict[str, str] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        pairs = [f"{label!r} as {usual!r}" for label, usual in self._merged.items()]
+        return [f"In {self.name!r}, read {listed(pairs, str, most=5)}."] * bool(pairs)
 
     def read(self, chunk: Chunk) -> pl.Series:
-        text = tidy(chunk.frame[self.name].cast(pl.String))
+        cells = chunk.frame[self.name].cast(pl.String)
         if self._is_verbatim:
-            return text
+            return cells.str.strip_chars().replace("", None)
+        text = tidy(cells)
+        if self._known:  # one of which may be NA, or have spaces around it
+            cells = cells.fill_null("")
+            text = cells.zip_with(cells.is_in(self._known), text)
         counts = text.drop_nulls().alias("label").value_counts()
         for label in counts.sort(-pl.col("count").cast(pl.Int64), "label")["label"].to_list():
             if label not in self._spellings:
                 self._spellings[label] = usual = self._by_fold.setdefault(fold(label), label)
                 if usual != label:
                     self._merge(label, usual)
-        return text.replace(self.merged) if self.merged else text
+        return text.replace(self._merged) if self._merged else text
 
     def _merge(self, label: str, usual: str) -> None:
         if len(label) < 3 and fold(label) != "no" and label.casefold() == usual.casefold():
@@ -114,7 +159,7 @@ class Labels(Reader):
                 f"column {self.name!r} holds both {usual!r} and {label!r}; spell them alike, or "
                 "keep them apart with --categorical"
             )
-        self.merged[label] = usual
+        self._merged[label] = usual
 
 
 class Survey(NamedTuple):

@@ -9,13 +9,13 @@ import numpy as np
 import polars as pl
 
 from jaxreg.errors import InputError, listed
-from jaxreg.files.columns import Labels, any_of
-from jaxreg.files.roles import INDEX_NAME, Reading, Roles
+from jaxreg.files.columns import any_of
+from jaxreg.files.roles import CLASSIFIERS, Reading, Roles
 from jaxreg.files.tables import Chunk, Table
+from jaxreg.files.totals import Totals
 
 _SURVEYED_ROWS = 100_000
 _SURVEYED_CELLS = 2**24
-_TOTAL = r"(?i)^\s*((grand |sub)?totals?|sum|all):?\s*$"
 
 
 class Batch(NamedTuple):
@@ -31,10 +31,10 @@ class Batch(NamedTuple):
 class Dataset:
     """The first rows settle what each column is, and every later row must agree."""
 
-    def __init__(self, patterns: Sequence[str], reading: Reading, has_classes: bool) -> None:
+    def __init__(self, patterns: Sequence[str], reading: Reading, loss: str = "squared") -> None:
         self.table = Table(patterns, [reading.target], reading.encoding, reading.decimal)
-        self.roles = Roles(self.table.names, reading, has_classes)
-        self._missing, self._has_classes = reading.missing, has_classes
+        self.roles = Roles(self.table.names, reading, loss)
+        self._missing, self._has_classes = reading.missing, loss in CLASSIFIERS
         self._later, self._first, rows = self.table.chunks(self.roles.as_text), [], 0
         for chunk in self._later:
             self._first.append(chunk)
@@ -46,7 +46,7 @@ class Dataset:
         self.roles.settle(self._first)
         self.kept = self.dropped = 0
         self._gaps: Counter[str] = Counter()
-        self._sum = 0.0
+        self._totals = Totals()
 
     def whole(self, advance: Callable[[int], None]) -> Batch:
         """`advance` is told the bytes that have been read."""
@@ -72,11 +72,8 @@ class Dataset:
         notes = list(self.roles.notes)
         if self.dropped:
             notes.append(f"Dropped {self._share} for missing values in {self._places}.")
-        for reader in [*self.roles.inputs, self.roles.others["y"]]:
-            if isinstance(reader, Labels) and reader.merged:
-                pairs = [f"{label!r} as {usual!r}" for label, usual in reader.merged.items()]
-                notes.append(f"In {reader.name!r}, read {listed(pairs, str, most=5)}.")
-        return notes
+        readers = [*self.roles.inputs, *self.roles.others.values()]
+        return notes + [note for reader in readers for note in reader.notes]
 
     @property
     def _share(self) -> str:
@@ -89,7 +86,7 @@ class Dataset:
     def _read(self, chunk: Chunk) -> Batch:
         inputs = [reader.read(chunk) for reader in self.roles.inputs]
         others = {role: reader.read(chunk) for role, reader in self.roles.others.items()}
-        self._refuse_totals(chunk, others["y"])
+        self._totals.refuse(chunk, [*inputs, others["y"]])
         batch = Batch(pl.DataFrame(inputs) if inputs else None, **others)
         needed = [
             each
@@ -108,20 +105,6 @@ class Dataset:
             )
         self.kept += len(batch.y)
         return batch
-
-    def _refuse_totals(self, chunk: Chunk, y: pl.Series) -> None:
-        """Refuse a row labelled as a total, in the index or where it adds the others up."""
-        text, labels = chunk.frame.select(pl.col(pl.String)), []
-        if INDEX_NAME.fullmatch(first := self.table.names[0]) and first in text:
-            labels.append(text[first])
-        if y.dtype.is_numeric() and y.count():
-            self._sum = self._sum * bool(chunk.start) + float(y.sum())
-            at = y.is_not_null().arg_true()[-1]
-            if chunk.start + at > 1 and abs(self._sum - 2 * y[at]) <= 0.01 * abs(y[at]):
-                labels += text[at].get_columns() if text.width else []
-        for cells in labels:
-            for label in cells.filter(cells.str.contains(_TOTAL)):
-                raise InputError(f"the row labelled {label!r} sums up others; remove it")
 
 
 def _joined(parts: Sequence[Any]) -> Any:

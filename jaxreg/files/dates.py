@@ -8,7 +8,7 @@ _DAYS = [
     *(form.replace("/", mark) for mark in "-/." for form in ("%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y")),
     *(form.replace("/", mark) for mark in "-/." for form in ("%d/%m/%y", "%m/%d/%y")),
     *("%d %B %Y", "%d-%B-%Y", "%d-%B-%y", "%d %B %y", "%B %d, %Y", "%B %d %Y", "%A, %B %d, %Y"),
-    "%Y-%m",
+    *("%y-%m-%d", "%Y-%m"),
 ]
 _TIMES = ["", " %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p", " %H:%M%#z", " %H:%M:%S%.f%#z"]
 _SAMPLE = 50
@@ -24,8 +24,8 @@ def find_format(text: pl.Series) -> str:
         differ = days.filter(reading != readings[best])
         if len(differ) and reading.count() == readings[best].count():
             raise InputError(
-                f"column {text.name!r} holds {differ[0]!r}, which may have its day or its month "
-                f"first; say which with --date-format={best} or --date-format={form}"
+                f"column {text.name!r} holds {differ[0]!r}, which can be read in two ways; "
+                f"say which with --date-format={best} or --date-format={form}"
             )
     return best
 

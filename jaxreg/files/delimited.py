@@ -11,8 +11,8 @@ from typing import Any
 import polars as pl
 
 from jaxreg.errors import InputError
-from jaxreg.files.header import find_header
-from jaxreg.files.numbers import MISSING, find_marks, tidy
+from jaxreg.files.header import find_header, is_value
+from jaxreg.files.numbers import MISSING, Mark, find_marks, tidy
 
 _SAMPLE = 2**18  # bytes, from which the plain columns and the decimal mark are told
 _CHUNK = 2**23
@@ -27,15 +27,17 @@ class Delimited:
         self.path, self._encoding, self._has_words = path, encoding, False
         head = next(self._chunks(), (b"", 0))[0].decode("utf-8-sig")
         (self.names, self._separator), rest = find_header(path, head, wanted)
+        if decimal == "," and len(self.names) == 1:
+            self._separator = ";"
         self._sample = self._by_rows(rest)
         cells = pl.concat(self._sample.get_columns())
         self._cells = tidy(cells)
-        self.mark = decimal or self._decimal_mark()
+        self.mark = Mark(decimal, True) if decimal else self._decimal_mark()
 
     def pieces(self, as_text: Collection[str]) -> Iterator[tuple[Any, int]]:
         """A function that parses each chunk, with the bytes of the file that have been read."""
         # Where a point may be a thousands mark, only whole numbers are plain.
-        dtype, rows = pl.Float64 if self.mark == "." else pl.Int64, len(self._sample)
+        dtype, rows = pl.Float64 if self.mark.sign == "." else pl.Int64, len(self._sample)
         typed = self._cells.cast(dtype, strict=False)
         given, read = (
             each.is_not_null().to_numpy().reshape(len(self.names), rows).sum(axis=1)
@@ -49,28 +51,31 @@ class Delimited:
             (self._sample[name] if kind == pl.String else typed.slice(at * rows, rows)).alias(name)
             for at, (name, kind) in enumerate(schema.items())
         ]
+        self._keeps_words = bool(as_text)
         for at, (chunk, done) in enumerate(self._chunks()):
             yield partial(self._parse, chunk, schema) if at else partial(pl.DataFrame, first), done
 
-    def _decimal_mark(self) -> str | None:
+    def _decimal_mark(self) -> Mark:
         proven, doubtful = find_marks(self._cells)
         if proven:
-            return proven.pop() if len(proven) == 1 else None
+            return Mark(proven.pop(), True) if len(proven) == 1 else Mark()
         # Semicolons go with decimal commas, so there even a plain 1.200 needs a second look.
-        return None if self._separator == ";" or "," in (doubtful or "") else "."
+        return Mark(None if self._separator == ";" or "," in (doubtful or "") else ".")
 
     def _chunks(self) -> Iterator[tuple[bytes, int]]:
         with self.path.open("rb") as raw:
             file: Any = gzip.open(raw) if self.path.suffix.lower() == ".gz" else raw  # noqa: SIM115
-            if self._encoding:
-                file = io.TextIOWrapper(file, self._encoding, newline="")
-            size, quote = _SAMPLE, '"' if self._encoding else b'"'
+            # Polars takes only UTF-8, and no bare carriage return for a line's end.
+            is_text = self._encoding or b"\n" not in file.peek(1)
+            if is_text:
+                file = io.TextIOWrapper(file, self._encoding or "utf-8")
+            size, quote = _SAMPLE, '"' if is_text else b'"'
             while (parts := [self._lines(file, size)])[0]:
                 quotes = parts[0].count(quote) if quote in parts[0] else 0
                 while quotes % 2 and len(parts) < _QUOTED_LINES and (line := self._line(file)):
                     parts.append(line)
                     quotes += line.count(quote)
-                chunk = "".join(parts).encode() if self._encoding else b"".join(parts)
+                chunk = "".join(parts).encode() if is_text else b"".join(parts)
                 yield _trimmed(chunk) if len(parts[0]) < size else chunk, raw.tell()
                 size = _CHUNK
 
@@ -92,7 +97,7 @@ class Delimited:
     def _parse(self, chunk: bytes, schema: dict[str, Any]) -> pl.DataFrame:
         # Each try copes with more and takes longer. Words such as NA, once met, are expected.
         tries = [(schema, None), (schema, MISSING), (dict.fromkeys(schema, pl.String), None)]
-        for types, words in tries[self._has_words :]:
+        for types, words in tries[::2] if self._keeps_words else tries[self._has_words :]:
             try:
                 frame = pl.read_csv(
                     chunk,
@@ -139,7 +144,8 @@ class Delimited:
         if '"' in text and width > 1:
             for row in rows:
                 later = "".join(each + separator for each in row)[:-1].splitlines()[1:]
-                if any(line.count(separator) == width - 1 for line in later):
+                cells = (line.split(separator) for line in later)
+                if any(len(each) == width and any(map(is_value, each)) for each in cells):
                     self._refuse(row, "opens a quote that runs over other rows")
         columns = zip(*rows, strict=True) if rows else [()] * width
         return pl.DataFrame(

@@ -2,19 +2,23 @@
 
 import csv
 import io
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxreg.errors import InputError, suggestion
+from jaxreg.files.numbers import MISSING
 
 MAX_COLUMNS = 25_000
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
+_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 
 
 class Header(NamedTuple):
@@ -22,29 +26,21 @@ class Header(NamedTuple):
     separator: str
 
 
+class _Candidate(NamedTuple):
+    merit: tuple[int, bool, int, int]
+    header: Header
+    lines: int  # up to its end
+
+
 def find_header(path: Path, head: str, wanted: Sequence[str]) -> tuple[Header, str]:
     """The first row with the most of the wanted names, under any usual separator, and the rest."""
-    lines = list(islice(io.StringIO(head, newline=""), _TITLE_LINES))
-    candidates = []
-    for separator in _SEPARATORS:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
-        try:
-            for row in reader:
-                names = [cell.strip() for cell in row]
-                candidates.append((Header(names, separator), reader.line_num))
-        except csv.Error:  # under the wrong separator, a long row is one oversized cell
-            continue
+    lines = list(islice(io.StringIO(head, newline=""), _TITLE_LINES + 10))
     keys = set(map(_letters, wanted)) - {""}
-
-    def merit(candidate: tuple[Header, int]) -> tuple[int, int, int]:
-        names = candidate[0].names
-        words = sum(any(map(str.isalpha, name)) for name in names)
-        return len(keys.intersection(map(_letters, names))), words, len(names)
-
-    if not any(any(header.names) for header, _ in candidates):
+    candidates = [each for mark in _SEPARATORS for each in _candidates(lines, mark, keys)]
+    if not candidates:
         raise InputError(f"{path} has no header row")
-    header, used = best = max(candidates, key=merit)
-    if not any(merit(best)[:2]):
+    (hits, _, words, width), header, used = max(candidates, key=lambda each: each.merit)
+    if not hits and not words and header.names != list(map(str, range(width))):
         raise InputError(f"{path} has no header row; put the columns' names above the data")
     if len(header.names) > MAX_COLUMNS:
         raise InputError(f"{path} has {len(header.names):,} columns; the limit is {MAX_COLUMNS:,}")
@@ -53,6 +49,32 @@ def find_header(path: Path, head: str, wanted: Sequence[str]) -> tuple[Header, s
         if count > 1:
             raise InputError(f"{count} columns are named {name!r}; give each its own name")
     return header._replace(names=names), head[sum(map(len, lines[:used])) :]
+
+
+def _candidates(lines: list[str], separator: str, keys: set[str]) -> Iterator[_Candidate]:
+    reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"), []
+    with suppress(csv.Error):  # under the wrong separator, a long row is one oversized cell
+        for row in reader:
+            rows.append(([cell.strip() for cell in row], reader.line_num))
+    rows = [(cells, end) for cells, end in rows if any(cells)]
+    widths = Counter(len(cells) for cells, _ in reversed(rows))
+    usual, is_below_data = max(widths, key=widths.__getitem__, default=0), False
+    for at, (cells, end) in enumerate(rows[:_TITLE_LINES]):
+        words = [cell for cell in cells if cell and not is_value(cell)]
+        hits = len(keys.intersection(map(_letters, words if is_below_data else cells)))
+        # R's write.table puts no name over its quoted row labels.
+        below = [len(row) == len(cells) + 1 and row[-1] for row, _ in rows[at + 1 :]]
+        if below and all(below) and lines[end - 1][0] == lines[end][0] == '"' and not at:
+            cells = ["row.names", *cells]
+        if hits or not is_below_data:
+            merit = hits, len(cells) >= usual > 1 and not any(cells[usual:]), len(words), len(cells)
+            yield _Candidate(merit, Header(cells, separator), end)
+        is_below_data |= len(cells) == usual and 2 * sum(map(is_value, cells)) >= usual
+
+
+def is_value(cell: str) -> bool:
+    """Whether a cell looks like a number, or like a missing one."""
+    return cell in MISSING or _NUMBER.fullmatch(cell) is not None
 
 
 class Names:

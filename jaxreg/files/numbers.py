@@ -8,7 +8,6 @@ MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?"]
 
 _SPACE = "[ \u00a0\u202f'’]"
 _EXPONENT = r"([eE][-+]?[0-9]+)?"
-_CURRENCY = r"\s?\p{Sc}\s?"
 
 
 def _pattern(mark: str, other: str) -> str:
@@ -18,6 +17,13 @@ def _pattern(mark: str, other: str) -> str:
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+class Mark(NamedTuple):
+    """A file's decimal mark. One that is not certain holds until a comma turns up."""
+
+    sign: str | None = None
+    is_certain: bool = False
 
 
 class Marks(NamedTuple):
@@ -44,23 +50,28 @@ def find_marks(text: pl.Series) -> Marks:
     return Marks(proven, doubtful[0] if len(doubtful) else None)
 
 
-def to_numbers(text: pl.Series, mark: str) -> pl.Series:
-    """Floats, with null for what is no number. A unit counts only if every cell has the same."""
-    if (
-        mark == "."
-        and (plain := text.cast(pl.Float64, strict=False)).null_count() == text.null_count()
-    ):
-        return plain
-    unit = text.drop_nulls().head(1).str.extract(r"(\p{Sc}|%$)").to_list()
-    bare = text.str.replace("−", "-", literal=True).str.replace(r"^\((.*)\)$", "-${1}")
-    if unit and unit[0]:
-        with_unit = bare.str.contains(unit[0], literal=True)
-        bare = bare.str.replace(rf"\s?[{unit[0]}]\s?", "").set(~with_unit.fill_null(True), None)
+def unit_of(text: pl.Series) -> str:
+    """The currency or percent sign of the first cell, if it has one."""
+    return text.drop_nulls().head(1).str.extract(r"(\p{Sc}|%$)").fill_null("").str.join().item()
+
+
+def to_numbers(text: pl.Series, mark: str, unit: str) -> pl.Series:
+    """Floats, with null for what is no number in this unit."""
+    if mark == "." and not unit:
+        plain = text.cast(pl.Float64, strict=False)
+        if plain.null_count() == text.null_count():
+            return plain
+    bare = text.str.replace("−", "-", literal=True)
+    if unit:
+        with_unit = bare.str.contains(unit, literal=True)
+        bare = bare.str.replace(rf"\s*[{unit}]\s*", "").set(~with_unit.fill_null(True), None)
+        bare = bare.str.replace("^-$", "0")  # as accountants write it
+    bare = bare.str.replace(r"^\((.*)\)$", "-${1}")
     digits = bare.str.replace_all(f"[{',' if mark == '.' else '.'}]|{_SPACE}", "")
     numbers = digits.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     numbers = numbers.set(~bare.str.contains(_PATTERNS[mark]).fill_null(True), None)
-    return numbers / 100 if unit == ["%"] else numbers
+    return numbers / 100 if unit == "%" else numbers
 
 
 def _bare(text: pl.Series) -> pl.Series:
-    return text.str.replace_all(rf"{_CURRENCY}|\s?%$|^[−(]|\)$", "")
+    return text.str.replace_all(r"\s*\p{Sc}\s*|\s?%$|^−|[()]", "")

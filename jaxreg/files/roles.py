@@ -8,14 +8,16 @@ from typing import Literal
 import polars as pl
 
 from jaxreg.errors import InputError
-from jaxreg.files.columns import Dates, Labels, Numbers, Reader, Survey, survey
+from jaxreg.files.columns import Amounts, Dates, Labels, Numbers, Reader, Survey, survey
 from jaxreg.files.header import Names
 from jaxreg.files.tables import Chunk
 from jaxreg.text import MOST_LEVELS, is_free_text
 
+CLASSIFIERS = "logistic", "softmax"
 INDEX_NAME = re.compile(r"Unnamed: [\d.]+|row\.?names|__index_level_\d+__")  # from pandas and R
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?id|id[\W_].*|index|row([\W_]?n.*)?|no\.?|#)|.*[a-z]I[dD]")
+_MEASURE = re.compile(r"\D{0,4}\d[\d.,]*\D*")
 _CODE = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d*[1-9]|\.0+)?")  # loses nothing as a number
 
 
@@ -38,7 +40,8 @@ class Reading:
 class Roles:
     """The user's names, found among the table's. `settle` then looks at its first rows."""
 
-    def __init__(self, names: list[str], reading: Reading, has_classes: bool) -> None:
+    def __init__(self, names: list[str], reading: Reading, loss: str) -> None:
+        has_classes, self._has_counts = loss in CLASSIFIERS, loss == "poisson"
         self._reading, self._has_classes, self._first = reading, has_classes, names[0]
         known = Names(names)
         given = {"y": reading.target, "weights": reading.weights, "offset": reading.offset}
@@ -62,7 +65,8 @@ class Roles:
 
     def settle(self, chunks: Sequence[Chunk]) -> None:
         for role, name in self._others.items():
-            self.others[role] = Numbers(name)
+            is_amount = role == "weights" or (role == "y" and self._has_counts)
+            self.others[role] = (Amounts if is_amount else Numbers)(name)
         found = survey(self.target, chunks)
         if self.target in self._insisted:
             self.others["y"] = _categories(self.target, found)
@@ -92,9 +96,11 @@ class Roles:
             return None
         if found.kind == "text":
             self.categorical.append(name)
+            if 2 * sum(map(bool, map(_MEASURE.fullmatch, found.texts))) > len(found.texts):
+                self.notes.append(f"Took {name!r} as categories, such as {found.texts[0]!r}.")
             return Labels(name)
         if found.kind == "dates":
-            return Dates(name, self._reading.date_format)
+            return Dates(name, self._reading.date_format, found.texts)
         if found.kind == "durations":
             return Reader(name)
         return Numbers(name, "correct it, or name the column in --exclude or --categorical")

@@ -11,15 +11,19 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import polars as pl
 
 from jaxreg.errors import InputError
 from jaxreg.files.delimited import Delimited
 from jaxreg.files.header import Names
+from jaxreg.files.numbers import Mark
 
+_NO_KEY = "__HIVE_DEFAULT_PARTITION__"
 _AHEAD = 3  # chunks that are parsed while the caller works
 _PARQUET_CELLS = 2**21
+_ARCHIVES = ".zip", ".bz2", ".xz", ".zst"
 _WORKBOOKS = ".xlsx", ".xlsm", ".xls", ".ods"
 
 
@@ -27,7 +31,7 @@ class Chunk(NamedTuple):
     """Some rows. Plain numbers are parsed, and the other cells of a text file are not."""
 
     frame: pl.DataFrame
-    mark: str | None  # the decimal one, if the file shows it
+    mark: Mark
     where: str  # the file, if there are several
     start: int  # rows of that file before these
     done: int  # bytes of all the files, up to here
@@ -37,7 +41,7 @@ class Chunk(NamedTuple):
 
 
 class Parquet:
-    mark = None
+    mark = Mark()
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,7 +82,8 @@ class Table:
         self.paths, self._options = find_files(patterns), (wanted, encoding, decimal)
         self.size = sum(path.stat().st_size for path in self.paths)
         self._first = self._open(self.paths[0])
-        self.names: list[str] = self._first.names
+        self._keys = _partition_keys(self.paths, self._first.names)
+        self.names: list[str] = [*self._first.names, *self._keys]
 
     def chunks(self, as_text: Collection[str] = ()) -> Iterator[Chunk]:
         before = 0
@@ -88,10 +93,12 @@ class Table:
                 own, rows = self._own_names(file), 0
                 where = f" of {path}" * (len(self.paths) > 1)
                 with _reading(path):
-                    pieces = file.pieces({own[name] for name in as_text})
+                    pieces = file.pieces({own[name] for name in as_text if name in own})
                     for frame, done in _ahead(pool, pieces):
-                        if list(own.values()) != file.names or file.names != self.names:
+                        if list(own.values()) != file.names or file.names != self._first.names:
                             frame = frame.select(frame[old].alias(new) for new, old in own.items())
+                        if keys := {key: pl.lit(each[path]) for key, each in self._keys.items()}:
+                            frame = frame.with_columns(**keys)
                         yield Chunk(frame, file.mark, where, rows, before + done)
                         rows += len(frame)
                 before += path.stat().st_size
@@ -99,6 +106,8 @@ class Table:
     def _open(self, path: Path) -> Delimited | Parquet:
         if path.suffix.lower() in _WORKBOOKS:
             raise InputError(f"{path} is a workbook; save its sheet as a UTF-8 CSV file")
+        if path.suffix.lower() in _ARCHIVES:
+            raise InputError(f"{path} is compressed, and only .gz is read; unpack it")
         with _reading(path):
             if path.suffix.lower() in (".parquet", ".pq"):
                 return Parquet(path)
@@ -106,7 +115,7 @@ class Table:
 
     def _own_names(self, file: Delimited | Parquet) -> dict[str, Any]:
         names = Names(file.names)
-        own = {name: names.get(name) for name in self.names}
+        own = {name: names.get(name) for name in self._first.names}
         odd = [name for name in own if own[name] is None] + sorted({*file.names} - {*own.values()})
         if odd:
             raise InputError(
@@ -120,6 +129,8 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
     paths: dict[Path, Path] = {}
     for pattern in patterns:
         names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
+        if Path(pattern).is_dir():
+            names = sorted(map(str, Path(pattern).rglob("*.parquet")))
         if not (found := [Path(name) for name in names if Path(name).is_file()]):
             is_pattern = "*" in pattern or "?" in pattern
             raise InputError(
@@ -127,6 +138,21 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
             )
         paths |= {path.resolve(): path for path in found}
     return list(paths.values())
+
+
+def _partition_keys(paths: list[Path], names: list[str]) -> dict[str, dict[Path, str]]:
+    """The columns that a partitioned table keeps in its folders' names, as in year=2024/."""
+    own = {
+        path: dict(part.split("=", 1) for part in path.parent.parts if "=" in part)
+        for path in paths
+    }
+    keys = {
+        key: {path: unquote(each.get(key, "")).replace(_NO_KEY, "") for path, each in own.items()}
+        for key in own[paths[0]]
+    }
+    return {
+        key: each for key, each in keys.items() if key not in names and len({*each.values()}) > 1
+    }
 
 
 def _ahead(

@@ -112,7 +112,8 @@ def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = N
     with np.errstate(invalid="ignore", over="ignore"):
         sums, slope, hessian = table.reduce(visit, merge)
     value, value_squares, bend, level, pull = (sums / total).tolist()
-    pull, level = math.sqrt(pull), math.sqrt(level)
+    # A likelihood's exp(η) is rounded even where η is zero.
+    pull, level = math.sqrt(pull), math.sqrt(max(level, 0.1 * loss.is_likelihood))
     rounding = 64 * EPS * (math.sqrt(value_squares) + pull * level)
     point = Point(table, theta, value, rounding, slope / total, pull, bend, level, None)
     if request is None or not point.is_finite:

@@ -164,7 +164,7 @@ def _iterate(is_smooth: bool, problem: Problem, state: _State) -> _State:
 
     # The test of optimality: each condition against the rounding of the sum that makes it.
     sizes = problem._replace(Z=abs(problem.Z))
-    magnitude = sizes.times(abs(theta)) + abs(problem.offset)
+    magnitude = sizes.times(abs(theta)) + abs(problem.offset) + 0.3 * loss.is_likelihood
     pulls, blur = (sizes.transposed_times(each) for each in (abs(slopes), curvature * magnitude))
     noise = eps * (8 * pulls + 2 * blur)
     violation = price.violation(theta, slope)
