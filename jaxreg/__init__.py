@@ -24,15 +24,18 @@ if TYPE_CHECKING:
     from jaxreg.core.penalties import ElasticNet as ElasticNet
     from jaxreg.core.scaling import Scaling as Scaling
     from jaxreg.core.scaling import learn_scaling as learn_scaling
+    from jaxreg.data.scattered.shards import shard as shard
     from jaxreg.data.splits import Split as Split
     from jaxreg.data.splits import split as split
     from jaxreg.errors import ConvergenceError as ConvergenceError
     from jaxreg.errors import InputError as InputError
     from jaxreg.fitting.fit import fit as fit
+    from jaxreg.fitting.fit import fit_batches as fit_batches
     from jaxreg.fitting.gradient_check import check_gradient as check_gradient
     from jaxreg.fitting.paths import Path as Path
     from jaxreg.fitting.paths import path as path
     from jaxreg.fitting.result import Fit as Fit
+    from jaxreg.fitting.running import RowSummary as RowSummary
     from jaxreg.fitting.saving import load as load
     from jaxreg.fitting.statistics import FitSummary as FitSummary
     from jaxreg.fitting.sweeps import Sweep as Sweep
@@ -60,7 +63,9 @@ _MODULES = {
     "core.scaling": ["Scaling", "learn_scaling"],
     "data.splits": ["Split", "split"],
     "errors": ["ConvergenceError", "InputError"],
-    "fitting.fit": ["fit"],
+    "fitting.fit": ["fit", "fit_batches"],
+    "fitting.running": ["RowSummary"],
+    "data.scattered.shards": ["shard"],
     "fitting.gradient_check": ["check_gradient"],
     "fitting.paths": ["Path", "path"],
     "fitting.result": ["Fit"],

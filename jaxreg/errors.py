@@ -11,6 +11,10 @@ class InputError(ValueError):
     """An argument or a file cannot be used. The message names the cause."""
 
 
+class NoRows(InputError):
+    """Which is no fault in one batch among others."""
+
+
 class ConvergenceError(RuntimeError):
     """A solver did not reach the minimum. The message names the remedy."""
 

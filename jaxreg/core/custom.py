@@ -14,6 +14,7 @@ from jaxreg.core.deferred import (
     jnp,
     once_loaded,
 )
+from jaxreg.core.devices import on_cpu
 from jaxreg.core.losses import Loss
 from jaxreg.errors import InputError
 
@@ -85,7 +86,7 @@ class _OnHost(Loss):
         size = _CHUNKS[n > _CHUNKS[0]]
         pairs = np.zeros((2, -(-n // size) * size))
         pairs[0, :n], pairs[1, :n] = prediction.ravel(), y.ravel()
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), on_cpu():
             parts = [self.program(pairs[:, at : at + size]) for at in range(0, n, size)]
         results = np.concatenate([np.empty((3, 0)), *parts], axis=1)[:, :n]
         value, slope, curvature = results.reshape(3, *prediction.shape)

@@ -1,6 +1,7 @@
 """Finding the device that the user names."""
 
 import re
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from jaxreg.core.deferred import (
@@ -25,3 +26,15 @@ def find_device(device: Any) -> Any:
         remedy = ". For an NVIDIA GPU, install jaxreg[cuda]" * (not found and kind != "tpu")
         raise InputError(f"there is no device {device!r} here; JAX finds {present}{remedy}")
     return found[number]
+
+
+def is_accelerator(device: Any) -> bool:
+    return device is not None and device.platform != "cpu"
+
+
+def on_cpu() -> AbstractContextManager[Any]:
+    """A context for small programs, which a CPU finishes before a GPU has got going."""
+    if jax.default_backend() != "cpu":
+        with suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return nullcontext()

@@ -15,6 +15,7 @@ from jaxreg.core.deferred import (
     is_jax,
     jax,
 )
+from jaxreg.core.devices import on_cpu
 from jaxreg.core.kmeans import kmeans, squared_distances
 from jaxreg.core.model import as_floats
 from jaxreg.core.namespace import Matrix, namespace
@@ -232,6 +233,6 @@ class RadialBasis(FeatureMap):
         # Rows of weight zero pad to a few sizes, so that a new row count compiles nothing.
         spare = max(256, 1 << (len(X) - 1).bit_length()) - len(X)
         X, weights = np.pad(X, ((0, spare), (0, 0)), "edge"), np.pad(weights, (0, spare))
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), on_cpu():
             centres = np.asarray(kmeans(X, int(self.k), self.seed, weights=weights).centres)
         return centres[np.lexsort(centres.T[::-1])]

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.deferred import (
-    jnp,
-)
-from jaxreg.errors import InputError, suggestion
+from jaxreg.core.deferred import is_jax, jnp
+from jaxreg.errors import InputError, NoRows, suggestion
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -25,6 +23,10 @@ def as_numbers(name: str, values: Any) -> ndarray:
         raise InputError(f"{name} has a masked value at {where}; drop or fill it")
     if hasattr(values, "toarray"):
         raise InputError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    if is_jax(values) and not (
+        getattr(values, "is_fully_addressable", 1) or values.is_fully_replicated
+    ):
+        raise InputError(f"{name} lies on several hosts; use jaxreg.predict(fit.params, X) there")
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -91,7 +93,7 @@ def check_weights(weights: Any, n: int) -> ndarray:
         why = "weights must be finite and not negative"
         refuse_cells("weights", column, ~np.isfinite(column) | (column < 0), range(n), why)
     if most == 0:
-        raise InputError("weights are all zero, which leaves no rows")
+        raise NoRows("weights are all zero, which leaves no rows")
     if not 1 / LARGEST_WEIGHT <= most <= LARGEST_WEIGHT:
         raise InputError(
             f"the largest of the weights is {most:g}; rescale them to bring it "

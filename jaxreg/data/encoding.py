@@ -1,5 +1,6 @@
 """What a fit learns about columns that are not plain numbers, and about missing values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -9,7 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.frames import Column, Raw
-from jaxreg.data.matrices import Index, Lazy, Source, blocks_of, joined
+from jaxreg.data.matrices import Index, Lazy, Source, blocks_of, is_compact, joined
 from jaxreg.errors import InputError, listed
 from jaxreg.text import MOST_LEVELS, disguised, is_free_text
 
@@ -54,7 +55,7 @@ class Encoding:
 
     @property
     def is_indicator(self) -> ndarray:
-        return np.repeat([each.kind == "category" for each in self.inputs], self.widths)
+        return np.array([each.kind == "category" for each in self.inputs], bool).repeat(self.widths)
 
     @property
     def notes(self) -> list[str]:
@@ -83,7 +84,7 @@ class Encoded(Lazy):
     def __init__(self, raw: Raw, encoding: Encoding) -> None:
         self._raw, self._encoding = raw, encoding
         self.shape = len(raw.values), int(encoding.widths.sum())
-        self.is_compact = bool(encoding.categorical) or getattr(raw.values, "is_compact", False)
+        self.is_compact = bool(encoding.categorical) or is_compact(raw.values)
         self._starts = np.cumsum(encoding.widths) - encoding.widths
         self._numbers = np.flatnonzero([each.kind != "category" for each in encoding.inputs])
         self._fills = np.array([each.fill for each in encoding.inputs], float)
@@ -131,7 +132,8 @@ def learn_encoding(
             inputs[at] = Input(inputs[at].name, "category", levels, has_reference=intercept)
             intercept = True  # without one, the first such column's levels stand in for it
     if missing == "mean":
-        for at, mean in enumerate(_means(raw.values, weights).tolist()):
+        sums, totals = column_sums(raw.values, weights)
+        for at, mean in enumerate((sums / np.where(totals > 0, totals, np.nan)).tolist()):
             if np.isnan(mean):
                 raise InputError(f"column {inputs[at].name!r} has no values to take a mean of")
             inputs[at] = inputs[at] if inputs[at].levels else replace(inputs[at], fill=mean)
@@ -175,16 +177,22 @@ def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Any, ..
     is_seen = np.zeros(len(column.labels), bool)
     is_seen[codes] = True
     levels = tuple(dict.fromkeys(compress(column.labels, is_seen)))
-    if column.kind == "text":
+    require_categories(name, levels, len(codes) if column.kind == "text" else None)
+    return levels
+
+
+def require_categories(name: str, levels: Sequence[Any], rows: int | None) -> None:
+    """`rows` is given for plain text, which the user may not mean as categories."""
+    if rows is not None:
         texts, remedy = [level for level in levels if level is not None], "name it in categorical="
         if (found := disguised(texts)) and not all(text.isdecimal() for text in texts):
             raise InputError(
                 f"column {name!r} is text that looks like {found.kind}, such as "
                 f"{listed(found.samples)}; convert it, or {remedy}"
             )
-        if is_free_text(len(texts), len(codes)):
+        if is_free_text(len(texts), rows):
             raise InputError(
-                f"column {name!r} holds {len(texts):,} different texts in {len(codes):,} rows, as "
+                f"column {name!r} holds {len(texts):,} different texts in {rows:,} rows, as "
                 f"row labels or free text do; leave it out, or {remedy}"
             )
     if len(levels) > MOST_LEVELS:
@@ -192,17 +200,17 @@ def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Any, ..
             f"column {name!r} has {len(levels):,} levels, and the limit is {MOST_LEVELS:,}; "
             "group the rare ones, or leave it out"
         )
-    return levels
 
 
-def _means(values: Source, weights: ndarray | None) -> ndarray:
-    sums, totals = np.zeros((2, values.shape[1]))
+def column_sums(values: Source, weights: ndarray | None) -> ndarray:
+    """The weighted sum of each column's numbers, and their weight."""
+    sums, totals = both = np.zeros((2, values.shape[1]))
     for part, block in blocks_of(values):
         share = np.ones(len(block)) if weights is None else weights[part].astype(np.float64)
         is_known = np.isfinite(block) & (share > 0)[:, None]
         sums += share @ np.where(is_known, block, 0)
         totals += share @ is_known
-    return sums / np.where(totals > 0, totals, np.nan)
+    return both
 
 
 def _shown(level: Any) -> str:

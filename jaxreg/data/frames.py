@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from decimal import Decimal
 from importlib import import_module
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from numpy import ndarray
 
 from jaxreg.data.arrays import EPS, as_columns, column_names, in_order, is_missing, rounding_of
 from jaxreg.data.matrices import Gathered, Source, Sparse, joined
-from jaxreg.errors import InputError
+from jaxreg.data.resident import Resident, is_resident
+from jaxreg.errors import InputError, suggestion
 
 Kind = Literal["number", "date", "duration", "text", "category"]
 
@@ -47,6 +48,8 @@ def read_inputs(
         if categorical or X.dtype.kind not in "biuf" or X.ndim > 2:
             raise InputError("a sparse X must be a matrix of real numbers, with no categorical=")
         return Raw(Sparse(X), None, rounding_of(X.dtype), {})
+    if is_resident(X) and not categorical:
+        return Raw(Resident(X), None, rounding_of(X.dtype), {})
     if (frame := _as_frame(X, names)) is not None:
         return _read_frame(frame, column_names(X) and (names or column_names(X)), categorical)
     if not categorical:
@@ -60,6 +63,31 @@ def read_inputs(
         for at, values in enumerate(array.T if array.ndim == 2 else [array])
     ]
     return _gathered(columns, None, categorical)
+
+
+def positions(categorical: Any, X: Any) -> list[int]:
+    """Where the columns stand that `categorical` gives by name or by number."""
+    wanted = (
+        list(categorical) if np.ndim(categorical) or isinstance(categorical, set) else [categorical]
+    )
+    if categorical is None or not wanted:
+        return []
+    names = column_names(X) or ()
+    width = len(names) or (np.shape(X)[1:] or (1,))[0]
+    found = []
+    for each in wanted:
+        if str(each) in names:
+            found.append(names.index(str(each)))
+        elif (
+            isinstance(each, Integral)
+            and not isinstance(each, bool)
+            and -width <= int(each) < width
+        ):
+            found.append(int(each) % width)
+        else:
+            hint = suggestion(str(each), names) if names else f"give a number below {width}"
+            raise InputError(f"categorical holds {each!r}, which is no column of X; {hint}")
+    return found
 
 
 def _as_frame(X: Any, names: tuple[str, ...] | None) -> Any:

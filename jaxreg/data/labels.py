@@ -35,37 +35,55 @@ def as_labels(y: Any, weights: Any = None, name: str = "y") -> tuple[ndarray, An
 def encode_labels(y: Any, weights: Any, loss: Loss) -> tuple[ndarray, ndarray]:
     """The sorted classes, and y as flags: of the second class, or for a joint loss of each."""
     labels, used = as_labels(y, weights)
-    classes = _distinct(labels[used])
+    classes = distinct(labels[used])
+    require_classes(classes, labels.shape[1], loss)
+    return as_flags(labels, used, classes, loss), classes
+
+
+def require_classes(classes: ndarray, targets: int, loss: Loss) -> None:
     shown = ", ".join(map(repr, classes[:4].tolist())) + ", …" * (len(classes) > 4)
     if len(classes) < 2:
         raise InputError(f"y holds only one class, {shown}; a classifier needs at least two")
-    if loss.is_joint and labels.shape[1] > 1:
+    if loss.is_joint and targets > 1:
         raise InputError("y must be one column of labels; for one-hot rows, pass y.argmax(axis=1)")
     if not loss.is_joint and len(classes) > 2:
         raise InputError(
             f"Logistic needs two classes, but y holds {len(classes):,}: {shown}. Use Softmax() for "
             "more; for proportions, give each row as a 0 and a 1, with the counts as weights"
         )
+    require_few_classes(classes)
+
+
+def require_few_classes(classes: ndarray) -> None:
     if len(classes) > MOST_CLASSES:
         raise InputError(
-            f"y holds {len(classes):,} classes ({shown}), and the limit is {MOST_CLASSES:,}; "
+            f"y holds {len(classes):,} classes, such as {classes[:4].tolist()}, "
+            f"and the limit is {MOST_CLASSES:,}; "
             "a y that is a quantity needs a regression loss"
         )
+
+
+def as_flags(labels: ndarray, used: Any, classes: ndarray, loss: Loss) -> ndarray:
     k = len(classes) if loss.is_joint else labels.shape[1]
     flags = np.zeros((len(labels), k), bool if k > 1 else np.float64)  # which no pass must convert
     flags[used] = labels[used] == (classes if loss.is_joint else classes[1:])
-    return flags, classes
+    return flags
 
 
 def require_counts(rows: Rows) -> None:
     """Refuse a negative y, and one with no positive entry. Counts need not be whole."""
-    y = rows.y if rows.weights is None else np.where(rows.weights[:, None] > 0, rows.y, 0)
-    refuse_cells("y", y, y < 0, range(len(y)), "Poisson counts cannot be negative")
-    if not y.any(axis=0).all():
+    if not refuse_negative(rows).any(axis=0).all():
         raise InputError("y is zero in every row, so a Poisson fit has no minimum")
 
 
-def _distinct(labels: ndarray) -> ndarray:
+def refuse_negative(rows: Rows) -> ndarray:
+    """y, with zero in the rows of no weight."""
+    y = rows.y if rows.weights is None else np.where(rows.weights[:, None] > 0, rows.y, 0)
+    refuse_cells("y", y, y < 0, range(len(y)), "Poisson counts cannot be negative")
+    return y
+
+
+def distinct(labels: ndarray) -> ndarray:
     if labels.dtype.kind in "biuf":
         low, high = labels.min(), labels.max()
         if low < high and ((labels == low) | (labels == high)).all():  # far quicker than sorting

@@ -85,7 +85,10 @@ class Chosen(Lazy):
 
 
 def is_compact(X: Source) -> bool:
-    return isinstance(X, Lazy) and X.is_compact
+    """Whether a dense copy would take far more of the host's memory than X does."""
+    if isinstance(X, Lazy):
+        return X.is_compact
+    return isinstance(X, np.memmap) or (isinstance(X.base, ndarray) and is_compact(X.base))
 
 
 def joined(pieces: Sequence[ndarray]) -> ndarray:

@@ -9,7 +9,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import check_weights, is_missing, per_row
 from jaxreg.data.encoding import Missing
 from jaxreg.data.matrices import Source, blocks_of
-from jaxreg.errors import InputError, listed
+from jaxreg.errors import InputError, NoRows, listed
 
 
 def require_policy(missing: object) -> None:
@@ -41,7 +41,7 @@ def weigh_out(
         kept = ~lacks * (1 if weights is None else per_row("weights", given[1], n)[:, 0])
         if kept.any():
             return given[0], check_weights(kept, n), given[2]
-    raise InputError("every row has a missing value, which leaves nothing to use")
+    raise NoRows("every row has a missing value, which leaves nothing to use")
 
 
 def describe_gaps(X: Source, weights: ndarray | None, names: Sequence[str]) -> str:

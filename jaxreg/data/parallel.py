@@ -38,17 +38,17 @@ def map_reduce(
     size = -(-len(items) // _TASKS)
 
     def run(start: int) -> Result:
-        return _merge_pairwise(merge, map(function, items[start : start + size]))
+        return merge_pairwise(merge, map(function, items[start : start + size]))
 
     tasks = range(0, len(items), size)
     if len(items) < 2 * _BLOCKS_PER_WORKER:
-        return _merge_pairwise(merge, map(run, tasks))
+        return merge_pairwise(merge, map(run, tasks))
 
     # BLAS shares one narrow product between cores badly, so each core gets its own blocks.
     with _borrowed_cores() as cores:
         workers = min(cores, len(items) // _BLOCKS_PER_WORKER)
         with _blas().limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
-            return _merge_pairwise(merge, pool.map(run, tasks))
+            return merge_pairwise(merge, pool.map(run, tasks))
 
 
 def many_passes(blocks: int) -> AbstractContextManager[Any]:
@@ -73,7 +73,7 @@ def _borrowed_cores() -> Iterator[int]:
             _borrowed.pop()
 
 
-def _merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[Result]) -> Result:
+def merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[Result]) -> Result:
     """Merge equals with equals, so that rounding grows with the logarithm of the count."""
     stack: list[Result] = []
     for count, result in enumerate(results, start=1):

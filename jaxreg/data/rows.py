@@ -4,17 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core import devices
 from jaxreg.core.features import FeatureMap
+from jaxreg.data import resident
 from jaxreg.data.arrays import as_columns, check_weights, per_row, refuse_bad_values
 from jaxreg.data.maps import as_feature_map
 from jaxreg.data.matrices import Chosen, Lazy, Source, is_compact, split
 from jaxreg.data.missing import describe_gaps
 from jaxreg.data.parallel import map_reduce
+from jaxreg.data.resident import Resident, Windows
 from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
 
@@ -44,6 +47,9 @@ class Rows:
     n_obs: int
     total_weight: float
     terms: Terms
+    device: Any = None  # for the products with X, and for gradient steps
+
+    is_local: ClassVar[bool] = True  # whether any row can be taken at will
 
     def with_features(self, features: Any) -> "Rows":
         """These rows under a feature map, which learns from a seeded draw of them."""
@@ -115,6 +121,11 @@ class Rows:
         return numbers, index, self.y[index], weights, offset
 
     def whole(self) -> Block:
+        if is_compact(self.X) and self.n_obs * self.X.shape[1] > LARGEST_EXPANSION:
+            raise InputError(
+                f"this fit needs a dense copy of all of X in memory, and {self.n_obs:,}×"
+                f"{self.X.shape[1]:,} is over the limit of {LARGEST_EXPANSION:,} numbers"
+            )
         return self.take(range(len(self.X)))
 
     def sample(self, size: int) -> Block:
@@ -128,7 +139,13 @@ class Rows:
         """These rows, less those of weight zero: a copy, unless that would be far larger."""
         numbers, _, *rest = self.select(numbers)
         X: Any = Chosen(self.X, numbers) if is_compact(self.X) else self.X[numbers]
-        return Rows.of(Block(numbers, X, *rest), self.terms)
+        return replace(Rows.of(Block(numbers, X, *rest), self.terms), device=self.device)
+
+    def only(self, is_kept: ndarray) -> "Rows | None":
+        """With no weight on the other rows, which keep their numbers. None if that leaves none."""
+        weights = is_kept * (1.0 if self.weights is None else self.weights)
+        used, total = int(np.count_nonzero(weights)), float(weights.sum(dtype=np.float64))
+        return replace(self, weights=weights, n_obs=used, total_weight=total) if used else None
 
     @staticmethod
     def of(block: Block, terms: Terms) -> "Rows":
@@ -141,17 +158,38 @@ class Rows:
         function: Callable[[Block], Result],
         merge: Callable[..., Any],
         among: ndarray | None = None,
+        on_device: bool = False,
     ) -> Result:
-        """The one pass: `function` of every block, merged. `among` limits it to those rows."""
+        """The one pass: `function` of every block, merged. `among` limits it to those rows.
+
+        With `on_device`, the function must also take blocks whose X is a `DeviceBlock`.
+        """
+
+        def visit_window(window: range) -> Result:
+            own = (
+                window if among is None else among[(among >= window.start) & (among < window.stop)]
+            )
+            numbers, _, *rest = self.select(own)
+            with np.errstate(invalid="ignore", over="ignore"):
+                return function(Block(numbers, windows.block(window, numbers), *rest))  # type: ignore[union-attr, arg-type]
 
         def visit(numbers: range | ndarray) -> Result:
             with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
                 return function(self.take(numbers))
 
+        if on_device and (windows := self._windows):
+            return map_reduce(visit_window, merge, windows.ranges)
         if among is None:
             return map_reduce(visit, merge, self.blocks)
         size = len(self.blocks[0])
         return map_reduce(visit, merge, np.split(among, range(size, len(among), size)))
+
+    @cached_property
+    def _windows(self) -> Windows | None:
+        is_large = len(self.X) * self.X.shape[1] >= resident.LEAST_CELLS
+        if is_large and self.terms.features is None and devices.is_accelerator(self.device):
+            return Windows(self.X, self.device)
+        return None
 
     @cached_property
     def blocks(self) -> list[range]:
@@ -163,10 +201,12 @@ class Rows:
         return split(len(self.X), width, least=2 * d)
 
 
-def check_rows(X: Source, y: Any, weights: Any, offset: Any, terms: Terms) -> Rows:
+def check_rows(
+    X: Source, y: Any, weights: Any, offset: Any, terms: Terms, device: Any = None
+) -> Rows:
     """Check the types and shapes of what goes with X, and the weights. A 1-D y is one target."""
     y = as_columns("y", y)
-    n = len(X)
+    n, device = len(X), device or (X.device if isinstance(X, Resident) else None)
     if n == 0:
         raise InputError("X has no rows")
     if len(y) != n:
@@ -176,7 +216,7 @@ def check_rows(X: Source, y: Any, weights: Any, offset: Any, terms: Terms) -> Ro
     if offset is not None:
         offset = per_row("offset", offset, n, y.shape[1])
     if weights is None:
-        return Rows(X, y, None, offset, n, float(n), terms)
+        return Rows(X, y, None, offset, n, float(n), terms, device)
     weights = check_weights(weights, n)
     total = float(weights.sum(dtype=np.float64))
-    return Rows(X, y, weights, offset, int(np.count_nonzero(weights)), total, terms)
+    return Rows(X, y, weights, offset, int(np.count_nonzero(weights)), total, terms, device)

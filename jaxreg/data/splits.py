@@ -57,12 +57,14 @@ def split(
 class Folds(NamedTuple):
     """Rows in groups, such that every fold trains on some whole groups and tests on others."""
 
-    group: ndarray  # of each row
+    group: Any  # of each row; None for scattered rows, which are dealt as they come
     train: ndarray  # (folds, groups): how often a fold takes each row of a group
     test: ndarray
 
     def rows(self, counts: ndarray) -> ndarray:
         """The numbers of the rows that one row of `train` or `test` stands for."""
+        if self.group is None:
+            return counts
         return np.repeat(np.arange(len(self.group)), counts[self.group])
 
 

@@ -32,7 +32,8 @@ class Request(NamedTuple):
 CLASSICAL = Request("classical")
 
 
-def check_request(cov: Any, clusters: Any, rows: Rows) -> Request:
+def check_request(cov: Any, clusters: Any, rows: Rows | None) -> Request:
+    """`rows` is None if they are scattered."""
     kind = _SPELLINGS.get(cov.lower()) if isinstance(cov, str) else None
     if kind is None:
         raise InputError(f"cov must be one of {KINDS}, not {cov!r}")
@@ -40,6 +41,8 @@ def check_request(cov: Any, clusters: Any, rows: Rows) -> Request:
         if kind == "cluster":
             raise InputError('cov="cluster" needs clusters=, a label for each row')
         return Request(kind)
+    if rows is None:
+        raise InputError("clustered errors need all the rows in one array")
     if kind in _LEVERAGE_POWERS:
         raise InputError(f'clusters= goes with cov="cluster", not with cov="{kind}"')
 

@@ -23,8 +23,10 @@ from jaxreg.core.scaling import Scaling
 from jaxreg.core.twofloat import TwoFloat
 from jaxreg.data.encoding import Encoding, Input
 from jaxreg.data.maps import BesideIndicators
+from jaxreg.data.scattered.layout import Layout
 from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
+from jaxreg.solvers.digest import Digest
 from jaxreg.solvers.estimate import Dependence, Geometry, Likelihood, Shifted
 
 Result = TypeVar("Result")
@@ -38,6 +40,7 @@ _RECORDS: dict[str, Any] = {
         (Squared, Huber, Quantile, Logistic, Softmax, Poisson, L1, L2, ElasticNet),
         (Terms, Encoding, Input, Polynomial, Fourier, RadialBasis, BesideIndicators, Scaling),
         (Geometry, Dependence, Likelihood, Shifted, TwoFloat),
+        (Digest, Layout),
     )
     for each in group
 }
@@ -93,7 +96,7 @@ def _encode(value: Any) -> Any:
         return _encode_array(array) if array.ndim else _encode(array.item())
     if isinstance(value, float) and not math.isfinite(value):
         return {"type": "float", "value": str(value)}
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, set):
         return list(map(_encode, value))
     if type(value) is dict:
         return {key: _encode(each) for key, each in value.items()}

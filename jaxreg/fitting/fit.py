@@ -9,7 +9,8 @@ from jaxreg.data.encoding import Missing
 from jaxreg.errors import InputError
 from jaxreg.fitting.covariance import CLASSICAL, Request, check_request
 from jaxreg.fitting.inference import Inference, lack_of_errors
-from jaxreg.fitting.problem import Setting, check_data, check_penalty
+from jaxreg.fitting.opening import open_data, with_summary
+from jaxreg.fitting.problem import Data, Setting, check_penalty
 from jaxreg.fitting.result import Fit
 from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.descent.options import GradientDescent
@@ -29,6 +30,7 @@ def fit(
     features: Any = None,
     scale: Method | None = None,
     solver: GradientDescent | None = None,
+    device: Any = None,
     missing: Missing = "raise",
     categorical: Any = (),
     cov: str = "classical",
@@ -43,12 +45,28 @@ def fit(
     back in the user's units. `cov` and `clusters` choose the standard errors.
     Text columns, and those named in `categorical`, get an indicator for each level but the first.
     `missing` is "raise", "drop" to leave out incomplete rows, or "mean" to fill the gaps in X.
+    X may be sharded by rows over JAX's devices, or be a Dask array or dataframe. `device`, such as
+    "gpu", is where large products with X and gradient steps run.
     """
     if not isinstance(solver, GradientDescent | None):
         raise InputError(f"solver must be None or jaxreg.GradientDescent(...), not {solver!r}")
-    data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
-    penalty, setting = check_penalty(penalty, data.rows.terms), data.under(features)
-    return fit_setting(setting, penalty, solver, check_request(cov, clusters, setting.design.rows))
+    data = open_data(X, y, loss, weights, offset, intercept, scale, missing, categorical, device)
+    data, features = with_summary(data, features)
+    penalty = check_penalty(penalty, data)
+    request = check_request(cov, clusters, data.rows if isinstance(data, Data) else None)
+    if request.kind != "classical" and not isinstance(data, Data):
+        data.source.require_repeat("robust errors take a second pass")
+    return fit_setting(data.under(features), penalty, solver, request)
+
+
+def fit_batches(batches: Any, **keywords: Any) -> Fit:
+    """`fit`, on rows that come in batches, in memory that does not grow with their number.
+
+    `batches` is an iterable of (X, y), (X, y, weights) or (X, y, weights, offset), a function that
+    returns such an iterable for each pass, or a `RowSummary`. Squared loss takes one pass, unless
+    the columns are close to dependent; the other smooth losses take several.
+    """
+    return fit(batches, None, **keywords)
 
 
 def fit_setting(

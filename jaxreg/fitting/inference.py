@@ -32,7 +32,9 @@ class Inference:
         rows, geometry = design.rows, estimate.geometry
         middle = None
         if request.kind != "classical" and geometry and geometry.whitener.shape[1] < rows.n_obs:
-            middle = sandwich_middle(design, estimate, request)
+            middle = sandwich_middle(
+                design.in_full("robust errors take a second pass"), estimate, request
+            )
         clusters = None if request.starts is None else len(request.starts)
         return Inference(
             estimate,

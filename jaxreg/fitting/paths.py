@@ -11,9 +11,9 @@ from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.penalties import L1, Penalty
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
-from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError, require_count
-from jaxreg.fitting.problem import check_data, check_penalty, check_strength
+from jaxreg.fitting.opening import open_data, with_summary
+from jaxreg.fitting.problem import check_penalty, check_strength
 from jaxreg.solvers.paths import PathSolver
 
 MOST_LAMBDAS = 100_000
@@ -41,7 +41,7 @@ class Path:
 
 def path(
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     penalty: Penalty = _LASSO,
     lambdas: Any = None,
@@ -51,6 +51,7 @@ def path(
     intercept: bool = True,
     features: Any = None,
     scale: Method | None = None,
+    device: Any = None,
     missing: Missing = "raise",
     categorical: Any = (),
 ) -> Path:
@@ -58,9 +59,11 @@ def path(
 
     `lambdas` is a sequence, which keeps its order, or the size of an automatic grid: 100 by
     default. That grid falls from the least λ that makes every penalised coefficient zero.
+    With no y, X is a stream, as for `fit_batches`.
     """
-    data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
-    penalty, grid = unit_penalty(penalty, data.rows.terms), check_lambdas(lambdas)
+    data = open_data(X, y, loss, weights, offset, intercept, scale, missing, categorical, device)
+    data, features = with_summary(data, features)
+    penalty, grid = unit_penalty(penalty, data), check_lambdas(lambdas)
     setting = data.under(features)
     design, problem = setting.design, setting.problem(penalty)
     if not problem.price.penalised.any():
@@ -74,9 +77,9 @@ def path(
     return Path(grid, w, b, design.rows.terms.names, solver.loss, setting.data.classes)
 
 
-def unit_penalty(penalty: Any, terms: Terms) -> Penalty:
+def unit_penalty(penalty: Any, data: Any) -> Penalty:
     """The checked penalty at λ = 1."""
-    checked = check_penalty(penalty, terms)
+    checked = check_penalty(penalty, data)
     if checked is None or checked.lam.ndim:
         raise InputError(
             "this needs a penalty with one lam to vary, such as jaxreg.L1(); "

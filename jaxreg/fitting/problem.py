@@ -1,7 +1,6 @@
 """From the arguments that `fit`, `path` and `tune` share to a checked problem for the solvers."""
 
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +12,13 @@ from jaxreg.core.penalties import Penalty, require_penalty
 from jaxreg.core.scaling import Method, Scaling, require_method
 from jaxreg.data.arrays import check_weights, column_names, in_order
 from jaxreg.data.encoding import Missing
-from jaxreg.data.frames import read_inputs
+from jaxreg.data.frames import positions, read_inputs
 from jaxreg.data.labels import as_labels, encode_labels, require_counts
 from jaxreg.data.matrices import Stacked
 from jaxreg.data.missing import require_policy, weigh_out
 from jaxreg.data.rows import Rows, check_rows
 from jaxreg.data.terms import Terms
-from jaxreg.errors import InputError, suggestion
+from jaxreg.errors import InputError
 from jaxreg.solvers.choose import Problem
 from jaxreg.solvers.columns import measure_scaling
 from jaxreg.solvers.coordinates import shift_for
@@ -42,6 +41,14 @@ class Data(NamedTuple):
     def is_used(self) -> ndarray:
         weights = self.rows.weights
         return np.ones(len(self.rows.X), bool) if weights is None else weights > 0
+
+    @property
+    def terms(self) -> Terms:
+        return self.rows.terms
+
+    def held_out(self, numbers: ndarray, features: Any, design: Design) -> Design:
+        """These rows, under the terms and the shift of a design."""
+        return design.on(replace(self.rows.subset(numbers), terms=design.rows.terms))
 
     def subset(self, numbers: ndarray) -> "Data":
         rows = self.rows.subset(numbers)
@@ -86,16 +93,12 @@ def check_data(
     missing: Missing = "raise",
     categorical: Any = (),
     terms: Terms | None = None,
+    device: Any = None,
 ) -> Data:
     """`terms` are those of earlier rows, to encode these by."""
-    loss, given = _check_loss(loss), y
-    if not isinstance(intercept, bool | np.bool_):
-        raise InputError(f"intercept must be True or False, not {intercept!r}")
-    if scale is not None:
-        require_method(scale)
-    require_policy(missing)
+    loss, given = check_options(loss, intercept, scale, missing), y
     if terms is None:
-        raw = read_inputs(X, _positions(categorical, X))
+        raw = read_inputs(X, positions(categorical, X))
         if not len(raw.values):
             raise InputError("X has no rows")
         y, weights, offset = weigh_out(missing, raw.values, y, weights, offset)
@@ -108,38 +111,13 @@ def check_data(
     classes = None
     if loss.is_classifier:
         y, classes = encode_labels(y, weights, loss)
-    rows = check_rows(X, y, weights, offset, terms)
+    rows = check_rows(X, y, weights, offset, terms, device)
     if loss.is_joint and offset is not None and np.shape(offset) != rows.y.shape:
         raise InputError(f"offset must have a column for each class, so the shape {rows.y.shape}")
     if loss.is_likelihood and not loss.is_classifier:
         require_counts(rows)
     names = column_names(given) if rows.y.shape[1] > 1 and not loss.is_joint else None
     return Data(rows, loss, bool(intercept), scale, classes, names)
-
-
-def _positions(categorical: Any, X: Any) -> list[int]:
-    """Where the columns stand that `categorical` gives by name or by number."""
-    wanted = (
-        list(categorical) if np.ndim(categorical) or isinstance(categorical, set) else [categorical]
-    )
-    if categorical is None or not wanted:
-        return []
-    names = column_names(X) or ()
-    width = len(names) or (np.shape(X)[1:] or (1,))[0]
-    positions = []
-    for each in wanted:
-        if str(each) in names:
-            positions.append(names.index(str(each)))
-        elif (
-            isinstance(each, Integral)
-            and not isinstance(each, bool)
-            and -width <= int(each) < width
-        ):
-            positions.append(int(each) % width)
-        else:
-            hint = suggestion(str(each), names) if names else f"give a number below {width}"
-            raise InputError(f"categorical holds {each!r}, which is no column of X; {hint}")
-    return positions
 
 
 def with_validation(train: Data, validation: Any) -> Data:
@@ -183,12 +161,20 @@ def with_validation(train: Data, validation: Any) -> Data:
     y = np.concatenate([y, held.y if train.classes is None else y_held])
     offset = None if offset is None else np.concatenate([rows.offset, held.offset])  # type: ignore[arg-type]
     both = check_data(
-        X, y, train.loss, weights, offset, train.intercept, train.scale, terms=rows.terms
+        X,
+        y,
+        train.loss,
+        weights,
+        offset,
+        train.intercept,
+        train.scale,
+        terms=rows.terms,
+        device=rows.device,
     )
     return both._replace(target_names=train.target_names)
 
 
-def check_penalty(penalty: Any, terms: Terms) -> Penalty | None:
+def check_penalty(penalty: Any, data: Any) -> Penalty | None:
     """The penalty with its numbers as float64 arrays. A series goes by the names of X's columns."""
     require_penalty(penalty)
     if penalty is None:
@@ -198,18 +184,19 @@ def check_penalty(penalty: Any, terms: Terms) -> Penalty | None:
     ratio = np.asarray(penalty.ratio)
     if ratio.dtype.kind not in "fiu" or ratio.ndim or not 0 <= ratio <= 1:
         raise InputError(f"l1_ratio must be one number from 0 to 1, not {penalty.ratio!r}")
-    lam = check_strength("the penalty's lam (λ)", _by_name(penalty.lam, terms))
+    lam = check_strength("the penalty's lam (λ)", _by_name(penalty.lam, data))
     factors = (
         None
         if penalty.factors is None
-        else check_strength("factors", _by_name(penalty.factors, terms), 1e40)
+        else check_strength("factors", _by_name(penalty.factors, data), 1e40)
     )
     return replace(penalty, lam=lam, factors=factors)
 
 
-def _by_name(values: Any, terms: Terms) -> Any:
+def _by_name(values: Any, data: Any) -> Any:
     if not hasattr(values, "keys"):
         return values
+    terms = data.terms  # which for a stream takes a pass
     named, columns = {str(name): value for name, value in values.items()}, terms.columns
     if set(named) == set(terms.input_names):
         return [named[name] for name in terms.input_names]
@@ -231,7 +218,13 @@ def check_strength(name: str, values: Any, most: float = LARGEST_LAMBDA) -> ndar
     return array.astype(np.float64)
 
 
-def _check_loss(loss: Any) -> Loss:
+def check_options(loss: Any, intercept: bool, scale: Method | None, missing: Missing) -> Loss:
+    """The checked loss."""
+    if not isinstance(intercept, bool | np.bool_):
+        raise InputError(f"intercept must be True or False, not {intercept!r}")
+    if scale is not None:
+        require_method(scale)
+    require_policy(missing)
     loss = as_loss(loss)
     if loss.rule:
         given = {name: value for name, value in vars(loss).items() if value is not None}

@@ -67,7 +67,7 @@ def sweep(
         raise InputError("optimizer must be a function of the rate, such as optax.adam")
     data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
     setting, solver = data.under(features), GradientDescent(1.0, steps, optimizer)
-    problem = setting.problem(check_penalty(penalty, data.rows.terms))
+    problem = setting.problem(check_penalty(penalty, data))
     rates, histories, is_stable, stable_rate = try_rates(problem, setting.scaling, solver, rates)
     if not is_stable.any():
         raise ConvergenceError(

@@ -13,17 +13,20 @@ from jaxreg.core.losses import SQUARED
 from jaxreg.core.penalties import L1, ElasticNet, Penalty
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
+from jaxreg.data.scattered.rows import Deal
 from jaxreg.data.splits import MOST_FOLDS, Folds, dealt_folds, given_folds
-from jaxreg.data.terms import Terms
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.fitting.fit import fit_setting
+from jaxreg.fitting.opening import open_data
 from jaxreg.fitting.paths import check_lambdas, unit_penalty
-from jaxreg.fitting.problem import Data, check_data, with_validation
+from jaxreg.fitting.problem import Data, with_validation
 from jaxreg.fitting.result import Fit
+from jaxreg.fitting.scattered import ScatteredData
 from jaxreg.fitting.validation import Trial, Validator
 from jaxreg.solvers.paths import PathSolver
 
 _LASSO = L1()
+_MOST_DEALT = 100  # each fold of a stream has a digest of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +57,7 @@ class Tuning:
 
 def tune(
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     penalty: Any = _LASSO,
     lambdas: Any = None,
@@ -67,6 +70,7 @@ def tune(
     intercept: bool = True,
     features: Any = None,
     scale: Method | None = None,
+    device: Any = None,
     missing: Missing = "raise",
     categorical: Any = (),
 ) -> Tuning:
@@ -74,13 +78,20 @@ def tune(
 
     cv: a number of folds (5 by default) shuffled by `seed`, "loo", or (train, test) pairs of rows.
     validation: in place of `cv`, held-out rows as (X, y), with their weights and offset if any.
+    With no y, X is a stream, as for `fit_batches`, and `cv` must be a number.
     """
-    data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
-    penalties, grid = _penalties(penalty, data.rows.terms), check_lambdas(lambdas)
+    data = open_data(X, y, loss, weights, offset, intercept, scale, missing, categorical, device)
+    folds: Any = None
+    if not isinstance(data, Data):
+        data, folds = _dealt_as_they_come(data, 5 if cv is None else cv, validation, seed)
+    penalties, grid = _penalties(penalty, data), check_lambdas(lambdas)
     maps = list(features) if isinstance(features, list | tuple) else [features]
     if not maps or not penalties:
         raise InputError("features and penalty must each leave at least one choice")
-    if validation is None:
+    if not isinstance(data, Data):
+        if len(maps) > 1:
+            data.source.require_repeat("each of the features takes a pass")
+    elif validation is None:
         has_shortcut = data.loss.is_quadratic and all(
             each is None or each.is_smooth for each in penalties
         )
@@ -125,12 +136,23 @@ def _choose(trials: list[Trial]) -> tuple[tuple[Trial, int], tuple[Trial, int]]:
     return best, min(near, key=lambda c: (c[0].terms, -c[0].lambdas[c[1]]))
 
 
-def _penalties(penalty: Any, terms: Terms) -> list[Penalty | None]:
+def _penalties(penalty: Any, data: Any) -> list[Penalty | None]:
     if isinstance(penalty, ElasticNet) and np.ndim(penalty.l1_ratio) == 1:
         penalty = [replace(penalty, l1_ratio=ratio) for ratio in penalty.l1_ratio]
     if isinstance(penalty, list | tuple):
-        return [one for each in penalty for one in _penalties(each, terms)]
-    return [None if penalty is None else unit_penalty(penalty, terms)]
+        return [one for each in penalty for one in _penalties(each, data)]
+    return [None if penalty is None else unit_penalty(penalty, data)]
+
+
+def _dealt_as_they_come(
+    data: ScatteredData, cv: Any, validation: Any, seed: int
+) -> tuple[ScatteredData, Folds]:
+    if validation is not None or not isinstance(cv, Integral) or int(cv) > _MOST_DEALT:
+        raise InputError(f"where no one array holds the rows, cv must be from 2 to {_MOST_DEALT}")
+    require_count("cv", cv, least=2)
+    require_count("seed", seed, least=0)
+    test = np.eye(int(cv), dtype=bool)
+    return data._replace(deal=Deal(int(cv), int(seed))), Folds(None, ~test, test)
 
 
 def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Folds | None:
@@ -158,13 +180,13 @@ def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Fo
 
 
 def _with_one_scale(
-    data: Data, folds: Folds | None, maps: list[Any], penalty: Penalty | None
-) -> Data:
+    data: Any, folds: Folds | None, maps: list[Any], penalty: Penalty | None
+) -> Any:
     """Scores under different values of Huber's δ cannot be compared, so take the least."""
-    if data.rows.y.shape[1] > 1:
-        raise InputError("with several targets, tune needs a delta for Huber")
     seen = data.subset(folds.rows(folds.train[0])) if folds and len(folds.train) == 1 else data
     losses: list[Any] = [
         PathSolver(seen.under(each).problem(penalty or _LASSO)).loss for each in maps
     ]
+    if np.ndim(losses[0].delta):
+        raise InputError("with several targets, tune needs a delta for Huber")
     return data._replace(loss=min(losses, key=lambda each: each.delta))

@@ -1,6 +1,6 @@
 """One choice of features and penalty, scored on held-out rows at each λ."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,12 @@ class Trial:
 class Validator:
     """The data under one feature map. `folds` is None to leave out one row at a time."""
 
-    def __init__(self, data: Data, features: Any, folds: Folds | None) -> None:
+    def __init__(self, data: Any, features: Any, folds: Folds | None) -> None:
         self.features, self.folds = features, folds
         self.data = data._replace(loss=on_host(data.loss))  # compiled once for all the folds
         learns, has_many = getattr(features, "learns", False), folds and len(folds.train) > 1
         self.summary, self._groups = None, None
-        if folds and has_many and data.loss.is_quadratic and not learns:
+        if folds and has_many and data.loss.is_quadratic and not learns and isinstance(data, Data):
             design = data._replace(scale=None).under(features).design
             if GroupSummaries.suit(design, folds):
                 self._groups = groups = GroupSummaries(design, folds, data.scale)
@@ -96,7 +96,7 @@ class Validator:
 
     def _score(self, problem: Problem, test: ndarray, lambdas: ndarray) -> tuple[ndarray, ...]:
         design, thetas, loss = problem.design, PathSolver(problem).solve(lambdas), self.data.loss
-        held = design.on(replace(self.data.rows.subset(test), terms=design.rows.terms))
+        held = self.data.held_out(test, self.features, design)
         return *mean_losses(held, loss, thetas), mean_losses(design, loss, thetas)[0]
 
     def _leave_one_out(

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import Loss
+from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.direct import whiten
@@ -36,7 +37,10 @@ class Coordinates(NamedTuple):
         level = design.shift[p:][targets] if loss.follows_residual else None
 
         def prepare(block: Block) -> Block:
-            if is_plain:
+            X: Any = block.X
+            if isinstance(X, DeviceBlock):
+                X.shift = design.shift[lead:p]
+            elif is_plain:
                 X = block.X.astype(np.float64, copy=False)
             else:
                 Z = design.unweighted(block)[:, :p]
@@ -51,8 +55,8 @@ class Coordinates(NamedTuple):
         spread = self.squares.lengths[:p] / math.sqrt(self.squares.total)
         noise, classes = self.squares.noise, targets.stop - targets.start
         gram = self.squares.summary and self.squares.summary.gram / self.squares.total
-        table = Table(design.rows, prepare, lead, classes, spread, noise, gram)
-        is_small = design.rows.n_obs * p <= _HELD_CELLS
+        table = Table(design.rows, prepare, lead, classes, spread, noise, gram, basis is None)
+        is_small = design.rows.is_local and design.rows.n_obs * p <= _HELD_CELLS
         if basis is not None:
             size = basis.shape[1]
             table = replace(table, spread=np.ones(size), noise=np.zeros(size), gram=None)

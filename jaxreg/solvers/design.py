@@ -2,6 +2,7 @@
 
 import math
 from copy import copy
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -10,8 +11,7 @@ from jaxreg.core import factor
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import LARGEST_VALUE
-from jaxreg.data.matrices import is_compact
-from jaxreg.data.rows import LARGEST_EXPANSION, Block, Rows
+from jaxreg.data.rows import Block, Rows
 from jaxreg.errors import InputError
 from jaxreg.solvers.price import Price
 
@@ -25,13 +25,15 @@ class Design:
     column of ones and no shift.
     """
 
-    def __init__(self, rows: Rows, intercept: bool) -> None:
+    summary: Any = None  # the cross-products, if a pass has found them already
+
+    def __init__(self, rows: Rows, intercept: bool, shift: ndarray | None = None) -> None:
         self.rows = rows
         self.lead = int(intercept)  # where the columns of X start
         terms = rows.terms.count
         self.inputs = self.lead + terms
         self.width = self.inputs + rows.y.shape[1]
-        self.is_wide = rows.n_obs < self.inputs
+        self.is_wide = rows.n_obs < self.inputs and rows.is_local
         if self.inputs == 0:
             raise InputError("X has no columns and intercept=False, which leaves nothing to fit")
         if min(rows.n_obs, terms) > LARGEST_FACTOR:
@@ -39,20 +41,27 @@ class Design:
                 f"there are {rows.n_obs:,} rows and {terms:,} terms; one of the two must number "
                 f"{LARGEST_FACTOR:,} at most"
             )
-        if is_compact(rows.X) and rows.n_obs < terms and rows.n_obs * terms > LARGEST_EXPANSION:
-            raise InputError(
-                f"with more terms than rows X is made dense whole, and {rows.n_obs:,}×{terms:,} "
-                f"is over the limit of {LARGEST_EXPANSION:,} numbers"
-            )
+        if not rows.is_local and terms > LARGEST_FACTOR:
+            raise InputError(f"there are {terms:,} terms, and the limit here is {LARGEST_FACTOR:,}")
         self.shift = np.zeros(self.width)
         if intercept:
-            self.shift[1:] = self._sample_mean(rows.sample(min(32 + terms, 256)))
+            self.shift[1:] = (
+                self._sample_mean(rows.sample(min(32 + terms, 256))) if shift is None else shift[1:]
+            )
 
     def on(self, rows: Rows) -> "Design":
         """Other rows of the same terms, under the same shift."""
         other = copy(self)
         other.rows, other.is_wide = rows, rows.n_obs < self.inputs
         return other
+
+    def suffices_for(self, estimate: Any) -> bool:
+        """Whether a least-squares answer is as good as the rows themselves would give."""
+        return True
+
+    def in_full(self, why: str) -> "Design":
+        """With passes that read the rows themselves, for this reason."""
+        return self
 
     @property
     def is_plain(self) -> bool:

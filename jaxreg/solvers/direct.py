@@ -6,6 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.twofloat import TwoFloat
+from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.cholesky import STATISTICS_ERROR, rss_if_accurate, whiten_by_cholesky
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate, Geometry, Shifted
@@ -21,6 +22,17 @@ def solve_direct(
     design: Design, lam: float, unit: ndarray | None, summary: Summary | None = None
 ) -> Estimate:
     """Minimise the weighted mean of ½r² plus λ/2·‖unit∘w‖². A `summary` spares the first pass."""
+    try:
+        if design.suffices_for(estimate := _solve(design, lam, unit, summary)):
+            return estimate
+    except ConvergenceError:
+        if design.rows.is_local:
+            raise
+    why = "the columns are so close to dependent that an accurate answer takes another pass"
+    return _solve(design.in_full(why), lam, unit, summary)
+
+
+def _solve(design: Design, lam: float, unit: ndarray | None, summary: Summary | None) -> Estimate:
     p, ridge = design.inputs, design.ridge(lam * design.rows.total_weight, unit)
     if design.is_wide:
         Z, squares = read_whole(design)

@@ -13,6 +13,7 @@ from jaxreg.data.arrays import EPS
 from jaxreg.data.rows import Block
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.expansion import expand
+from jaxreg.solvers.median import weighted_median
 from jaxreg.solvers.newton import TOLERANCE, Newton
 from jaxreg.solvers.piecewise import Piecewise
 from jaxreg.solvers.price import Price
@@ -39,7 +40,7 @@ class Iterative:
             self._warm_up(price)
         if self.loss.lacks_scale:
             return self._solve_with_scale(price, tolerance)
-        has_box = self.loss.box() is not None
+        has_box = self.loss.box() is not None and self.table.rows.is_local
         if self.loss.is_smooth:
             try:
                 steps = _STEPS_BEFORE_INTERIOR if has_box else 500
@@ -71,7 +72,8 @@ class Iterative:
         if not loss.is_smooth:
             return
         size = max(table.rows.n_obs // 16, 100 * len(self.theta), 2000)
-        if 5 * size < table.rows.n_obs and self._learn_from_sample(price, size):
+        is_large = table.rows.is_local and 5 * size < table.rows.n_obs
+        if is_large and self._learn_from_sample(price, size):
             return
         if loss.is_likelihood:
             return
@@ -140,18 +142,10 @@ class Iterative:
 def _scale(table: Table, theta: ndarray) -> float:
     """Huber's δ for the residuals at θ, from their weighted median size."""
 
-    def sizes(block: Block) -> list[tuple[ndarray, ndarray | None]]:
-        return [(abs(block.y - table.predict(block, theta))[:, 0], block.weights)]
+    def sizes(block: Block) -> ndarray:
+        return abs(block.y - table.predict(block, theta))[:, 0]
 
-    parts, weights = zip(*table.reduce(sizes, list.__add__), strict=True)
-    values = np.concatenate(parts)
-    if weights[0] is None:
-        return _MAD_TO_DELTA * float(np.median(values, overwrite_input=True))
-    order = np.argsort(values)
-    below = np.cumsum(np.concatenate(weights)[order])
-    # Where the weight below is exactly half, take the midpoint, as repeated rows would.
-    ends = below.searchsorted(below[-1] / 2 * np.array([1 - 1e-12, 1 + 1e-12]))
-    return _MAD_TO_DELTA * float(values[order[ends]].mean())
+    return _MAD_TO_DELTA * weighted_median(table, sizes)
 
 
 def _level(table: Table, loss: Loss) -> ndarray:

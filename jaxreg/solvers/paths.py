@@ -32,12 +32,16 @@ class PathSolver:
 
     def grid(self, count: int) -> ndarray:
         """Falling values of λ over the range where it matters."""
+        design = self.problem.design
         if self._null is None:
             top, bottom = self._ridge_ends()
         else:
             if not self.loss.is_smooth:
                 self._lower_top()
-            top, bottom = self._top, self._top * (1e-2 if self.problem.design.is_wide else 1e-3)
+            top, bottom = (
+                self._top,
+                self._top * (1e-2 if design.rows.n_obs < design.inputs else 1e-3),
+            )
             bottom /= self._disparity()
         return np.geomspace(top or 1.0, bottom or 1e-3, count)
 

@@ -4,6 +4,7 @@ After Portnoy and Koenker: a rough fit tells on which side of the optimum most r
 of each side then act as one, and a pass confirms that none has changed sides.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Piecewise:
     def __init__(self, table: Table, loss: Loss, theta: ndarray) -> None:
         box = loss.box()
         assert box is not None
-        self.table, self.theta, self._box = table, theta, box
+        self.table, self.theta, self._box = replace(table, on_device=False), theta, box
         self.slope = np.zeros(len(theta))
 
     def solve(self, price: Price) -> ndarray:

@@ -1,7 +1,6 @@
 """The passes that reduce the rows to a small summary: cross-products, or a triangular factor."""
 
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -10,6 +9,7 @@ from jaxreg.core import factor
 from jaxreg.core.namespace import solve_upper
 from jaxreg.data.matrices import Lazy
 from jaxreg.data.parallel import product
+from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
 
@@ -65,6 +65,8 @@ class Summary(NamedTuple):
 
 def summarise(design: Design) -> Summary:
     """One pass over the rows, which also checks their values."""
+    if design.summary is not None:
+        return design.summary
     with np.errstate(invalid="ignore", over="ignore"):
         summary = summarise_rows(design)
     design.check_values(summary.moments[0])
@@ -79,7 +81,23 @@ def summarise_rows(design: Design, numbers: ndarray | None = None) -> Summary:
     else:
         is_ready = X.size > _SMALL and design.is_plain and X.dtype == np.float64 and X.flags.forc
     visit = _in_place if is_ready and is_single and design.rows.weights is None else _products
-    return design.rows.reduce(partial(visit, design), Summary.merge, numbers)
+
+    def either(block: Block) -> Summary:
+        return (_on_device if isinstance(block.X, DeviceBlock) else visit)(design, block)
+
+    return design.rows.reduce(either, Summary.merge, numbers, on_device=True)
+
+
+def _on_device(design: Design, block: Block) -> Summary:
+    X: Any = block.X
+    lead, p, X.shift = design.lead, design.inputs, design.shift[design.lead : design.inputs]
+    weights = np.ones((len(X), 1)) if block.weights is None else block.weights[:, None]
+    T = block.y - design.shift[p:] - (0 if block.offset is None else block.offset)
+    pulls = np.hstack([weights, weights * T])
+    sums = np.vstack([pulls.sum(axis=0), X.transposed_times(pulls)])
+    gram = np.empty((len(sums), len(sums)))
+    gram[1:, 1:], gram[0], gram[:, 0] = X.gram(weights), sums[:, 0], sums[:, 0]
+    return Summary(gram[1 - lead :, 1 - lead :], sums[1 - lead :, 1:], np.vecdot(pulls.T[1:], T.T))
 
 
 def _products(design: Design, block: Block) -> Summary:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.parallel import product
+from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block, Rows
 from jaxreg.data.terms import Terms
 
@@ -26,6 +27,7 @@ class Table:
     spread: ndarray  # the root mean square of each input, the ones included
     noise: ndarray  # of the rank rule, in the same units
     gram: ndarray | None  # the inputs' mean cross-products, if they are at hand
+    on_device: bool = False  # whether `prepare` and the methods here may get a `DeviceBlock`
 
     @cached_property
     def spreads(self) -> ndarray:
@@ -37,19 +39,25 @@ class Table:
         return float(np.linalg.norm(self.spreads * theta))
 
     def reduce(self, function: Callable[[Block], Result], merge: Callable[..., Any]) -> Result:
-        return self.rows.reduce(lambda block: function(self.prepare(block)), merge)
+        return self.rows.reduce(
+            lambda block: function(self.prepare(block)), merge, on_device=self.on_device
+        )
 
     def predict(self, block: Block, theta: ndarray) -> ndarray:
         """(rows, classes), for a flat θ."""
         theta = theta.reshape(-1, self.classes)
-        prediction = product(block.X, theta[self.lead :])
+        times = block.X.times if isinstance(block.X, DeviceBlock) else partial(product, block.X)
+        prediction = times(theta[self.lead :])
         if self.lead:
             prediction += theta[0]
         return prediction if block.offset is None else np.add(prediction, block.offset, prediction)
 
     def transposed_times(self, block: Block, values: ndarray) -> ndarray:
         """[1, X]ᵀ·values, flat."""
-        products = product(values.T, block.X).T.ravel()
+        if isinstance(block.X, DeviceBlock):
+            products = block.X.transposed_times(values).ravel()
+        else:
+            products = product(values.T, block.X).T.ravel()
         return np.concatenate([values.sum(axis=0), products]) if self.lead else products
 
     def inputs(self, block: Block, columns: ndarray, scale: ndarray | float = 1.0) -> ndarray:
@@ -64,6 +72,12 @@ class Table:
     def products(self, block: Block, columns: ndarray, weights: ndarray) -> ndarray:
         """The weighted cross-products of these columns of [1, X]."""
         lead, root, gram = self.lead, np.sqrt(weights), np.empty((len(columns),) * 2)
+        if isinstance(block.X, DeviceBlock):
+            own = columns[lead:] - lead
+            gram[lead:, lead:] = block.X.gram(weights)[np.ix_(own, own)]
+            if lead:
+                gram[0] = gram[:, 0] = self.transposed_times(block, weights)[columns]
+            return gram
         X = root * self._columns(block, columns)
         gram[lead:, lead:] = product(X.T, X)
         if lead:
@@ -71,8 +85,8 @@ class Table:
         return gram
 
     def _columns(self, block: Block, columns: ndarray) -> ndarray:
-        is_all = len(columns) == len(self.spread)
-        return block.X if is_all else block.X[:, columns[self.lead :] - self.lead]
+        X, is_all = np.asarray(block.X), len(columns) == len(self.spread)
+        return X if is_all else X[:, columns[self.lead :] - self.lead]
 
     def sample(self, size: int) -> "Table":
         """About `size` rows from all over the table."""

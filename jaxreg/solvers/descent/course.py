@@ -1,15 +1,19 @@
 """The rows that gradient steps run on, and how to tell that a run has arrived or gone astray."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy import ndarray
 
 from jaxreg.core.custom import afresh, on_host
+from jaxreg.core.devices import on_cpu
 from jaxreg.core.penalties import L2, Penalty
 from jaxreg.core.pytree import register
 from jaxreg.core.scaling import Scaling
@@ -18,6 +22,8 @@ from jaxreg.solvers.descent.diagnosis import Conditioning
 from jaxreg.solvers.descent.options import GradientDescent
 from jaxreg.solvers.descent.standin import StandIn
 from jaxreg.solvers.price import Price
+
+_WORTH_A_DEVICE = 2**18  # cells in a step; a CPU takes fewer in less time than a GPU needs to start
 
 
 class SquaresCourse:
@@ -31,6 +37,20 @@ class SquaresCourse:
         self.table, self.weights = self._all_rows() if self.batch_size else (self.frame.table, None)
         self.is_quadratic, self.is_proximal = True, False
         self.terms: Any = None  # the loss, penalty and offset, if they are not those of ridge
+
+    def placed(self) -> AbstractContextManager[Any]:
+        """A context that puts the steps on their device."""
+        cells = (self.batch_size or len(self.table)) * self.table.shape[1]
+        device = self.rows.design.rows.device
+        if cells < _WORTH_A_DEVICE:
+            return on_cpu()
+        return nullcontext() if device is None else jax.default_device(device)
+
+    @cached_property
+    def operands(self) -> tuple[Any, Any]:
+        """The table and its weights. A large one is sent to the device once for all the chunks."""
+        data = self.table, self.weights
+        return data if self.table.size < _WORTH_A_DEVICE else jax.device_put(data)
 
     def conditioning(self, theta: ndarray, earlier: Conditioning | None) -> Conditioning:
         """Over the run so far, which has come to θ."""

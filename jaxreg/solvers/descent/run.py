@@ -120,8 +120,8 @@ def _advance(
     )
     scalars = [float(run.rate or 0), run.steps + done.steps]
     numbers = np.concatenate([start.ravel(), course.frame.lam[:, 0], scalars])
-    with jax.enable_x64(True):
-        data = course.table, course.weights
+    with jax.enable_x64(True), course.placed():
+        data = course.operands
         results, state, (moves, path) = take_steps(plan, *data, numbers, course.terms, done.state)
         results = np.array(results)
     end, curve = results[: start.size].reshape(start.shape), results[start.size + 1 :]

@@ -120,7 +120,7 @@ class StandIn(NamedTuple):
 def stand_in(design: Design, ridge: ndarray, exact: bool) -> StandIn:
     """Compress the rows, through the cross-products unless the result must be `exact`."""
     p, summary = design.inputs, None
-    if design.rows.n_obs <= p + 1:
+    if design.rows.n_obs <= p + 1 and design.rows.is_local:
         R, _ = read_whole(design)
     elif exact:
         R = triangulate(design, design.width)

@@ -1,0 +1,70 @@
+"""Telling rows in one array from scattered ones, for `fit`, `path` and `tune`."""
+
+from typing import Any
+
+from jaxreg.core.devices import find_device
+from jaxreg.core.scaling import Method
+from jaxreg.data.encoding import Missing
+from jaxreg.data.scattered.partitions import Partitions, is_dask
+from jaxreg.data.scattered.reader import Reader
+from jaxreg.data.scattered.shards import Shards, is_sharded
+from jaxreg.data.scattered.source import Batch, Source
+from jaxreg.data.scattered.stream import Stream
+from jaxreg.errors import InputError
+from jaxreg.fitting.problem import Data, check_data, check_options
+from jaxreg.fitting.running import RowSummary
+from jaxreg.fitting.scattered import ScatteredData
+
+
+def open_data(
+    X: Any,
+    y: Any,
+    loss: Any,
+    weights: Any,
+    offset: Any,
+    intercept: bool,
+    scale: Method | None,
+    missing: Missing,
+    categorical: Any,
+    device: Any,
+) -> Data | ScatteredData:
+    """With no y, X is a stream of batches."""
+    device, source = find_device(device), _source(Batch(X, y, weights, offset))
+    if source is None:
+        return check_data(
+            X, y, loss, weights, offset, intercept, scale, missing, categorical, device=device
+        )
+    loss = check_options(loss, intercept, scale, missing)
+    if not loss.is_smooth:
+        raise InputError(
+            f"{type(loss).__name__} needs all the rows in one array; batches, shards and "
+            "partitions take the smooth losses, such as Huber"
+        )
+    if not loss.is_quadratic:
+        source.require_repeat(f"{type(loss).__name__} takes several passes")
+    if missing == "mean":
+        source.require_repeat('missing="mean" takes a pass of its own')
+    reader = Reader(loss, missing, categorical, device)
+    return ScatteredData(source, reader, loss, bool(intercept), scale, [])
+
+
+def with_summary(data: Data | ScatteredData, features: Any) -> tuple[Data | ScatteredData, Any]:
+    """A `RowSummary` has made the first pass already, under its own features."""
+    if isinstance(data, Data) or not isinstance(summary := data.source, RowSummary):
+        return data, features
+    if features is not None or data.reader.categorical or data.reader.missing != "raise":
+        raise InputError("features, missing and categorical are given to the RowSummary itself")
+    if summary.digest is None:
+        raise InputError("this RowSummary has no rows yet")
+    digests = data.settled([summary.digest])
+    return data._replace(surveys=[(summary.features, digests)]), summary.features
+
+
+def _source(whole: Batch) -> Source | None:
+    if whole.y is None:
+        if whole.weights is not None or whole.offset is not None:
+            raise InputError("weights and offsets go in the batches, as (X, y, weights, offset)")
+        return whole.X if isinstance(whole.X, Source) else Stream(whole.X)
+    if is_dask(whole.X):
+        return Partitions(whole)
+    return Shards(whole) if is_sharded(whole.X) else None

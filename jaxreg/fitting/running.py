@@ -1,0 +1,91 @@
+"""`RowSummary`: what squared loss needs of the rows so far."""
+
+from copy import copy
+from os import PathLike
+from typing import Any, Literal, Self
+
+from jaxreg.core.devices import find_device
+from jaxreg.core.losses import SQUARED
+from jaxreg.data.scattered.reader import Reader
+from jaxreg.data.scattered.rows import Deal
+from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, or_other
+from jaxreg.errors import InputError
+from jaxreg.fitting.documents import read_document, write_document
+from jaxreg.fitting.scattered import fixed_map, survey
+from jaxreg.solvers.digest import Digest
+
+
+class RowSummary(Source):
+    """A summary of any number of rows, of a size that depends on the columns alone.
+
+    `fit_batches` and `path` take it in place of the batches, for squared loss with any penalty.
+    """
+
+    can_repeat = False
+
+    def __init__(
+        self,
+        features: Any = None,
+        missing: Literal["raise", "drop"] = "raise",
+        categorical: Any = (),
+    ) -> None:
+        if missing not in ("raise", "drop"):
+            raise InputError(f'missing must be "raise" or "drop" here, not {missing!r}')
+        self.features, self.missing, self.categorical = fixed_map(features), missing, categorical
+        self.digest: Digest | None = None
+
+    def __repr__(self) -> str:
+        return f"RowSummary of {self.n_obs:,} rows"
+
+    @property
+    def n_obs(self) -> int:
+        return self.digest.n_obs if self.digest else 0
+
+    def update(
+        self, X: Any, y: Any, weights: Any = None, offset: Any = None, *, device: Any = None
+    ) -> Self:
+        """Add these rows, in place. After an error, none of them has been added."""
+        reader = Reader(SQUARED, self.missing, self.categorical, find_device(device))
+        reader.model = self.digest and self.digest.layout
+        (added,) = survey(
+            _One(Batch(X, y, weights, offset)), reader, self.features, Deal(), None
+        ) or [None]
+        self.digest = or_other(Digest.merge, self.digest, added)
+        return self
+
+    def merge(self, other: "RowSummary") -> "RowSummary":
+        """A new summary, of the rows of both."""
+        if not isinstance(other, RowSummary):
+            raise InputError(f"a RowSummary merges only with another, not {repr(other)[:60]}")
+        if (repr(self.features), self.missing) != (repr(other.features), other.missing):
+            raise InputError("these summaries differ in their features or in missing=")
+        both = copy(self)
+        both.digest = or_other(Digest.merge, self.digest, other.digest)
+        return both
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write it as JSON, for `RowSummary.load`. A failure leaves an earlier file whole."""
+        write_document(path, "summary", vars(self))
+
+    @staticmethod
+    def load(path: str | PathLike[str]) -> "RowSummary":
+        def build(content: dict[str, Any]) -> RowSummary:
+            summary = RowSummary(content["features"], content["missing"], content["categorical"])
+            summary.digest = content["digest"]
+            return summary
+
+        return read_document(path, "summary", build)
+
+    def require_repeat(self, what: str) -> None:
+        raise InputError(f"{what}, and a RowSummary holds no rows; give the batches themselves")
+
+    def fold(self, visit: Visit, merge: Merge) -> Any:
+        self.require_repeat("this takes a pass over the rows")
+
+
+class _One(Source):
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def fold(self, visit: Visit, merge: Merge) -> Any:
+        return visit(self._batch, 0)

@@ -1,0 +1,81 @@
+"""A design whose passes read a digest, and that knows when the rows themselves are needed."""
+
+import math
+from copy import copy
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.core.factor import norms
+from jaxreg.core.twofloat import TwoFloat
+from jaxreg.data.arrays import EPS
+from jaxreg.data.rows import Block
+from jaxreg.data.scattered.rows import Scattered
+from jaxreg.solvers.design import Design
+from jaxreg.solvers.digest import Digest
+from jaxreg.solvers.estimate import Estimate
+from jaxreg.solvers.summary import Summary, sum_squares
+
+# Estimated errors of the coefficients, which the true ones are below by a few times.
+_WORTH_A_PASS = 1e-11
+_NOT_GOOD_ENOUGH = 1e-9
+
+
+def stand_in_rows(digest: Digest, design: Design) -> ndarray:
+    """Rows with the cross-products of the design's Z. A classifier's targets are left zero."""
+    Z = np.zeros((len(digest.R), design.width + 1 - design.lead))
+    width = digest.inputs if digest.layout.classes is not None else Z.shape[1]
+    shift = digest.shift.copy()
+    shift[1:width] = design.shift[design.lead : design.lead + width - 1]
+    Z[:, :width] = digest.about(shift)[:, :width]
+    return Z[:, 1 - design.lead :]
+
+
+def summary_of(digest: Digest, design: Design) -> Summary:
+    A, T = np.split(stand_in_rows(digest, design), [design.inputs], axis=1)
+    return Summary(A.T @ A, A.T @ T, sum_squares(T))
+
+
+class DigestedDesign(Design):
+    def __init__(self, full: Design, digest: Digest) -> None:
+        assert isinstance(full.rows, Scattered)
+        vars(self).update(vars(full), rows=full.rows.digested())
+        self._full, self._source = full, full.rows.source
+        self._Z, self._inflation = stand_in_rows(digest, full), digest.inflation
+
+    def unweighted(self, block: Block) -> ndarray:
+        return self._Z.copy()
+
+    def exact(self, block: Block) -> TwoFloat:
+        return TwoFloat.of(self._Z.copy())
+
+    def in_full(self, why: str) -> Design:
+        self._source.require_repeat(why)
+        return copy(self._full)
+
+    def suffices_for(self, estimate: Estimate) -> bool:
+        slopes, intercept = self._errors(estimate)
+        if self._source.can_repeat:
+            return max(slopes, intercept) <= _WORTH_A_PASS
+        # An intercept that is small beside the terms it balances has no more digits to give.
+        return slopes <= _NOT_GOOD_ENOUGH
+
+    def _errors(self, estimate: Estimate) -> tuple[float, float]:
+        """What rounding in the digest does to w and to b, relative to each or else to its noise."""
+        assert estimate.geometry is not None
+        B, theta, lead, p = (
+            estimate.geometry.whitener,
+            estimate.geometry.theta,
+            self.lead,
+            self.inputs,
+        )
+        lengths, L = norms(self._Z), B.copy()
+        L[:lead] -= self.shift[:p] @ B  # from θ to b
+        size = norms(lengths[:p, None] * theta) + lengths[p:]
+        noise, gain = np.sqrt(estimate.rss / self.rows.n_obs), norms(L.T)[:, None]
+        errors = gain * size * math.sqrt(self._inflation)
+        errors += norms((lengths[:p, None] * B) @ L.T)[:, None] * noise * math.sqrt(p)
+        least = 1e-2 * size / np.where(lengths[:p] > 0, lengths[:p], np.inf)[:, None]
+        values = abs(np.vstack([estimate.b[None][:lead], estimate.w]))
+        shares = EPS * errors / np.maximum(values, np.maximum(least, gain * noise) + 1e-300)
+        return float(shares[lead:].max(initial=0)), float(shares[:lead].max(initial=0))
