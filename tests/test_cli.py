@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
 import jaxreg
+from jaxreg.cli import fitting
 from jaxreg.cli.app import app
 from jaxreg.files import dataset, delimited
 
@@ -251,6 +252,7 @@ def test_chunks_do_not_show_in_the_rows(tmp_path_factory, size, separator, end, 
         ("--weights town", "column 'town' holds"),
         ("--out absent/model.json", "there is no folder absent"),
         ("--plot plot.doc", "must end in .png"),
+        ("--device tpu", "there is no device 'tpu'"),
         ("--encoding klingon", "no encoding 'klingon'"),
     ],
 )
@@ -336,3 +338,35 @@ def test_a_partitioned_table_keeps_its_key(run, homes, tmp_path):
     homes.to_parquet(tmp_path / "homes", partition_cols=["town"])
     result = CliRunner().invoke(app, ["fit", str(tmp_path / "homes"), "--target", "y", "--json"])
     assert coef(result) == pytest.approx(coef(run(homes.to_csv(), "--json")))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--missing mean --cov HC1",
+        "--loss softmax --penalty l2 --lambda 1",
+        "--loss huber --weights rooms",
+    ],
+)
+def test_a_large_file_is_streamed_to_the_same_fit(run, homes, monkeypatch, tmp_path, options):
+    homes.loc[3, "area"] = np.nan
+    text = homes.sort_values("town", ascending=False).to_csv(index=False)
+    expected = run(text, "--json", *options.split())
+    for module, name, value in [
+        (delimited, "_SAMPLE", 150),
+        (delimited, "_CHUNK", 200),
+        (dataset, "_SURVEYED_ROWS", 5),
+        (fitting, "_STREAMED_CELLS", 0),
+        (fitting, "_HELD_CELLS", 0),
+        (fitting, "read_whole", None),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    found = run(text, "--json", *options.split(), "--plot", str(tmp_path / "plot.png"))
+    assert (list(coef(found)), found.stderr) == (list(coef(expected)), expected.stderr)
+    assert_allclose(*(list(coef(each).values()) for each in (found, expected)), rtol=1e-10)
+    own, theirs = (
+        json.loads(each.stdout) | dict.fromkeys(["coef", "intercept", "classes"], 0)
+        for each in (found, expected)
+    )
+    assert own == pytest.approx(theirs, rel=1e-10)

@@ -137,3 +137,22 @@ def test_groups_reach_the_splitter():
 def test_the_fit_behind_an_estimator_has_its_statistics():
     summary = estimators.LinearRegression().fit(X, Y).model_.summary()
     assert_array_equal(summary.std_error, jaxreg.fit(X, Y).summary().std_error)
+
+
+@pytest.mark.parametrize("first", ["fit", "partial_fit"])
+@pytest.mark.parametrize("settings", [{}, {"fit_intercept": False}, {"positive": True}])
+@pytest.mark.parametrize("name", ["LinearRegression", "Ridge"])
+def test_partial_fit_is_fit_on_all_the_rows_so_far(name, settings, first):
+    kind, y, frame = (
+        getattr(estimators, name),
+        TARGETS["two"],
+        pd.DataFrame(X, columns=list("abcde")),
+    )
+    model = getattr(kind(**settings), first)(frame[:30], y[:30], WEIGHTS[:30])
+    for start, stop in (30, 31), (31, 80):
+        model = pickle.loads(pickle.dumps(model))
+        model.partial_fit(frame[start:stop], y[start:stop], WEIGHTS[start:stop])
+        expected = kind(**settings).fit(X[:stop], y[:stop], WEIGHTS[:stop])
+        assert_allclose(model.coef_, expected.coef_, rtol=1e-10)
+        assert_allclose(model.intercept_, expected.intercept_, rtol=1e-10)
+    assert_array_equal(model.fit(X[:9], Y[:9]).coef_, kind(**settings).fit(X[:9], Y[:9]).coef_)

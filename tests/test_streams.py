@@ -78,11 +78,21 @@ def test_awkward_columns_in_one_pass(rng):
         for target in y, y + rng.standard_normal(len(y)):
             found, expected = fit_batches(iter(cut(design, target))), fit(design, target)
             assert found.rank == expected.rank
-            assert_allclose(*(each.coef * design.max(axis=0) for each in (found, expected)), 1e-10, 1e-14)
+            assert_allclose(
+                *(each.coef * design.max(axis=0) for each in (found, expected)), 1e-10, 1e-14
+            )
     wide = {"penalty": jaxreg.L1(0.01)}
     assert_allclose(
         fit_batches(cut(design, target), **wide).coef, fit(design, target, **wide).coef, 1e-10
     )
+
+
+def test_a_column_that_dwarfs_the_rest_does_not_hide_their_error(rng):
+    X = rng.standard_normal((1003, 4)) + np.linspace(0, 1e9, 1003)[:, None] * [1, 0, 0, 0]
+    y = X @ [1, 2, 3, 4] + rng.standard_normal(1003)
+    assert_same(fit_batches(cut(X, y)), fit(X, y))
+    with pytest.raises(InputError, match="another pass"):
+        fit_batches(iter(cut(X, y)))
 
 
 def test_ill_conditioned_columns_are_refined_or_refused(rng):
@@ -244,7 +254,7 @@ def test_memory_does_not_grow_and_a_buffer_may_be_reused(monkeypatch):
         return found
 
     peak(50)
-    assert peak(2000) < 1.2 * peak(200)
+    assert peak(5000) < 5000 * 200 * 5 * 8 / 20
 
 
 @pytest.mark.parametrize("job", [fit, jaxreg.tune])

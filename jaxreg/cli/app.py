@@ -97,6 +97,7 @@ def fit(
     learning_rate: Annotated[float | None, _solver("Automatic by default.")] = None,
     steps: Annotated[int | None, _solver("Until converged by default.")] = None,
     batch_size: Annotated[int | None, _solver("Rows in a step; all by default.")] = None,
+    device: Annotated[str | None, _solver("cpu, gpu or gpu:1.", metavar="NAME")] = None,
     out: Annotated[Path | None, _output("Save the model as JSON.", metavar="FILE")] = None,
     plot: Annotated[Path | None, _output("Draw a .png, .svg or .pdf.", metavar="FILE")] = None,
     as_json: Annotated[bool, _output("Print only a JSON object.", "--json")] = False,
@@ -123,7 +124,7 @@ def fit(
 
         names = columns or [], exclude or [], categorical or []
         reading = Reading(target, *names, weights, offset, missing, decimal, encoding, date_format)
-        fit_files(data, reading, model, method, seed, out, plot, as_json)
+        fit_files(data, reading, model, method, seed, device, out, plot, as_json)
 
 
 @app.command()

@@ -42,8 +42,7 @@ def run_experiment(path: Path, out: Path | None) -> None:
 
     train, start = parts["train"], time.perf_counter()
     say(f"Fitting {len(train.y):,} rows on {device.device_kind}", to_stderr=True)
-    with jax.default_device(device):
-        outcome = fit_rows(train, config.model, config.solver, config.seed, **keywords)
+    outcome = fit_rows(train, config.model, config.solver, config.seed, device=device, **keywords)
     say(f"Fitted in {time.perf_counter() - start:.2f} s", to_stderr=True)
 
     measures = {name: _measure(outcome.fit, each, notes) for name, each in parts.items()}
@@ -53,9 +52,9 @@ def run_experiment(path: Path, out: Path | None) -> None:
         + ", ".join(f"{key} {value:.6g}" for key, value in found.items() if value is not None)
         for name, found in measures.items()
     ]
-    summary = "\n".join([report.as_report(outcome, train, train.y.name), *notes, *scores])
+    summary = "\n".join([report.as_report(outcome, lambda: [train], train.y.name), *notes, *scores])
     record = {
-        **report.as_json(outcome, train),
+        **report.as_json(outcome, lambda: [train]),
         **measures,
         "seed": config.seed,
         "device": device.device_kind,

@@ -54,7 +54,7 @@ def draw(outcome: Outcome, rows: Batch, path: Path) -> None:
 def _confusion(fit: Any, rows: Batch, ax: Axes) -> None:
     counts = metrics.confusion_matrix(rows.y, fit.predict(rows.X, rows.offset), rows.weights)
     open_axes(ax, "predicted", "true").imshow(counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
-    if len(counts) <= _MOST_NAMED:
+    if len(counts) == len(fit.classes) <= _MOST_NAMED:
         labels = [printable(str(label))[:20] for label in fit.classes]
         ax.set_xticks(range(len(labels)), labels, parse_math=False)
         ax.set_yticks(range(len(labels)), labels, parse_math=False)

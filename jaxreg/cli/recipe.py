@@ -93,13 +93,14 @@ class Outcome(NamedTuple):
 
 
 def fit_rows(rows: Any, model: Model, solver: Solver, seed: int, **shared: Any) -> Outcome:
-    """`shared` are more keywords for `fit` and `tune`."""
+    """`rows` is a batch, or a function that yields them. `shared` go to `fit` and `tune`."""
     from jaxreg.core.features import Polynomial
 
+    X, y, weights, offset = (rows, None, None, None) if callable(rows) else rows
     shared |= {
         "loss": model.make_loss(),
-        "weights": rows.weights,
-        "offset": rows.offset,
+        "weights": weights,
+        "offset": offset,
         "intercept": model.intercept,
         "features": None if model.degree == 1 else Polynomial(model.degree),
         "scale": None if model.scale == "none" else model.scale,
@@ -107,10 +108,10 @@ def fit_rows(rows: Any, model: Model, solver: Solver, seed: int, **shared: Any) 
     lam, tuning, descent = model.lam, None, solver.make()
     if model.is_tuned:
         penalty = model.make_penalty(1.0)
-        tuning = jaxreg.tune(rows.X, rows.y, penalty=penalty, cv=model.folds, seed=seed, **shared)
+        tuning = jaxreg.tune(X, y, penalty=penalty, cv=model.folds, seed=seed, **shared)
         if descent is None:
             return Outcome(tuning.best, tuning)
         lam, shared["loss"] = tuning.best_lambda, tuning.best.loss
     penalty = model.make_penalty(lam)
-    fit = jaxreg.fit(rows.X, rows.y, penalty=penalty, solver=descent, cov=model.cov, **shared)
+    fit = jaxreg.fit(X, y, penalty=penalty, solver=descent, cov=model.cov, **shared)
     return Outcome(fit, tuning)

@@ -1,6 +1,7 @@
 """A fit in words, and as JSON."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from jaxreg.files.dataset import Batch
 from jaxreg.fitting.table import as_text
 from jaxreg.text import printable
 
+Batches = Callable[[], Iterable[Batch]]
 
-def as_json(outcome: Outcome, rows: Batch) -> dict[str, Any]:
+
+def as_json(outcome: Outcome, rows: Batches) -> dict[str, Any]:
     fit = outcome.fit
     result = {
         "n_obs": fit.n_obs,
@@ -30,7 +33,7 @@ def as_json(outcome: Outcome, rows: Batch) -> dict[str, Any]:
     return result
 
 
-def as_report(outcome: Outcome, rows: Batch, target: str) -> str:
+def as_report(outcome: Outcome, rows: Batches, target: str) -> str:
     fit, lines = outcome.fit, [f"Target: {printable(target)}"]
     if fit.classes is not None and not fit.loss.is_joint:
         lines[0] += ", the log-odds of {1!r} against {0!r}".format(*fit.classes.tolist())
@@ -62,11 +65,25 @@ def finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _score(fit: Any, rows: Batch) -> float:
+def _score(fit: Any, rows: Batches) -> float:
+    """R², or a classifier's accuracy."""
     if fit.loss.is_quadratic and fit.converged:  # which needs no pass over the rows
         found = fit._inference.estimate
         return 1 - found.rss[0] / found.tss[0] if found.tss[0] > 0 else math.nan
-    return fit.score(*rows)
+    sums, origin = np.zeros(4), None
+    for X, y, weights, offset in (batch for batch in rows() if len(batch.y)):
+        y, predicted = y.to_numpy(), fit.predict(X, offset)
+        if fit.classes is None:
+            origin = y[0] if origin is None else origin
+            terms = [(y - predicted) ** 2, y - origin, (y - origin) ** 2]
+        else:
+            terms = [y == predicted] * 3
+        weights = np.ones(len(y)) if weights is None else weights.to_numpy()
+        sums += [weights.sum(), *(weights @ each for each in terms)]
+    first, mean, square = sums[1:] / sums[0]
+    if fit.classes is not None:
+        return float(first)
+    return 1 - first / (square - mean**2) if square > mean**2 else math.nan
 
 
 def _estimates(fit: Any) -> list[str]:

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreg.core.meshes import mesh_of
+
 _LARGE = 2**22  # cells; a smaller X stays in the last-level cache between two reads
 _BLOCK = 2**14
 
@@ -17,7 +19,7 @@ def sum_over_rows(function: Callable[[Any, Any], Any], fixed: Any, rows: Any) ->
     A gradient reads X twice. Block by block, the second read comes from the cache.
     """
     X = jax.tree.leaves(rows)[0]
-    if X.size < _LARGE or X.size // len(X) > _BLOCK // 32:
+    if X.size < _LARGE or X.size // len(X) > _BLOCK // 32 or mesh_of(rows):
         return function(fixed, rows)
     return _by_platform(function, fixed, rows)
 

@@ -4,6 +4,8 @@ These functions run on NumPy arrays for `fit` and on traced JAX arrays for `solv
 therefore never depend on values: what lies beyond the rank is masked.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from jaxreg.core.namespace import Matrix, invert_upper, namespace, pivoted_qr, solve_upper
@@ -11,15 +13,16 @@ from jaxreg.core.namespace import Matrix, invert_upper, namespace, pivoted_qr, s
 _ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed one by a few times it
 
 
-def triangle(Z: Matrix) -> Matrix:
-    """R with RᵀR = ZᵀZ, by Householder QR."""
+def triangle(Z: Matrix, factor_each: Callable[[Matrix], Matrix] | None = None) -> Matrix:
+    """R with RᵀR = ZᵀZ, by Householder QR. `factor_each` gives the same for a stack."""
     xp = namespace(Z)
+    factor_each = factor_each or partial(xp.linalg.qr, mode="r")
     width = Z.shape[1]
     leaf = _leaf_rows(width)
     # Short leaves keep the rounding error from growing with the row count.
     while len(Z) > leaf:
         whole = len(Z) // leaf * leaf
-        leaves = xp.linalg.qr(Z[:whole].reshape(-1, leaf, width), mode="r")
+        leaves = factor_each(Z[:whole].reshape(-1, leaf, width))
         Z = xp.concatenate([leaves.reshape(-1, width), Z[whole:]])
     return xp.linalg.qr(Z, mode="r")
 

@@ -11,6 +11,7 @@ from jaxreg.core.blocked import sum_over_rows
 from jaxreg.core.compiled import compiled
 from jaxreg.core.deferred import load_jax
 from jaxreg.core.losses import SQUARED, Loss
+from jaxreg.core.meshes import on_any_mesh
 from jaxreg.core.model import Params, as_floats, matmul, predict, row_shape
 from jaxreg.core.penalties import Penalty
 from jaxreg.errors import InputError
@@ -21,6 +22,7 @@ _SLACK = 0.01  # beyond a loss's domain, so that finite differences in y work at
 
 
 @compiled()
+@on_any_mesh
 def cost(
     params: Params,
     X: ArrayLike,
@@ -41,6 +43,7 @@ def cost(
 
 
 @compiled()
+@on_any_mesh
 def gradient(
     params: Params,
     X: ArrayLike,

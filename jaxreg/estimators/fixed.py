@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray
+from scipy.sparse import issparse
 from sklearn import linear_model
 from sklearn.metrics import d2_tweedie_score
 from sklearn.utils.class_weight import compute_class_weight
@@ -12,10 +13,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxreg.core import penalties
 from jaxreg.core.likelihoods import Logistic, Poisson, Softmax
-from jaxreg.core.losses import Quantile
+from jaxreg.core.losses import SQUARED, Quantile
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor, total_weight
-from jaxreg.fitting.fit import fit
+from jaxreg.fitting.fit import fit, fit_batches, fit_setting
+from jaxreg.fitting.problem import check_data, check_penalty
+from jaxreg.fitting.running import RowSummary, summary_after_fit
+from jaxreg.solvers.summary import summarise
 
 
 class _Regressor(Adaptor):
@@ -29,13 +33,45 @@ class _Regressor(Adaptor):
         raise NotImplementedError
 
 
+class _Squares(_Regressor):
+    _rows: RowSummary | None = None  # those of `partial_fit`
+    _fitted: Any = None  # the cross-products of `fit`'s rows, their shift and their weight
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._check(X, y, sample_weight)
+        data = check_data(X, y, SQUARED, weights, None, self.fit_intercept, None)
+        setting, penalty = data.under(None), self._objective(total_weight(y, weights))["penalty"]
+        summary = None if setting.design.is_wide else summarise(setting.design)
+        found = fit_setting(setting, check_penalty(penalty, data), summary=summary)
+        self._rows, self._fitted = None, (summary, setting.design.shift, data.rows.total_weight)
+        return self._keep(found, y)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add these rows. The result is that of `fit` on all the rows so far."""
+        X, y, weights = self._check(X, y, sample_weight, reset=not hasattr(self, "coef_"))
+        if np.size(getattr(self, "alpha", 0)) > 1:
+            raise InputError("partial_fit takes one alpha for all the targets")
+        rows = self._rows or RowSummary()
+        if self._fitted is not None:
+            rows = summary_after_fit(self.model_, *self._fitted)
+        # scikit-learn has matched the names, and lets an array follow a dataframe.
+        rows = rows.merge(
+            RowSummary().update(X if issparse(X) else np.asarray(X), np.asarray(y), weights)
+        )
+        assert rows.digest is not None
+        terms = self._objective(rows.digest.total_weight)
+        found = fit_batches(rows, intercept=self.fit_intercept, **terms)
+        self._rows, self._fitted = rows, None
+        return self._keep(found, y)
+
+
 def _penalty(lam: float, l1_ratio: float, positive: bool = False) -> Any:
     if not lam and not positive:
         return None
     return penalties.ElasticNet(float(lam), float(l1_ratio), positive=bool(positive))
 
 
-class LinearRegression(_Regressor, linear_model.LinearRegression):
+class LinearRegression(_Squares, linear_model.LinearRegression):
     """Least squares. Of dependent columns, it takes the smallest coefficients."""
 
     def _objective(self, total: float) -> dict[str, Any]:
@@ -47,7 +83,7 @@ class LinearRegression(_Regressor, linear_model.LinearRegression):
         return self
 
 
-class Ridge(_Regressor, linear_model.Ridge):
+class Ridge(_Squares, linear_model.Ridge):
     """Minimises ‖y − Xw − b‖² + alpha·‖w‖². `alpha` may have an entry for each target."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -57,6 +93,7 @@ class Ridge(_Regressor, linear_model.Ridge):
         X, y, weights = self._check(X, y, sample_weight)
         if y.shape[1:] != np.shape(self.alpha):
             raise InputError(f"alpha has {np.size(self.alpha)} entries, and y the shape {y.shape}")
+        self._rows, self._fitted = None, (None, None, None)
         fits = [
             Ridge(**self.get_params() | {"alpha": alpha}).fit(X, column, weights)
             for alpha, column in zip(self.alpha, y.T, strict=True)

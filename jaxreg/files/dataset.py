@@ -35,7 +35,8 @@ class Dataset:
         self.table = Table(patterns, [reading.target], reading.encoding, reading.decimal)
         self.roles = Roles(self.table.names, reading, loss)
         self._missing, self._has_classes = reading.missing, loss in CLASSIFIERS
-        self._later, self._first, rows = self.table.chunks(self.roles.as_text), [], 0
+        self._later: Any = self.table.chunks(self.roles.as_text)
+        self._first, rows = list[Chunk](), 0
         for chunk in self._later:
             self._first.append(chunk)
             rows += len(chunk.frame)
@@ -44,19 +45,19 @@ class Dataset:
         if not rows:
             raise InputError("the file has no rows of data")
         self.roles.settle(self._first)
+        self.rows = rows * self.table.size // max(self._first[-1].done, 1)  # an estimate
         self.kept = self.dropped = 0
         self._gaps: Counter[str] = Counter()
         self._totals = Totals()
 
     def whole(self, advance: Callable[[int], None]) -> Batch:
-        """`advance` is told the bytes that have been read."""
-        X, y, *rest = map(_joined, zip(*self.batches(advance), strict=True))
-        if self._has_classes and y.dtype.is_float() and (y % 1 == 0).all() and y.abs().max() < 1e15:
-            y = y.cast(pl.Int64)
-        return Batch(np.empty((len(y), 0)) if X is None else X, y, *rest)
+        return joined(list(self.batches(advance)))
 
     def batches(self, advance: Callable[[int], None]) -> Iterator[Batch]:
-        for chunk in chain(self._first, self._later):
+        """One pass. `advance` is told the bytes that have been read."""
+        chunks = chain(self._first, self._later or self.table.chunks(self.roles.as_text))
+        self._first, self._later, self.kept, self.dropped, self._gaps = [], None, 0, 0, Counter()
+        for chunk in chunks:
             yield self._read(chunk)
             advance(chunk.done)
         if not self.kept + self.dropped:
@@ -103,11 +104,20 @@ class Dataset:
             batch = Batch(
                 *(each if each is None else each.filter(~is_incomplete) for each in batch)
             )
-        self.kept += len(batch.y)
-        return batch
+        X, y = batch[:2]
+        self.kept += len(y)
+        if self._has_classes and y.dtype.is_float() and ((y % 1 == 0) & (y.abs() < 1e15)).all():
+            y = y.cast(pl.Int64)
+        return batch._replace(X=np.empty((len(y), 0)) if X is None else X, y=y)
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    return Batch(*map(_joined, zip(*batches, strict=True)))
 
 
 def _joined(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
     if isinstance(parts[0], pl.Series):
         return _joined([each.to_frame() for each in parts]).to_series()
     return None if parts[0] is None else pl.concat(parts, how="vertical_relaxed", rechunk=False)

@@ -4,15 +4,21 @@ from copy import copy
 from os import PathLike
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from jaxreg.core.devices import find_device
 from jaxreg.core.losses import SQUARED
+from jaxreg.data.encoding import Encoding, Input
+from jaxreg.data.scattered.layout import Layout
 from jaxreg.data.scattered.reader import Reader
 from jaxreg.data.scattered.rows import Deal
 from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, or_other
 from jaxreg.errors import InputError
 from jaxreg.fitting.documents import read_document, write_document
+from jaxreg.fitting.result import Fit
 from jaxreg.fitting.scattered import fixed_map, survey
-from jaxreg.solvers.digest import Digest
+from jaxreg.solvers.digest import Digest, root_of
+from jaxreg.solvers.summary import Summary
 
 
 class RowSummary(Source):
@@ -81,6 +87,26 @@ class RowSummary(Source):
 
     def fold(self, visit: Visit, merge: Merge) -> Any:
         self.require_repeat("this takes a pass over the rows")
+
+
+def summary_after_fit(fit: Fit, products: Summary | None, shift: Any, weight: Any) -> RowSummary:
+    """Of the numeric rows of a fit, from the cross-products that it made about this shift."""
+    if products is None or (found := root_of(products)) is None:
+        raise InputError(
+            "the rows of that fit are too few, or its columns too close to dependent, to go on "
+            "from it exactly; add them again, by partial_fit from the start"
+        )
+    (R, theta), inference, terms = found, fit._inference, fit._terms
+    R[-1, len(theta) :] = np.sqrt(np.maximum(products.rss(theta)[0], 0))
+    if not inference.lead:  # a column of ones that is all zero moves nothing
+        R, shift = np.pad(R, ((0, 0), (1, 0))), np.append(0, shift)
+    summary, rounding = RowSummary(), np.broadcast_to(terms.rounding, terms.inputs)
+    encoding = Encoding(tuple(Input(f"x{at}") for at in range(terms.inputs)), "raise")
+    layout = Layout(
+        None, rounding, encoding, (None,) * terms.inputs, None, theta.shape[1], None, False, None
+    )
+    summary.digest = Digest(layout, R, shift, fit.n_obs, weight, inference.log_weights, None)
+    return summary
 
 
 class _One(Source):

@@ -35,7 +35,6 @@ class Digest(NamedTuple):
     n_obs: int
     total_weight: float
     log_weights: float
-    inflation: float  # the most by which rounding in any batch's cross-products has grown
     extremes: ndarray | None  # the least and the greatest of each column, if a scale needs them
 
     def about(self, shift: ndarray) -> ndarray:
@@ -57,9 +56,7 @@ class Digest(NamedTuple):
                 [np.minimum(a.extremes, b.extremes)[0], np.maximum(a.extremes, b.extremes)[1]]
             )
         sums = a.n_obs + b.n_obs, total, a.log_weights + b.log_weights
-        return Digest(
-            layout, _trimmed(R, a.inputs), shift, *sums, max(a.inflation, b.inflation), extremes
-        )
+        return Digest(layout, _trimmed(R, a.inputs), shift, *sums, extremes)
 
     @property
     def inputs(self) -> int:
@@ -95,11 +92,11 @@ class Digest(NamedTuple):
 
 def digest_of(design: Design, layout: Layout, with_extremes: bool = False) -> Digest:
     """Of a design with an intercept, by cross-products where those lose nothing of note."""
-    rows, p, inflation = design.rows, design.inputs, 1.0
+    rows, p = design.rows, design.inputs
     if rows.n_obs <= p:
         R = factor.triangle(read_whole(design)[0])
     elif found := root_of(summary := summarise(design)):
-        R, theta, inflation = found
+        R, theta = found
         rss, size = summary.rss(theta)
         R[-1, p:] = np.sqrt(rss if (rss > 1e-4 * size).all() else residual_squares(design, theta))
     else:
@@ -109,11 +106,11 @@ def digest_of(design: Design, layout: Layout, with_extremes: bool = False) -> Di
         highest, lowest = column_statistics(design, "max")[2:]
         extremes = design.shift + np.array([-lowest, highest])
     sums = rows.n_obs, rows.total_weight, rows.log_weights()
-    return Digest(layout, _trimmed(R, p), design.shift, *sums, inflation, extremes)
+    return Digest(layout, _trimmed(R, p), design.shift, *sums, extremes)
 
 
-def root_of(summary: Summary) -> tuple[ndarray, ndarray, float] | None:
-    """R but for its last row, the least-squares θ and the largest variance inflation, if small."""
+def root_of(summary: Summary) -> tuple[ndarray, ndarray] | None:
+    """R but for its last row, and the least-squares θ, if the columns are well conditioned."""
     gram, cross, _ = summary
     (varying,) = np.nonzero(gram.diagonal())
     scale = np.sqrt(gram.diagonal()[varying])
@@ -122,13 +119,13 @@ def root_of(summary: Summary) -> tuple[ndarray, ndarray, float] | None:
     except np.linalg.LinAlgError:
         return None
     inverse = invert_upper(upper)
-    if not (inflation := float(sum_squares(inverse.T).max(initial=1))) < _MOST_INFLATION:
+    if not sum_squares(inverse.T).max(initial=1) < _MOST_INFLATION:
         return None
     R, theta = np.zeros((len(varying) + 1, len(gram) + cross.shape[1])), np.zeros(cross.shape)
     R[:-1, varying] = upper * scale
     R[:-1, len(gram) :] = white = inverse.T @ (cross[varying] / scale[:, None])
     theta[varying] = inverse @ white / scale[:, None]
-    return R, theta, inflation
+    return R, theta
 
 
 def _trimmed(R: ndarray, inputs: int) -> ndarray:

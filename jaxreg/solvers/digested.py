@@ -16,7 +16,7 @@ from jaxreg.solvers.digest import Digest
 from jaxreg.solvers.estimate import Estimate
 from jaxreg.solvers.summary import Summary, sum_squares
 
-# Estimated errors of the coefficients, which the true ones are below by a few times.
+# Estimated errors of the coefficients, each relative to its size.
 _WORTH_A_PASS = 1e-11
 _NOT_GOOD_ENOUGH = 1e-9
 
@@ -41,7 +41,7 @@ class DigestedDesign(Design):
         assert isinstance(full.rows, Scattered)
         vars(self).update(vars(full), rows=full.rows.digested())
         self._full, self._source = full, full.rows.source
-        self._Z, self._inflation = stand_in_rows(digest, full), digest.inflation
+        self._Z = stand_in_rows(digest, full)
 
     def unweighted(self, block: Block) -> ndarray:
         return self._Z.copy()
@@ -71,11 +71,18 @@ class DigestedDesign(Design):
         )
         lengths, L = norms(self._Z), B.copy()
         L[:lead] -= self.shift[:p] @ B  # from θ to b
-        size = norms(lengths[:p, None] * theta) + lengths[p:]
-        noise, gain = np.sqrt(estimate.rss / self.rows.n_obs), norms(L.T)[:, None]
-        errors = gain * size * math.sqrt(self._inflation)
+        size, n = norms(lengths[:p, None] * theta) + lengths[p:], self.rows.n_obs
+        gain, noise = norms(L.T)[:, None], np.sqrt(estimate.rss / n)
+        # Rounding moves the fitted values, and it tilts the columns towards the residuals.
+        errors = gain * size * min(math.sqrt(p / n), 1)
         errors += norms((lengths[:p, None] * B) @ L.T)[:, None] * noise * math.sqrt(p)
-        least = 1e-2 * size / np.where(lengths[:p] > 0, lengths[:p], np.inf)[:, None]
+        errors[:lead] += size / math.sqrt(self.rows.total_weight)  # the means' own
+        errors *= EPS
+
+        # A coefficient near zero is judged by its standard error, or beside the others.
         values = abs(np.vstack([estimate.b[None][:lead], estimate.w]))
-        shares = EPS * errors / np.maximum(values, np.maximum(least, gain * noise) + 1e-300)
+        minor = 1e-2 * size / np.where(lengths[:p] > 0, lengths[:p], np.inf)[:, None]
+        beside = np.minimum(minor, 0.1 * values[lead:].max(axis=0, initial=0))
+        least = np.maximum(np.where(values < 1e3 * errors, minor, beside), gain * noise)
+        shares = errors / np.maximum(values, least + 1e-300)
         return float(shares[lead:].max(initial=0)), float(shares[:lead].max(initial=0))

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxreg.core.compiled import for_jax
 from jaxreg.core.custom import as_loss
 from jaxreg.core.losses import SQUARED, Loss
+from jaxreg.core.meshes import on_any_mesh
 from jaxreg.core.model import Params, as_key
 from jaxreg.core.objective import Objective, prepare
 from jaxreg.core.penalties import Penalty, require_penalty
@@ -55,6 +56,7 @@ def train(
 
 
 @partial(jax.jit, static_argnames=("steps", "batch_size"))
+@on_any_mesh
 def _train(
     params: Params,
     rule: Any,

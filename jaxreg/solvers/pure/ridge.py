@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.core import factor
+from jaxreg.core.meshes import mesh_of, shard_triangles
 from jaxreg.core.model import full_precision
 from jaxreg.core.namespace import invert_upper, solve_upper
 from jaxreg.solvers.pure.derivative import Ridge, Space, change_of_solution
@@ -23,7 +24,11 @@ def solve_ridge(
     with full_precision(X):
         # Eliminating a column of ones centres the others, and saves a pass over them.
         ones, root = jnp.ones_like(X[:, :lead]), jnp.sqrt(still(weights))
-        R, right = _compress(root * jnp.concatenate([ones, still(X)], axis=1), root * still(y))
+        rows = root * jnp.concatenate([ones, still(X)], axis=1), root * still(y)
+        if mesh := mesh_of(X):
+            stacked = shard_triangles(jnp.concatenate(rows, axis=1), mesh)
+            rows = stacked[:, : lead + X.shape[1]], stacked[:, lead + X.shape[1] :]
+        R, right = _compress(*rows)
         x_rest, y_rest = ((each[:lead] / R[:lead, :1]).sum(axis=0) for each in (R[:, lead:], right))
         if intercept:
             x_rest, y_rest = _as_mean(x_rest, X, weights), _as_mean(y_rest, y, weights)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxreg.core.compiled import compiled
 from jaxreg.core.likelihoods import Softmax
 from jaxreg.core.losses import SQUARED, Loss
+from jaxreg.core.meshes import on_any_mesh
 from jaxreg.core.model import Params, as_floats, full_precision
 from jaxreg.core.objective import Batch, prepare
 from jaxreg.core.penalties import Penalty
@@ -62,6 +63,7 @@ def _count_classes(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None
 
 
 @compiled("intercept", before=_count_classes)
+@on_any_mesh
 def solve(
     X: ArrayLike,
     y: ArrayLike,
