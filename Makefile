@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench gpu clean
 
 demo: $(VENV)/.sklearn
 	$(BIN)/python examples/diabetes.py
@@ -18,6 +18,9 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	for config in configs/bench/*.toml; do $(BIN)/python bench/run.py $$config || exit 1; done
+
+gpu: $(VENV)/.cuda
+	$(BIN)/python bench/gpu.py
 
 clean:
 	rm -rf $(VENV) bench/results

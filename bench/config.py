@@ -3,6 +3,8 @@
 import tomllib
 from pathlib import Path
 
+import accelerator
+import jax
 import ladder
 import least_squares
 import models
@@ -27,6 +29,10 @@ JOBS = {
     "batched": models.batched,
     "frames": tables.frames,
     "csv": tables.csv_file,
+    "device train": accelerator.train,
+    "device least squares": accelerator.least_squares,
+    "device lasso path": accelerator.lasso_path,
+    "device logistic": accelerator.logistic,
 }
 
 
@@ -39,6 +45,9 @@ def load_config(path: Path) -> tuple[dict, list[Case]]:
         for entry in config["case"]:
             settings = defaults | entry
             job, sizes = settings.pop("job"), settings.pop("sizes")
+            most = settings.pop("rows_without_gpu", None)
+            if most and jax.default_backend() == "cpu":
+                sizes = [[min(rows, most), *rest] for rows, *rest in sizes]
             if job not in JOBS:
                 raise BenchError(f"{path}: unknown job {job!r}; choose from {list(JOBS)}")
             cases += [Case(job, JOBS[job], *size, **settings) for size in sizes]

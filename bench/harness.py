@@ -90,7 +90,8 @@ def run_case(case: Case) -> dict:
         row["ratio"] = row["warm_ms"] / rows[subject]["warm_ms"]
         if name in case.must:
             row["must"] = case.must[name]
-    details = {"train": f", {case.steps:,} steps", "batched": f", {case.problems:,} problems"}
+    steps = dict.fromkeys(["train", "device train"], f", {case.steps:,} steps")
+    details = steps | {"batched": f", {case.problems:,} problems"}
     return {
         "job": case.job + details.get(case.job, ""),
         "rows": case.rows,

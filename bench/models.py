@@ -24,16 +24,23 @@ def sparse_problem(case: Case):
     return X, X @ w + 0.5 * np.linalg.norm(w) * rng.standard_normal(case.rows)
 
 
+def path_error(X, y, lambdas):
+    """A function that gives the largest violation of the optimality conditions, over λ."""
+    centred, target = X - X.mean(axis=0), y - y.mean()
+
+    def error(coef):
+        pull = (target - coef @ centred.T) @ centred / len(y) / lambdas[:, None]
+        return np.where(coef == 0, abs(pull) - 1, abs(pull - np.sign(coef))).max()
+
+    return error
+
+
 def lasso_path(case: Case):
-    """100 values of λ. The error is the largest violation of the optimality conditions, over λ."""
+    """100 values of λ."""
     X, y = sparse_problem(case)
     n, d = X.shape
     centred, target = X - X.mean(axis=0), y - y.mean()
     lambdas = np.geomspace(1, 1e-2 if n < d else 1e-3, 100) * abs(target @ centred).max() / n
-
-    def error(coef):
-        pull = (target - coef @ centred.T) @ centred / n / lambdas[:, None]
-        return np.where(coef == 0, abs(pull) - 1, abs(pull - np.sign(coef))).max()
 
     def lars(linear_model, X, gram):
         X, centred_y = X - X.mean(axis=0), y - y.mean()
@@ -51,7 +58,7 @@ def lasso_path(case: Case):
 
     orders = X, np.asfortranarray(X)
     ways = [partial(lars, X=each, gram=gram) for each in orders for gram in {None, n > d or None}]
-    return error, [
+    return path_error(X, y, lambdas), [
         peer_of("lars_path", "sklearn.linear_model", ways),
         peer_of("lasso_path", "sklearn.linear_model", [partial(coordinates, X=orders[1])]),
         Contender("jaxreg.path", [lambda: jaxreg.path(X, y).coef]),

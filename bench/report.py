@@ -16,7 +16,16 @@ from rich.table import Table
 
 import jaxreg
 
-PACKAGES = {"jax", "jaxlib", "numpy", "scipy", "optax", "scikit-learn", "scikit-learn-intelex"}
+PACKAGES = {
+    "jax",
+    "jaxlib",
+    "numpy",
+    "scipy",
+    "optax",
+    "scikit-learn",
+    "scikit-learn-intelex",
+    "torch",
+}
 
 
 def print_case(result: dict) -> None:

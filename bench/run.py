@@ -1,7 +1,9 @@
 """Run a benchmark: python bench/run.py configs/bench/NAME.toml"""
 
 import argparse
+import math
 import os
+import time
 from pathlib import Path
 
 
@@ -11,24 +13,35 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
 
-    # These pin OpenBLAS to old kernels, which would slow the peers. It reads them on import.
+    benchmark(arguments.config, arguments.out)
+
+
+def unpin_blas() -> None:
+    """These pin OpenBLAS to old kernels, which would slow the peers. It reads them on import."""
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
+
+
+def benchmark(path: Path, out: Path, deadline: float = math.inf) -> None:
+    unpin_blas()
     import harness
     import report
     from config import load_config
 
     try:
-        config, cases = load_config(arguments.config)
+        config, cases = load_config(path)
         results = []
         for case in cases:
+            if time.monotonic() > deadline:
+                print(f"Out of time, so not run: {case.job}, {case.rows:,}×{case.columns:,}")
+                continue
             results.append(harness.run_case(case))
             report.print_case(results[-1])
     except harness.BenchError as error:
         raise SystemExit(f"Error: {error}") from None
 
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    data, plot = (arguments.out / (arguments.config.stem + end) for end in (".json", ".png"))
+    out.mkdir(parents=True, exist_ok=True)
+    data, plot = (out / (path.stem + end) for end in (".json", ".png"))
     report.write_json(data, config, results)
     report.draw(plot, results)
     print(f"Wrote {data} and {plot}")

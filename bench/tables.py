@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 from harness import Case, Contender
 
 import jaxreg
@@ -23,7 +22,7 @@ _READ_ONLY = "import sys, polars; polars.read_csv(sys.argv[1]); print('[0]')"
 
 def frames(case: Case):
     X, y = case.data()
-    table = pl.DataFrame(X)
+    table = _frame(X)
     ways = {"pandas": table.to_pandas(), "Polars": table, "Arrow": table.to_arrow()}
     estimator = jaxreg.estimators.LinearRegression()
     return jaxreg.fit(X, y).coef, [
@@ -37,7 +36,7 @@ def csv_file(case: Case):
     """Whole processes, from their start to the coefficients. The file is in the page cache."""
     X, y = case.data()
     folder = tempfile.TemporaryDirectory()  # removed once no contender refers to it
-    pl.DataFrame(X).with_columns(y=y).write_csv(Path(folder.name, "table.csv"))
+    _frame(X).with_columns(y=y).write_csv(Path(folder.name, "table.csv"))
 
     def run(*words):
         command = [sys.executable, *words[:2], Path(folder.name, "table.csv"), *words[2:]]
@@ -56,3 +55,9 @@ def csv_file(case: Case):
         Contender("Polars' read_csv alone", script(_READ_ONLY), "no fit", is_rough=True),
         Contender("jaxreg fit", [ours]),
     ]
+
+
+def _frame(X):
+    import polars  # which the GPU benchmark must be able to do without
+
+    return polars.DataFrame(X)
