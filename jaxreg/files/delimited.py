@@ -15,7 +15,7 @@ from jaxreg.files.header import find_header, is_value
 from jaxreg.files.numbers import MISSING, Mark, find_marks, tidy
 
 _SAMPLE = 2**18  # bytes, from which the plain columns and the decimal mark are told
-_CHUNK = 2**23
+_CHUNK = 2**24
 _LONGEST_LINE = 2**24
 _QUOTED_LINES = 1000  # a quote that stays open for longer is taken for a stray one
 
@@ -110,7 +110,7 @@ class Delimited:
                 continue
             self._has_words |= bool(words)
             if self._is_regular(chunk, frame):
-                return frame
+                return frame.rechunk()
             break
         return self._by_rows(chunk.decode())
 
