@@ -16,14 +16,18 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
-	for config in configs/bench/*.toml; do $(BIN)/python bench/run.py $$config || exit 1; done
+bench: $(VENV)/.bench .venv-adelie
+	$(BIN)/python bench/run.py
+
+# adelie needs NumPy 1. Where it does not install, the benchmark says that it was not run.
+.venv-adelie:
+	-$(PYTHON) -m venv $@ && $@/bin/python -m pip install --quiet adelie
 
 gpu: $(VENV)/.cuda
 	$(BIN)/python bench/gpu.py
 
 clean:
-	rm -rf $(VENV) bench/results
+	rm -rf $(VENV) .venv-adelie bench/results
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

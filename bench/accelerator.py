@@ -30,7 +30,11 @@ def train(case: Case):
         solver = jaxreg.GradientDescent(rate, case.steps)
         return [lambda: jaxreg.fit(X, y, solver=solver, device=device).coef]
 
-    return fit("cpu")[0](), [
+    design = np.column_stack([X, np.ones(len(y))])
+    gram, cross, right = design.T @ design / len(y), y @ design / len(y), 0 * design[0]
+    for _ in range(case.steps):
+        right -= rate * (gram @ right - cross)
+    return right[:-1], [
         *_peers(loop, X, y, with_numpy=X.size * case.steps < 3e10),
         Contender("jaxreg.fit on the CPU", fit("cpu"), "on the summary"),
         Contender("jaxreg.fit", fit(jax.devices()[0]), "on the summary"),

@@ -29,6 +29,7 @@ JOBS = {
     "batched": models.batched,
     "frames": tables.frames,
     "csv": tables.csv_file,
+    "new process": tables.new_process,
     "device train": accelerator.train,
     "device least squares": accelerator.least_squares,
     "device lasso path": accelerator.lasso_path,

@@ -9,6 +9,7 @@ from importlib import import_module
 
 import jax
 import numpy as np
+import outside
 from harness import Case, Contender
 from scipy.optimize import linprog
 from scipy.special import expit
@@ -28,7 +29,8 @@ def path_error(X, y, lambdas):
     """A function that gives the largest violation of the optimality conditions, over λ."""
     centred, target = X - X.mean(axis=0), y - y.mean()
 
-    def error(coef):
+    def error(answer):
+        coef = np.asarray(answer)
         pull = (target - coef @ centred.T) @ centred / len(y) / lambdas[:, None]
         return np.where(coef == 0, abs(pull) - 1, abs(pull - np.sign(coef))).max()
 
@@ -56,11 +58,19 @@ def lasso_path(case: Case):
     def coordinates(linear_model, X):
         return linear_model.lasso_path(X - X.mean(axis=0), y - y.mean(), alphas=lambdas)[1].T
 
+    def working_sets(skglm):
+        return (
+            skglm.Lasso(fit_intercept=False).path(np.asfortranarray(centred), target, lambdas)[1].T
+        )
+
     orders = X, np.asfortranarray(X)
     ways = [partial(lars, X=each, gram=gram) for each in orders for gram in {None, n > d or None}]
     return path_error(X, y, lambdas), [
         peer_of("lars_path", "sklearn.linear_model", ways),
         peer_of("lasso_path", "sklearn.linear_model", [partial(coordinates, X=orders[1])]),
+        peer_of("skglm", "skglm", [working_sets]),
+        outside.glmnet(X=X, y=y, lambdas=lambdas),
+        outside.adelie(X=X, y=y, lambdas=lambdas),
         Contender("jaxreg.path", [lambda: jaxreg.path(X, y).coef]),
     ]
 

@@ -25,6 +25,11 @@ PACKAGES = {
     "scikit-learn",
     "scikit-learn-intelex",
     "torch",
+    "glum",
+    "skglm",
+    "statsmodels",
+    "pandas",
+    "polars",
 }
 
 

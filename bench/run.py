@@ -1,4 +1,4 @@
-"""Run a benchmark: python bench/run.py configs/bench/NAME.toml"""
+"""Run benchmarks: python bench/run.py [CONFIG ...]. By default, all the CPU's speed targets."""
 
 import argparse
 import math
@@ -6,14 +6,20 @@ import os
 import time
 from pathlib import Path
 
+_CONFIGS = Path(__file__).parent.parent / "configs/bench"
+TARGETS = sorted(
+    each for each in _CONFIGS.glob("*.toml") if each.stem not in ("gpu", "ladder", "quick")
+)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path)
+    parser.add_argument("configs", type=Path, nargs="*", default=TARGETS)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
 
-    benchmark(arguments.config, arguments.out)
+    for config in arguments.configs:
+        benchmark(config, arguments.out)
 
 
 def unpin_blas() -> None:

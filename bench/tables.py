@@ -1,4 +1,4 @@
-"""Least squares through the other ways in: dataframes, the estimator and the command line."""
+"""Least squares through the other ways in: dataframes, the estimator, a new process, a file."""
 
 import json
 import subprocess
@@ -16,6 +16,13 @@ import json, sys, pandas
 from sklearn.linear_model import LinearRegression
 table = pandas.read_csv(sys.argv[1], engine=sys.argv[2])
 print(json.dumps(LinearRegression().fit(table.drop(columns="y"), table["y"]).coef_.tolist()))
+"""
+_NEW_PROCESS = """
+import numpy
+table = numpy.random.default_rng(0).standard_normal(({}, {} + 1))
+X, y = table[:, 1:], table.sum(axis=1)
+{}
+print(w.tolist())
 """
 _READ_ONLY = "import sys, polars; polars.read_csv(sys.argv[1]); print('[0]')"
 
@@ -54,6 +61,22 @@ def csv_file(case: Case):
         Contender("the same with pyarrow", script(_PEER, "pyarrow")),
         Contender("Polars' read_csv alone", script(_READ_ONLY), "no fit", is_rough=True),
         Contender("jaxreg fit", [ours]),
+    ]
+
+
+def new_process(case: Case):
+    def script(statement):
+        code = _NEW_PROCESS.format(case.rows, case.columns, statement)
+        return lambda: np.array(json.loads(subprocess.check_output([sys.executable, "-c", code])))
+
+    theirs = script(
+        "from sklearn.linear_model import LinearRegression as L; w = L().fit(X, y).coef_"
+    )
+    with_jax = script("import jaxreg; w = jaxreg.fit(X, y, penalty=jaxreg.L2(0)).coef")
+    return theirs(), [
+        Contender("scikit-learn", [theirs]),
+        Contender("with a penalty", [with_jax], "which imports JAX"),
+        Contender("jaxreg.fit", [script("import jaxreg; w = jaxreg.fit(X, y).coef")]),
     ]
 
 

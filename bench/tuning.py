@@ -1,6 +1,7 @@
 """Choosing λ by validation, beside scikit-learn. The answer is the held-out error at each λ."""
 
 import numpy as np
+import outside
 from harness import Case, Contender
 from models import peer_of, sparse_problem
 
@@ -49,10 +50,13 @@ def lasso_folds(case: Case):
         return np.mean(((y[test] - level)[:, None] - (X[test] - mean) @ w) ** 2, axis=0)
 
     ways = [
-        lambda module, X=each: module.LassoCV(alphas=lambdas, cv=splits).fit(X, y).mse_path_.T
+        lambda module, X=each: (
+            module.LassoCV(alphas=lambdas, cv=splits).fit(X, y).mse_path_.mean(axis=1)
+        )
         for each in (X, np.asfortranarray(X))
     ]
-    return np.array([errors(*pair) for pair in splits]), [
+    return np.mean([errors(*pair) for pair in splits], axis=0), [
         peer_of("LassoCV", "sklearn.linear_model", ways),
-        Contender("jaxreg.tune", [lambda: 2 * jaxreg.tune(X, y, cv=splits).scores]),
+        outside.glmnet(X=X, y=y, lambdas=lambdas, folds=fold),
+        Contender("jaxreg.tune", [lambda: 2 * jaxreg.tune(X, y, cv=splits).best_trial.mean]),
     ]

@@ -71,3 +71,10 @@ def test_a_worker_that_dies_in_mid_fit(client, tmp_path):
     rows = da.from_array(X, (50, -1)).map_blocks(fatal, meta=X[:0])
     assert_same(jaxreg.fit(rows, targets["y"]), jaxreg.fit(X, targets["y"]))
     assert marker.exists()
+
+
+def test_a_y_in_memory_keeps_its_mask_and_its_labels(client, homes):
+    X, y = homes[["area", "rooms"]].to_numpy(), np.ma.masked_equal(homes.y, 2)
+    parts, softmax = da.from_array(X, 25), {"loss": jaxreg.Softmax()}
+    assert_same(jaxreg.fit(parts, y, missing="drop"), jaxreg.fit(X, y, missing="drop"))
+    assert_same(jaxreg.fit(parts, homes.town, **softmax), jaxreg.fit(X, homes.town, **softmax))

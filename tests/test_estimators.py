@@ -156,3 +156,15 @@ def test_partial_fit_is_fit_on_all_the_rows_so_far(name, settings, first):
         assert_allclose(model.coef_, expected.coef_, rtol=1e-10)
         assert_allclose(model.intercept_, expected.intercept_, rtol=1e-10)
     assert_array_equal(model.fit(X[:9], Y[:9]).coef_, kind(**settings).fit(X[:9], Y[:9]).coef_)
+
+
+def test_partial_fit_outlasts_a_spell_of_ill_conditioning():
+    hard = np.vstack([1 + 1e-9 * X[:8, :2] + X[:8, 2:3], X[8:, :2]])
+    model = estimators.LinearRegression().partial_fit(hard[:8], Y[:8])
+    with pytest.raises(jaxreg.InputError, match="too close to dependent"):
+        model.predict(hard)
+    model.partial_fit(hard[8:], Y[8:]).partial_fit(hard, Y, np.zeros(80))
+    assert_allclose(model.coef_, jaxreg.fit(hard, Y).coef, rtol=1e-10)
+    model.set_params(fit_intercept=False).fit(X, Y).set_params(fit_intercept=True)
+    with pytest.raises(jaxreg.InputError, match="cannot add an intercept"):
+        model.partial_fit(X, Y)

@@ -226,7 +226,7 @@ def test_limits_and_odd_frames():
         jaxreg.fit(pd.DataFrame([[1, 2]], columns=["a", "a"]), [1])
     with pytest.raises(InputError, match="collect it"):
         jaxreg.fit(pl.LazyFrame({"a": [1]}), [1])
-    with pytest.raises(InputError, match="dense whole"):
+    with pytest.raises(InputError, match="dense copy"):
         jaxreg.fit(scipy.sparse.csr_array((1000, 10**6)), np.ones(1000))
 
 

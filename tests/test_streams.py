@@ -224,9 +224,12 @@ def test_streams_that_cannot_be_fitted(rng):
     once = iter(batches)
     for source, keywords, message in [
         ([], {}, "no rows"),
-        (X, {}, "y is missing"),
+        (X, {}, "y must be an array"),
         (lambda: once, huber, "differ between passes"),
         (lambda: [(X, rng.standard_normal(1003))], huber, "differ between passes"),
+        (lambda: [(X, rng.standard_normal(1003))], {"cov": "HC1"}, "differ between passes"),
+        (lambda: [(X + rng.random(), X[:, 0] ** 2)], huber, "differ between passes"),
+        ([(None, [1.0])], {}, "in batch 0"),
         (batches, {"loss": jaxreg.Quantile()}, "smooth losses"),
         (batches, {"features": jaxreg.RadialBasis(3)}, "learns from rows"),
         (batches, {"solver": jaxreg.GradientDescent(0.1, 5, batch_size=8)}, "one array"),
@@ -307,3 +310,28 @@ def test_an_interrupted_save_leaves_the_checkpoint_whole(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         summary.update([4], [9]).save(path)
     assert (RowSummary.load(path).n_obs, list(tmp_path.iterdir())) == (3, [path])
+
+
+def test_text_that_is_all_missing_in_the_first_batch(homes):
+    homes["town"] = homes.town.astype(object).where(homes.index >= 20, None)
+    X, y = homes.drop(columns="y"), homes.y
+    batches = cut(X, y, cuts=[20, 40])
+    assert_same(fit_batches(batches, missing="drop"), fit(X, y))
+    assert_same(fit_batches(iter(batches), categorical="town"), fit(X, y))
+    with pytest.raises(InputError, match="'town' is all missing"):
+        fit_batches(iter(batches), missing="drop")
+
+
+def test_noise_that_dwarfs_the_coefficients_does_not_excuse_their_error(rng):
+    x, keywords = np.arange(21.0), {"features": jaxreg.Polynomial(5)}
+    noise = fit(x, y := 1e7 * rng.standard_normal(21), **keywords).residuals(x, y)
+    y = np.polyval(np.ones(6), x) + noise
+    assert_same(fit_batches([(x, y)], **keywords), fit(x, y, **keywords))
+
+
+def test_summaries_of_other_targets_do_not_merge(homes):
+    first, second = (
+        RowSummary().update(homes.area, homes[each]) for each in (["y", "rooms"], ["rooms", "y"])
+    )
+    with pytest.raises(InputError, match="targets differ"):
+        first.merge(second)

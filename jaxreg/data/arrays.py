@@ -49,7 +49,9 @@ def as_columns(name: str, values: Any) -> ndarray:
 
 def column_names(table: Any) -> tuple[str, ...] | None:
     """A dataframe's column names, a series' name, or None for an array."""
-    if hasattr(table, "collect_schema") and hasattr(table, "collect"):  # Polars warns when asked for a lazy frame's columns
+    if hasattr(table, "collect_schema") and hasattr(
+        table, "collect"
+    ):  # Polars warns when asked for a lazy frame's columns
         return tuple(map(str, table.collect_schema()))
     if hasattr(table, "columns"):
         return tuple(map(str, getattr(table, "column_names" if _is_arrow(table) else "columns")))

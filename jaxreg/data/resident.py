@@ -12,10 +12,11 @@ from jaxreg.data.matrices import Index, Lazy, Source
 
 LEAST_CELLS = 2**21  # the host finishes a smaller X before a device's programs are compiled
 _MOST_CELLS = 2**25  # in a block: 256 MB
+_LEAST_ROWS = 256
 
 
 class Resident(Lazy):
-    """A device's array. Indexing copies those rows, and no others, to the host."""
+    """A device's array. Indexing copies a block to the host."""
 
     is_compact = True
 
@@ -43,9 +44,9 @@ class Windows:
         self._X, self._device, (n, d) = X, device, X.shape
         memory = device.memory_stats() or {}
         free = (memory.get("bytes_limit", 2**32) - memory.get("bytes_in_use", 0)) // 8
-        size = min(n, max(min(_MOST_CELLS, free // 32) // d, 1))
+        most = _size_class(max(min(_MOST_CELLS, free // 32) // d, _LEAST_ROWS) + 1) // 2
         self._is_there = isinstance(X, Resident) and X.device == device
-        self._size = size if self._is_there else _size_class(size) if size == n else size
+        self._size = min(most, n if self._is_there else _size_class(n))
         self._sent: dict[int, Any] | None = {} if n * d < free // 3 else None
         self.ranges = [range(at, min(at + self._size, n)) for at in range(0, n, self._size)]
 

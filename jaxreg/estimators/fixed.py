@@ -21,6 +21,8 @@ from jaxreg.fitting.problem import check_data, check_penalty
 from jaxreg.fitting.running import RowSummary, summary_after_fit
 from jaxreg.solvers.summary import summarise
 
+_RESULTS = "coef_", "intercept_", "model_"
+
 
 class _Regressor(Adaptor):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -48,21 +50,35 @@ class _Squares(_Regressor):
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add these rows. The result is that of `fit` on all the rows so far."""
-        X, y, weights = self._check(X, y, sample_weight, reset=not hasattr(self, "coef_"))
+        is_first = self._rows is None and self._fitted is None
+        if not is_first and sample_weight is not None and not np.any(sample_weight):
+            return self
+        X, y, weights = self._check(X, y, sample_weight, reset=is_first)
         if np.size(getattr(self, "alpha", 0)) > 1:
             raise InputError("partial_fit takes one alpha for all the targets")
         rows = self._rows or RowSummary()
         if self._fitted is not None:
             rows = summary_after_fit(self.model_, *self._fitted)
         # scikit-learn has matched the names, and lets an array follow a dataframe.
-        rows = rows.merge(
-            RowSummary().update(X if issparse(X) else np.asarray(X), np.asarray(y), weights)
-        )
-        assert rows.digest is not None
-        terms = self._objective(rows.digest.total_weight)
-        found = fit_batches(rows, intercept=self.fit_intercept, **terms)
-        self._rows, self._fitted = rows, None
-        return self._keep(found, y)
+        rows = rows.merge(RowSummary().update(X if issparse(X) else np.asarray(X), y, weights))
+        digest: Any = rows.digest
+        if self.fit_intercept and digest.R[0, 0] ** 2 < (1 - 1e-9) * digest.total_weight:
+            raise InputError("partial_fit cannot add an intercept to a fit that had none")
+        self._rows, self._fitted, terms = rows, None, self._objective(digest.total_weight)
+        try:
+            return self._keep(fit_batches(rows, intercept=self.fit_intercept, **terms), y)
+        except InputError:  # more rows may yet make the problem easy
+            for name in _RESULTS:
+                vars(self).pop(name, None)
+            return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _RESULTS and self._rows is not None:
+            raise InputError(
+                "the columns of the rows so far are too close to dependent for partial_fit to "
+                "solve accurately; add more rows, centre or drop columns, or use fit"
+            )
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
 def _penalty(lam: float, l1_ratio: float, positive: bool = False) -> Any:

@@ -174,7 +174,7 @@ def survey(name: str, chunks: Sequence[Chunk]) -> Survey:
     columns = [chunk.frame[name] for chunk in chunks]
     for dtype in (cells.dtype for cells in columns):
         if dtype.is_numeric() or dtype == pl.Boolean:
-            return Survey("numbers")
+            return Survey("numbers", cells=sum(cells.count() for cells in columns))
         if dtype in (pl.Date, pl.Datetime):
             return Survey("dates")
         if dtype not in (pl.String, pl.Null, pl.Categorical, pl.Enum):

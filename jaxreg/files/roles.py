@@ -120,7 +120,7 @@ class Roles:
 
 def _categories(name: str, found: Survey) -> Reader:
     """Numbers where they can be, so that 10 sorts after 9 and 1.0 is 1."""
-    if found.kind == "numbers" and all(map(_CODE.fullmatch, found.texts)):
+    if found.kind == "numbers" and found.cells and all(map(_CODE.fullmatch, found.texts)):
         return Numbers(name)
     return Labels(name, is_verbatim=True)
 

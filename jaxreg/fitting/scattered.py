@@ -15,7 +15,7 @@ from jaxreg.data.scattered.reader import Reader
 from jaxreg.data.scattered.rows import Deal, Scattered
 from jaxreg.data.scattered.source import Batch, Source, or_other
 from jaxreg.data.terms import Terms
-from jaxreg.errors import InputError
+from jaxreg.errors import InputError, listed
 from jaxreg.fitting.problem import Data, Setting
 from jaxreg.solvers.columns import scaling_of
 from jaxreg.solvers.coordinates import shift_for
@@ -107,6 +107,12 @@ class ScatteredData(NamedTuple):
             deal=self.deal,
             chosen=self.chosen,
             log_weight=digest.log_weights,
+            means=np.array(
+                [
+                    np.nan,
+                    _mean_of(digest, None)[digest.inputs] if layout.classes is None else np.nan,
+                ]
+            ),
         )
         return rows, digest
 
@@ -133,11 +139,11 @@ class ScatteredData(NamedTuple):
         return scaling_of(centred, self.scale, self.intercept, np.array(statistics))
 
 
-def _mean_of(digest: Digest, rows: Scattered) -> ndarray:
+def _mean_of(digest: Digest, rows: Scattered | None) -> ndarray:
     """A design's shift, with a column of ones."""
     mean = digest.shift + digest.R[0] / (digest.R[0, 0] or np.inf)
     mean[0] = 0
-    if digest.layout.classes is None:
+    if digest.layout.classes is None or rows is None:
         return mean
     return np.append(mean[:-1], np.zeros(rows.y.shape[1]))
 
@@ -159,14 +165,27 @@ def survey(
 ) -> list[Any] | None:
     """One pass, for a digest of each fold."""
 
-    def visit(batch: Batch, start: int) -> list[Any] | None:
+    def visit(batch: Batch, start: int) -> tuple[list[Any], set[Any]]:
         if (found := reader.alone(batch, features)) is None:
-            return None
+            return [None] * deal.size, reader.blank_columns(batch)
         (rows, layout), digests = found, []
         folds = deal.folds(start, len(rows.y)) if deal.size > 1 else None
         for fold in range(deal.size):
             own = rows if folds is None else rows.only(folds == fold)
             digests.append(own and digest_of(Design(own, True), layout, scale in ("max", "mean")))
-        return digests
+        return digests, set()
 
-    return source.fold(visit, lambda a, b: list(map(partial(or_other, Digest.merge), a, b)))
+    def merge(a: Any, b: Any) -> tuple[list[Any], set[Any]]:
+        return list(map(partial(or_other, Digest.merge), a[0], b[0])), a[1] | b[1]
+
+    digests, blank = source.fold(visit, merge) or ([None], set())
+    if (layout := next((each.layout for each in digests if each), None)) is None:
+        return None
+    late: set[str] = blank & {each.name for each in layout.encoding.inputs if each.levels}
+    if late:
+        source.require_repeat(
+            f"{listed(sorted(late))} is all missing in a batch and not in categorical="
+        )
+        reader.model = layout  # whose categorical columns every batch is now read with
+        return survey(source, reader, features, deal, scale)
+    return digests

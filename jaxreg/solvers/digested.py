@@ -61,7 +61,7 @@ class DigestedDesign(Design):
         return slopes <= _NOT_GOOD_ENOUGH
 
     def _errors(self, estimate: Estimate) -> tuple[float, float]:
-        """What rounding in the digest does to w and to b, relative to each or else to its noise."""
+        """What rounding in the digest does to w and to b, relative to their sizes."""
         assert estimate.geometry is not None
         B, theta, lead, p = (
             estimate.geometry.whitener,
@@ -79,10 +79,11 @@ class DigestedDesign(Design):
         errors[:lead] += size / math.sqrt(self.rows.total_weight)  # the means' own
         errors *= EPS
 
-        # A coefficient near zero is judged by its standard error, or beside the others.
+        # A coefficient near zero is judged beside the others, and b by its standard error too.
         values = abs(np.vstack([estimate.b[None][:lead], estimate.w]))
         minor = 1e-2 * size / np.where(lengths[:p] > 0, lengths[:p], np.inf)[:, None]
         beside = np.minimum(minor, 0.1 * values[lead:].max(axis=0, initial=0))
-        least = np.maximum(np.where(values < 1e3 * errors, minor, beside), gain * noise)
+        least = np.where(values < 1e3 * errors, minor, beside)
+        least[:lead] = np.maximum(least[:lead], gain[:lead] * noise)
         shares = errors / np.maximum(values, least + 1e-300)
         return float(shares[lead:].max(initial=0)), float(shares[:lead].max(initial=0))

@@ -33,6 +33,8 @@ class Layout:
                 raise InputError(
                     f"the batches differ in {what}: {repr(own)[:200]} and {repr(others)[:200]}"
                 )
+        if len({self.target_names, other.target_names} - {None}) > 1:
+            raise InputError(f"the targets differ: {self.target_names} and {other.target_names}")
         pairs = zip(self.orders, other.orders, strict=True)
         orders = tuple(None if None in (a, b) else a if a == b else () for a, b in pairs)
         inputs = map(_with_levels, self.encoding.inputs, other.encoding.inputs, orders)
@@ -88,7 +90,7 @@ class Layout:
 _FACTS = (
     "the number of columns",
     "the columns' names",
-    "the columns' kinds",
+    "the columns' kinds (name a column of text with gaps in categorical=)",
     "the number of targets",
     "whether they have an offset",
 )

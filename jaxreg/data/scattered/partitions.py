@@ -1,6 +1,7 @@
 """A Dask array or dataframe: a task for each partition, and a tree of merges."""
 
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -47,27 +48,34 @@ def _merge(join: list[Merge], a: Any, b: Any) -> Any:
 
 def _parts(name: str, values: Any, X: Any) -> list[Any]:
     """One for each partition of X."""
-    import dask.array
+    import dask
 
     if values is None:
         return [None] * X.npartitions
-    if not hasattr(values, "npartitions") or hasattr(values, "chunks"):
-        values = values if is_dask(values) else np.asarray(values)
-        if values.ndim not in (1, 2):
-            raise InputError(f"{name} must have one or two dimensions, not {values.ndim}")
-        lengths = X.chunks[0] if hasattr(X, "chunks") else [np.nan]
-        if np.isnan(sum(lengths)) and not np.isnan(values.shape[0]):
-            lengths = tuple(
-                map(int, dask.compute(*map(dask.delayed(len), np.ravel(X.to_delayed()))))
-            )
-        if not np.isnan(sum(lengths) + values.shape[0]):
-            if sum(lengths) != len(values):
-                raise InputError(f"X has {sum(lengths)} rows but {name} has {len(values)}")
-            values = dask.array.asarray(values).rechunk({0: lengths})
-        values = values.rechunk({1: -1}) if values.ndim == 2 else values
+    if np.ndim(values) not in (1, 2):
+        raise InputError(f"{name} must have one or two dimensions, not {np.ndim(values)}")
+    is_array = hasattr(values, "chunks") and is_dask(values)
+    if not is_dask(values) or (is_array and not np.isnan(values.shape[0])):
+        lengths = _lengths(X)
+        if sum(lengths) != len(values):
+            raise InputError(f"X has {sum(lengths)} rows but {name} has {len(values)}")
+        if not is_array:
+            ends = pairwise(accumulate(lengths, initial=0))
+            return [dask.delayed(values[a:b], traverse=False) for a, b in ends]
+        values = values.rechunk({0: lengths})
+    if is_array and values.ndim == 2:
+        values = values.rechunk({1: -1})
     if values.npartitions != X.npartitions:
         raise InputError(
             f"X has {X.npartitions} partitions but {name} has {values.npartitions}; "
             "divide them alike"
         )
     return list(np.ravel(values.to_delayed(optimize_graph=False)))
+
+
+def _lengths(X: Any) -> tuple[int, ...]:
+    import dask
+
+    if hasattr(X, "chunks") and not np.isnan(X.shape[0]):
+        return X.chunks[0]
+    return dask.compute(*map(dask.delayed(len), np.ravel(X.to_delayed())))

@@ -1,6 +1,7 @@
 """From a batch to checked rows: on the first pass by its own layout, and later by that of all."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +69,16 @@ class Reader:
         if corners.shape[1] == 1:  # only all the rows tell whether its powers need two floats
             rows = replace(rows, terms=replace(rows.terms, rounding=0.0, blur=0.0))
         return rows, replace(layout, corners=corners)
+
+    def blank_columns(self, batch: Batch) -> set[Any]:
+        """Those with no value at all, which pass for numbers though they may be text elsewhere."""
+        if _is_empty(batch) or not (names := column_names(batch.X)):
+            return set()
+        known = (
+            self.model.encoding.categorical if self.model else positions(self.categorical, batch.X)
+        )
+        raw = read_inputs(batch.X, known, self.model.columns if self.model else None)
+        return set(compress(raw.names or names, column_sums(raw.values, None)[1] == 0))
 
     def among_all(self, batch: Batch, layout: Layout, terms: Terms) -> Rows | None:
         if _is_empty(batch):

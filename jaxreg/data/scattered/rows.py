@@ -1,7 +1,7 @@
 """`Rows` whose one pass is a fold over a source. The solvers cannot tell the difference."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ class Scattered(Rows):
     deal: Deal
     chosen: ndarray | None  # whether each fold is among these rows; by default all are
     log_weight: float
-    _sums: list[ndarray] = field(default_factory=list)  # of y, as the last pass found them
+    means: ndarray  # of X's first column and of y less the offset; NaN until a pass has found them
 
     is_local = False
 
@@ -64,19 +64,28 @@ class Scattered(Rows):
             return rows and rows.reduce(counted, merge_counted, None, on_device)
 
         def counted(block: Block) -> tuple[Any, ndarray]:
-            y = block.y[:, 0].astype(np.float64, copy=False)
-            return function(block), np.array([len(y), y.sum(), abs(y).sum()])
+            _, X, y, weights, offset = block
+            first = X[:, 0] if isinstance(X, ndarray) and X.shape[1] else np.full(len(y), np.nan)
+            values = np.array([first, y[:, 0]], np.float64)
+            values[1] -= 0 if offset is None else offset[:, 0]
+            values *= (1 if weights is None else weights) / self.total_weight
+            return function(block), np.array(
+                [len(y), *values.sum(axis=1), *abs(values).sum(axis=1)]
+            )
 
         def merge_counted(a: Any, b: Any) -> tuple[Any, ndarray]:
             return merge(a[0], b[0]), a[1] + b[1]
 
-        result, sums = self.source.fold(visit, merge_counted) or (None, np.zeros(3))
-        self._sums[:] = earlier = self._sums or [sums]
-        if sums[0] != self.n_obs or not abs(sums - earlier[0])[1] <= 1e-10 * sums[2]:
+        result, sums = self.source.fold(visit, merge_counted) or (None, np.zeros(5))
+        is_off = abs(sums[1:3] - self.means) > 1e-10 * sums[3:]
+        if sums[0] != self.n_obs or is_off.any():
             raise InputError(
-                f"the batches differ between passes ({self.n_obs:,} rows, then {sums[0]:,.0f}); "
-                "the function must yield the same rows afresh each time, with any seed reset"
+                "the batches differ between passes; the function must yield the same rows afresh "
+                "each time, with any seed reset"
+                + ", and for tune in the same order"
+                * (self.deal.size > 1)
             )
+        self.means[:] = sums[1:3]
         return result
 
     def digested(self) -> "Digested":

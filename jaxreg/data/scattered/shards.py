@@ -58,6 +58,8 @@ class Shards(Source):
 
 
 def _part(name: str, values: Any, rows: slice, n: int) -> Any:
+    if not is_jax(values):
+        return values[rows]
     if not is_sharded(values) or values.is_fully_addressable:
         return np.asarray(values)[rows]
     for each in values.addressable_shards:

@@ -23,12 +23,10 @@ class _Entry(NamedTuple):
 
 class Stream(Source):
     def __init__(self, batches: Any) -> None:
-        is_table = hasattr(batches, "shape")
-        if is_table or not (callable(batches) or isinstance(batches, Iterable)):
-            hint = "y is missing; without it, " * is_table
-            raise InputError(
-                f"{hint}the batches must be an iterable of {_FORMS}, or a function that returns one"
-            )
+        if hasattr(batches, "shape"):
+            raise InputError(f"y must be an array, unless X is a stream of {_FORMS}")
+        if not (callable(batches) or isinstance(batches, Iterable)):
+            raise InputError(f"give an iterable of {_FORMS}, or a function that returns one")
         self._batches, self._is_used = batches, False
         self.can_repeat = not isinstance(batches, Iterator)
 
@@ -67,10 +65,14 @@ class Stream(Source):
         for number, each in enumerate(batches):
             if not isinstance(each, tuple | list) or not 2 <= len(each) <= 4:
                 raise InputError(f"batch {number} must be {_FORMS}, not {repr(each)[:60]}")
-            if not hasattr(each[1], "__len__"):
-                raise InputError(f"in batch {number}, y must hold a value for each row")
+            try:
+                _, rows = np.shape(each[0])[0], len(each[1])
+            except (TypeError, IndexError, ValueError):
+                raise InputError(
+                    f"in batch {number}, X and y must each be an array of rows"
+                ) from None
             yield _Entry(Batch(*each), start, f"batch {number}")
-            start += len(each[1])
+            start += rows
 
 
 def _form(batch: Batch) -> Any:

@@ -1,0 +1,21 @@
+"""Serves outside.py: "fit" runs adelie, and "save" writes its answer."""
+
+import os
+import sys
+from pathlib import Path
+
+import adelie
+import numpy as np
+
+folder = Path(sys.argv[1])
+y, lambdas = np.fromfile(folder / "y"), np.fromfile(folder / "lambdas")
+X = np.fromfile(folder / "X").reshape(-1, len(y)).T
+settings = {"early_exit": False, "progress_bar": False, "n_threads": os.cpu_count()}
+
+print("ready", flush=True)
+for request in sys.stdin:
+    if request.strip() == "fit":
+        found = adelie.grpnet(X, adelie.glm.gaussian(y), lmda_path=lambdas, **settings)
+    else:
+        found.betas.toarray().tofile(folder / "answer")
+    print("done", flush=True)
