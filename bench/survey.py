@@ -5,6 +5,7 @@ scikit-learn's iterative solvers get tolerances near jaxreg's accuracy, and its 
 
 import argparse
 import math
+import sys
 import time
 import warnings
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ JOBS = {
 }
 LAYOUTS = ["C", "C", "Fortran", "strided", "float32", "integer"]
 TRAITS = ["plain", "plain", "weights", "targets", "dummies", "ill-conditioned"]
-TIGHT = {"tol": 1e-10, "max_iter": 5000}
+TIGHT = {"tol": 1e-10, "max_iter": 2000}
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Draw:
             "integer": lambda X: np.round(3 * X).astype(np.int64),
         }.get(self.layout, np.asarray)(X)
         signal = X[:, :40] @ rng.standard_normal((min(d, 40), 20 if self.trait == "targets" else 1))
-        signal = np.squeeze(signal / (signal.std() or 1))
+        signal = np.squeeze((signal - signal.mean()) / max(signal.std(), 1e-9))
         y = signal + rng.standard_normal(signal.shape)
         if self.job == "logistic":
             y = (np.arange(n) < 1) | ((np.arange(n) > 1) & (rng.random(n) < expit(signal)))
@@ -168,6 +169,7 @@ def main() -> None:
         ours, peers = contenders(draw, *draw.data())
         own, best = warm_seconds(ours), min(map(warm_seconds, peers))
         results.append((best / own, own, draw))
+        print(f"{best / own:.2f}× {1e3 * own:.1f} ms {draw}", file=sys.stderr)
     for ratio, own, draw in sorted(results, key=lambda each: each[0]):
         what = (
             f"{draw.job} by {draw.way}, {draw.rows:,}×{draw.columns:,}, {draw.layout}, {draw.trait}"

@@ -54,7 +54,8 @@ def column_names(table: Any) -> tuple[str, ...] | None:
     ):  # Polars warns when asked for a lazy frame's columns
         return tuple(map(str, table.collect_schema()))
     if hasattr(table, "columns"):
-        return tuple(map(str, getattr(table, "column_names" if _is_arrow(table) else "columns")))
+        names = table.column_names if _is_arrow(table) else table.columns
+        return tuple(map(str, names.tolist() if hasattr(names, "tolist") else names))
     name = getattr(table, "name", None)
     return (name,) if name and isinstance(name, str) else None
 

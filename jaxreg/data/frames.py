@@ -50,6 +50,8 @@ def read_inputs(
         return Raw(Sparse(X), None, rounding_of(X.dtype), {})
     if is_resident(X) and not categorical:
         return Raw(Resident(X), None, rounding_of(X.dtype), {})
+    if not categorical and (raw := _as_one_array(X, names)):
+        return raw
     if (frame := _as_frame(X, names)) is not None:
         return _read_frame(frame, column_names(X) and (names or column_names(X)), categorical)
     if not categorical:
@@ -88,6 +90,23 @@ def positions(categorical: Any, X: Any) -> list[int]:
             hint = suggestion(str(each), names) if names else f"give a number below {width}"
             raise InputError(f"categorical holds {each!r}, which is no column of X; {hint}")
     return found
+
+
+def _as_one_array(X: Any, names: tuple[str, ...] | None) -> Raw | None:
+    """A small pandas frame of one numeric dtype, where narwhals would take most of the time."""
+    if (
+        not hasattr(X, "iloc")
+        or X.ndim != 2
+        or not X.size
+        or min(len(X) / _SHORT, X.size / _SMALL) > 1
+    ):
+        return None
+    own, dtypes = column_names(X), set(X.dtypes.to_numpy())
+    if (names and own != names) or len({*(own or ())}) != X.shape[1] or len(dtypes) > 1:
+        return None
+    if not isinstance(dtype := dtypes.pop(), np.dtype) or dtype.kind not in "fiu":
+        return None
+    return Raw(X.to_numpy(), own, np.full(X.shape[1], rounding_of(dtype)), {})
 
 
 def _as_frame(X: Any, names: tuple[str, ...] | None) -> Any:

@@ -94,3 +94,13 @@ def _blas() -> Any:
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a @ b, while other threads run. `@` holds the GIL for a small result; `dot` copies views."""
     return np.dot(a, b) if a.flags.forc and b.flags.forc else a @ b
+
+
+def cross_products(Z: np.ndarray) -> np.ndarray:
+    """ZᵀZ. BLAS's symmetric product takes up to four times as long on a few long columns."""
+    if Z.shape[1] > 7 or len(Z) < 4096 or not Z.flags.f_contiguous:
+        return product(Z.T, Z)
+    result = np.empty((Z.shape[1],) * 2)
+    for at, column in enumerate(Z.T):
+        result[at, at:] = result[at:, at] = np.dot(Z.T[at:], column)
+    return result

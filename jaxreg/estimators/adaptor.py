@@ -26,14 +26,17 @@ class Adaptor:
     def _check(self, X: Any, y: Any, weights: Any, reset: bool = True) -> tuple[Any, ndarray, Any]:
         """With no copy of X and no pass over it: the fit's own pass finds NaN and infinity."""
         self._validate_params()
-        validate_data(self, X, y, skip_check_array=True, reset=reset)
-        if not _is_numeric_frame(X):
+        if reset and _is_plain(X, (2,)) and y is not None:
+            vars(self).pop("feature_names_in_", None)
+        else:
+            validate_data(self, X, y, skip_check_array=True, reset=reset)
+        if not _is_plain(X, (2,)) and not _is_numeric_frame(X):
             X = check_array(X, accept_sparse=True, ensure_all_finite=False, estimator=self)
             X = X.astype(np.float64) if X.dtype == object else X
         self.n_features_in_ = X.shape[1]
-        if is_regressor(self):
+        if not _is_plain(y, (1, 2)) and is_regressor(self):
             y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y")
-        if not get_tags(self).target_tags.multi_output:
+        if not _is_plain(y, (1,)) and not get_tags(self).target_tags.multi_output:
             y = column_or_1d(y, warn=True)
         if weights is not None:
             weights = np.asarray(weights, np.float64)
@@ -56,8 +59,14 @@ def total_weight(y: ndarray, weights: ndarray | None) -> float:
     return len(y) if weights is None else float(weights.sum())
 
 
+def _is_plain(array: Any, dimensions: tuple[int, ...]) -> bool:
+    """Whether scikit-learn's checks, which take longer than a small fit, would change nothing."""
+    is_array = type(array) is ndarray and array.ndim in dimensions
+    return is_array and array.dtype.kind in "biuf" and array.size > 0
+
+
 def _is_numeric_frame(X: Any) -> bool:
     if not (hasattr(X, "columns") and hasattr(X, "dtypes") and all(X.shape)):
         return False
-    is_numeric = all(str(each).lower().startswith(("float", "int", "uint")) for each in X.dtypes)
+    is_numeric = all(str(each).lower().startswith(("float", "int", "uint")) for each in {*X.dtypes})
     return is_numeric and len(set(map(str, X.columns))) == X.shape[1]

@@ -71,7 +71,7 @@ def path(
 
     solver = PathSolver(problem)
     grid = solver.grid(grid) if isinstance(grid, int) else grid
-    w, b = map(np.array, zip(*map(design.coefficients, solver.solve(grid)), strict=True))
+    w, b = design.coefficients(solver.solve(grid))
     if b.shape[1] == 1:
         w, b = w[:, :, 0], b[:, 0]
     return Path(grid, w, b, design.rows.terms.names, solver.loss, setting.data.classes)

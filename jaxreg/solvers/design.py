@@ -117,11 +117,11 @@ class Design:
         return np.maximum(squares - sums * (sums / self.rows.total_weight), 0)
 
     def coefficients(self, theta: ndarray | TwoFloat) -> tuple[ndarray, ndarray]:
-        """w (d, k) and b (k,) for the unshifted data."""
+        """w (d, k) and b (k,) for the unshifted data, or those of each of a stack of θ."""
         x_shift, y_shift = self.shift[: self.inputs], self.shift[self.inputs :]
         if isinstance(theta, ndarray):
             b = y_shift - x_shift @ theta
-            return theta[self.lead :], b + theta[0] if self.lead else b
+            return theta[..., self.lead :, :], b + theta[..., 0, :] if self.lead else b
         moved = theta * -x_shift[:, None]
         terms = np.vstack(
             [moved.hi, moved.lo, theta.hi[: self.lead], theta.lo[: self.lead], y_shift]

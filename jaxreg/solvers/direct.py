@@ -47,10 +47,8 @@ def _solve(design: Design, lam: float, unit: ndarray | None, summary: Summary | 
         spread = design.about_mean(squares, sums)
         whitener = whiten(design, summary, ridge, unit)
         whitener, theta = _start(design, whitener, summary.cross, lam)
-        if whitener.is_cholesky:
-            rss = rss_if_accurate(design, summary, whitener, theta, ridge)
-            if rss is not None:
-                return _estimate(design, whitener, theta, rss, spread, ridge)
+        if (rss := rss_if_accurate(design, summary, whitener, theta, ridge)) is not None:
+            return _estimate(design, whitener, theta, rss, spread, ridge)
 
     y_norms = np.sqrt(squares[p:])
     refined, rss = refine(design, whitener, theta, y_norms, ridge, slice(p), slice(p, None))

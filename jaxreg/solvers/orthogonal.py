@@ -8,6 +8,7 @@ from numpy import ndarray
 from jaxreg.core import factor
 from jaxreg.core.namespace import invert_upper
 from jaxreg.data.arrays import EPS
+from jaxreg.data.rows import Block
 from jaxreg.solvers.cholesky import LARGEST_ERROR
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Dependence
@@ -85,8 +86,11 @@ def _relate_columns(
     mix, misfit = basis.mix.copy(), np.zeros(len(noise))
     if len(inputs):
         start, lengths = with_constant(mix[:, dependent]), factor.norms(R[:, targets])
-        refined, rss = refine(design, whitener, start, lengths, 0.0 * inputs, inputs, targets)
-        mix[:, dependent], misfit[dependent] = refined.hi[lead:], np.sqrt(rss)
+        if _holds_in_whole_numbers(design, start, inputs, targets):
+            mix[:, dependent] = np.round(start[lead:])
+        else:
+            refined, rss = refine(design, whitener, start, lengths, 0.0 * inputs, inputs, targets)
+            mix[:, dependent], misfit[dependent] = refined.hi[lead:], np.sqrt(rss)
         mix = factor.clean_mix(basis._replace(mix=mix), noise, misfit)
 
     relation, doubt = with_constant(mix[:, dependent]), factor.mix_noise(basis, noise)[dependent]
@@ -103,6 +107,37 @@ def _relate_columns(
         Dependence(inputs, targets, relation, per_row, involves_intercept),
         bool((misfit[dependent] <= doubt).all()),
     )
+
+
+def _holds_in_whole_numbers(
+    design: Design, mix: ndarray, inputs: ndarray, targets: ndarray
+) -> bool:
+    """Whether the rows obey the rounded relations exactly, as dummies and copies do.
+
+    That takes a glance at the columns involved, where refining takes a pass in two floats.
+    """
+    lead, whole = design.lead, np.round(mix[design.lead :])
+    is_plain = design.rows.is_local and design.rows.terms.features is None
+    if not is_plain or abs(mix[lead:] - whole).max(initial=0) > 1e-9:
+        return False
+    (used,) = np.nonzero(whole.any(axis=1))
+    columns = np.append(inputs[lead:][used], targets) - lead
+    relation, is_copy = np.vstack([whole[used], -np.eye(len(targets))]), abs(whole).sum(axis=0) <= 1
+
+    def extremes(block: Block) -> ndarray:
+        X = block.X[:, columns].astype(np.float64, copy=False)
+        left = X @ relation
+        # Sums of whole numbers are not rounded, and nor is a copy less its original.
+        is_exact = (is_copy.all() and not left.any()) or (
+            (np.round(X) == X) & (abs(X) < 2**32)
+        ).all()
+        highest = np.array(
+            [left.max(axis=0, initial=-np.inf), (-left).max(axis=0, initial=-np.inf)]
+        )
+        return highest if is_exact else highest + np.inf
+
+    high, negated_low = design.rows.reduce(extremes, np.maximum)
+    return bool((high == -negated_low).all() and (lead or not high.any()))
 
 
 def _with_intercept(R: ndarray, lead: int, B: ndarray, is_rough: bool) -> Whitener:

@@ -13,7 +13,7 @@ from jaxreg.solvers.summary import Summary
 
 _ROWS_PER_TERM = 5  # with fewer, an unpenalised fit's residuals understate the noise
 _UNEQUAL = 30  # columns whose spreads differ by more lengthen the automatic grid
-_LOOK_AHEAD = 16  # values of λ that a lasso tries to reach with no change of signs
+_LOOK_AHEAD = 16  # values of λ that a lasso tries to reach with no change of signs, at least
 
 
 class PathSolver:
@@ -66,7 +66,7 @@ class PathSolver:
             else:
                 thetas[at] = self._solver.solve(lam)
                 if loss.is_quadratic and not price.l2.any() and thetas.shape[2] == 1:
-                    later = order[place + 1 : place + _LOOK_AHEAD]
+                    later = order[place + 1 : place + max(_LOOK_AHEAD, 2048 // design.inputs)]
                     later = later[lambdas[later] > 0]
                     found = self._solver.parts[0].ahead(price, lam, lambdas[later])
                     thetas[later[: len(found)], :, 0], is_known[later[: len(found)]] = found, True

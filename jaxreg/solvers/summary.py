@@ -8,7 +8,7 @@ from numpy import ndarray
 from jaxreg.core import factor
 from jaxreg.core.namespace import solve_upper
 from jaxreg.data.matrices import Lazy
-from jaxreg.data.parallel import product
+from jaxreg.data.parallel import cross_products, product
 from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
@@ -104,7 +104,7 @@ def _products(design: Design, block: Block) -> Summary:
     # NumPy sends ZᵀZ to BLAS's symmetric product, which XLA lacks: half the work, no compilation.
     Z, p = design.weighted(block), design.inputs
     if design.width - p <= _FEW_TARGETS:
-        full = product(Z.T, Z)
+        full = cross_products(Z)
         return Summary(full[:p, :p], full[:p, p:], full.diagonal()[p:])
     A, T = Z[:, :p], Z[:, p:]
     return Summary(A.T @ A, A.T @ T, sum_squares(T))
@@ -118,7 +118,7 @@ def _in_place(design: Design, block: Block) -> Summary:
     gram, cross = np.empty((p, p)), np.empty((p, 1))
     y = np.subtract(block.y[:, 0], design.shift[p], dtype=np.float64)
     y = y if block.offset is None else y - block.offset[:, 0]
-    gram[lead:, lead:], cross[lead:, 0] = product(X.T, X), product(y, X)
+    gram[lead:, lead:], cross[lead:, 0] = cross_products(X), product(y, X)
     if lead:
         gram[0] = gram[:, 0] = np.append(len(X), product(np.ones(len(X)), X))
         cross[0] = y.sum()

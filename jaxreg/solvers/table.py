@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.parallel import product
+from jaxreg.data.parallel import cross_products, product
 from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block, Rows
 from jaxreg.data.terms import Terms
@@ -79,7 +79,7 @@ class Table:
                 gram[0] = gram[:, 0] = self.transposed_times(block, weights)[columns]
             return gram
         X = root * self._columns(block, columns)
-        gram[lead:, lead:] = product(X.T, X)
+        gram[lead:, lead:] = cross_products(X)
         if lead:
             gram[0] = gram[:, 0] = np.append(weights.sum(), product(root.T, X))
         return gram

@@ -11,6 +11,7 @@ from jaxreg.solvers.cholesky import inverse_factor
 
 _LIFT = 100  # a dependent column gets a ridge of this many times its noise times its norm
 _CANCELLED = 1e-2  # of a column's squared length; with less left, its digits are recovered
+_AFRESH = 2**17  # multiplications; up to here a new factor takes less time than an update's calls
 
 
 class Inverse:
@@ -30,6 +31,7 @@ class Inverse:
         self._columns, self._ridges = np.empty(0, int), np.empty(0)
         self._B, self._rows = np.empty((0, 0)), np.empty((0, A.shape[1]))
         self._is_held = np.zeros(len(A), bool)
+        self._is_delicate = False  # whether columns have had to enter a few at a time
         self._wide: tuple[ndarray, Callable[[ndarray], ndarray]] | None = None
 
     def solve(self, columns: ndarray, v: ndarray) -> ndarray:
@@ -38,7 +40,11 @@ class Inverse:
             return self._solve_wide(columns, v)
         wanted = np.zeros(len(self.A), bool)
         wanted[columns] = True
-        if len(leaving := np.flatnonzero(~wanted[self._columns])):
+        (leaving,) = np.nonzero(~wanted[self._columns])
+        is_changed = len(leaving) or len(columns) > len(self._columns)
+        if is_changed and len(columns) ** 2 * self.A.shape[1] <= _AFRESH and not self._is_delicate:
+            self.clear()
+        elif len(leaving):
             self._remove(leaving)
         if len(entering := columns[~self._is_held[columns]]):
             self._add(entering)
@@ -88,6 +94,7 @@ class Inverse:
         if corner is None or not (least * np.vecdot(corner, corner) <= 1).all():
             if len(new) == 1:
                 raise FloatingPointError("the Hessian holds NaN or infinity")
+            self._is_delicate = True
             for half in np.array_split(new, 2):
                 self._add(half)
             return

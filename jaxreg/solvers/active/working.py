@@ -8,6 +8,7 @@ from jaxreg.solvers.active import signs
 from jaxreg.solvers.active.inverse import Inverse, arithmetic_noise
 from jaxreg.solvers.price import Price
 
+_WELL_CONDITIONED = 100  # up to here, one solve needs no refinement
 _SPARE = 32  # candidates in a working set, besides half as many as are in use
 _DAMPING = 1e-10  # of a singular Gram matrix, relative to its diagonal
 
@@ -63,8 +64,25 @@ class ActiveSet:
         if price.is_smooth:
             everything = np.arange(len(theta))
             return -self._inverse_for(price).solve(everything, slope + price.l2 * theta), True
+        if (step := self._keeping_signs(price, theta, slope)) is not None:
+            return step, True
         found, _, is_solved = self.minimise(price, theta, slope, theta @ self.A, slope, pull)
         return found - theta, is_solved
+
+    def _keeping_signs(self, price: Price, theta: ndarray, slope: ndarray) -> ndarray | None:
+        """The step, if it changes no sign: as most do, once Newton's method is under way."""
+        sign, inverse, step = np.sign(theta), self._inverse_for(price), np.zeros(len(theta))
+        is_active = (sign != 0) | price.free
+        (active,) = np.nonzero(is_active)
+        if len(active) > self.A.shape[1] or self._damping is not None:
+            return None
+        step[active] = -inverse.solve(active, (slope + price.l2 * theta + price.l1 * sign)[active])
+        stays = np.where(
+            is_active,
+            price.free | (sign * (theta + step) > 0),
+            price.excess(slope + self.A @ (step @ self.A)) < 0,
+        )
+        return step if stays.all() and inverse.condition() < _WELL_CONDITIONED else None
 
     def minimise(
         self,

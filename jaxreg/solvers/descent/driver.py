@@ -1,6 +1,5 @@
 """Gradient descent on a problem, and the exact fit that supplies a finished run's statistics."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jaxreg.solvers.choose import Problem, centre_classes, solve_problem
 from jaxreg.solvers.descent.course import GeneralCourse, SquaresCourse
 from jaxreg.solvers.descent.options import GradientDescent
 from jaxreg.solvers.descent.run import run_steps
-from jaxreg.solvers.descent.scan import Plan, take_steps
+from jaxreg.solvers.descent.scan import Plan, program, take_steps
 from jaxreg.solvers.descent.standin import stand_in
 from jaxreg.solvers.estimate import Estimate
 
@@ -113,7 +112,9 @@ def try_rates(
     numbers = np.column_stack([np.tile(start, (len(rates), 1)), rates, 0 * rates])
     plan = Plan(solver.optimizer, True, solver.steps or 0, None, theta.shape[1])
     with jax.enable_x64(True), course.placed():
-        results = np.asarray(_take_each(plan, course.table, course.weights, numbers, course.terms))
+        results = np.asarray(
+            program(_take_each, plan, course.table, course.weights, numbers, course.terms)
+        )
     histories = np.nan_to_num(results[:, theta.size + 1 :], nan=np.inf, posinf=np.inf)
     is_stable = np.array([not course.has_risen(curve[0], curve) for curve in histories])
     if loss.is_quadratic and solver.optimizer is None:  # past 2/β it diverges, if only in the end
@@ -121,6 +122,5 @@ def try_rates(
     return rates, histories, is_stable & (histories[:, -1] <= histories[:, 0]), limit
 
 
-@partial(jax.jit, static_argnums=0)
 def _take_each(plan: Plan, table: Array, weights: Any, numbers: Array, terms: Any) -> Array:
     return jax.vmap(lambda own: take_steps(plan, table, weights, own, terms, None)[0])(numbers)

@@ -15,7 +15,7 @@ from jaxreg.errors import ConvergenceError, InputError
 from jaxreg.solvers.descent.course import GeneralCourse, SquaresCourse
 from jaxreg.solvers.descent.diagnosis import Conditioning, diagnose
 from jaxreg.solvers.descent.options import GradientDescent
-from jaxreg.solvers.descent.scan import Plan, take_steps
+from jaxreg.solvers.descent.scan import Plan, program, take_steps
 from jaxreg.solvers.estimate import Estimate
 
 MAX_STEPS = 200_000
@@ -122,7 +122,9 @@ def _advance(
     numbers = np.concatenate([start.ravel(), course.frame.lam[:, 0], scalars])
     with jax.enable_x64(True), course.placed():
         data = course.operands
-        results, state, (moves, path) = take_steps(plan, *data, numbers, course.terms, done.state)
+        results, state, (moves, path) = program(
+            take_steps, plan, *data, numbers, course.terms, done.state
+        )
         results = np.array(results)
     end, curve = results[: start.size].reshape(start.shape), results[start.size + 1 :]
     if not done.curves:

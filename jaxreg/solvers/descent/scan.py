@@ -1,16 +1,20 @@
 """One chunk of steps: the scan of `train`, with its arrays packed for the trip to the device."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreg.core.losses import SQUARED
 from jaxreg.core.model import Params
 from jaxreg.core.penalties import L2
 from jaxreg.solvers.training import Optax, Plain, descend
+
+_KEPT_PROGRAMS = 32
 
 
 class Plan(NamedTuple):
@@ -28,7 +32,17 @@ class Plan(NamedTuple):
         return Plain(rate) if self.optimizer is None else Optax(self.optimizer, rate)
 
 
-@partial(jax.jit, static_argnums=0)
+def program(function: Callable[..., Any], plan: Plan, *arguments: Any) -> Any:
+    """function(plan, *arguments), compiled. JAX would keep a program for every shape."""
+    leaves, structure = jax.tree.flatten(arguments)
+    return _recent(function, plan, structure, tuple(map(np.shape, leaves)))(*arguments)
+
+
+@lru_cache(_KEPT_PROGRAMS)
+def _recent(function: Callable[..., Any], plan: Plan, *_: Any) -> Any:
+    return jax.jit(lambda *arguments: function(plan, *arguments))
+
+
 def take_steps(
     plan: Plan, table: Array, weights: Any, numbers: Array, terms: Any, state: Any
 ) -> tuple[Array, Any, Any]:
