@@ -153,3 +153,15 @@ def test_dependence_up_to_rounding_costs_one_rank(rng, make, n):
     assert fit.rank == 2
     assert np.abs(fit.coef).max() < 1.1
     assert np.abs(fit.predict(X) - signal).max() < 0.05
+
+
+@pytest.mark.parametrize("blemish", [0, 1e-9])
+def test_dummies_are_dependent_only_if_every_row_says_so(rng, blemish):
+    X = np.column_stack([np.eye(3)[np.arange(3000) % 3], rng.standard_normal(3000)])
+    X[2999, 0] += blemish
+    y = X @ [1, 2, 3, 4] + rng.standard_normal(3000)
+    fit = jaxreg.fit(X, y)
+    assert fit.rank == 3 + bool(blemish)
+    assert abs(fit.residuals(X, y)[-1] if blemish else fit.coef[:3].sum()) < (
+        1e-6 if blemish else 1e-14
+    )

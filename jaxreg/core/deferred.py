@@ -6,6 +6,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+
 _waiting: list[Callable[[], Any]] = []
 _lock = threading.RLock()
 
@@ -49,7 +51,7 @@ else:
 
 
 def is_jax(value: Any) -> bool:
-    return "jax" in sys.modules and isinstance(value, jax.Array)
+    return type(value) is not ndarray and "jax" in sys.modules and isinstance(value, jax.Array)
 
 
 __all__ = ["Array", "ArrayLike", "jax", "jax_linalg", "jax_special", "jnp"]

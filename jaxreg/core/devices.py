@@ -2,6 +2,7 @@
 
 import re
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 from jaxreg.core.deferred import (
@@ -34,7 +35,11 @@ def is_accelerator(device: Any) -> bool:
 
 def on_cpu() -> AbstractContextManager[Any]:
     """A context for small programs, which a CPU finishes before a GPU has got going."""
-    if jax.default_backend() != "cpu":
-        with suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
-            return jax.default_device(jax.local_devices(backend="cpu")[0])
-    return nullcontext()
+    return nullcontext() if (cpu := _spare_cpu()) is None else jax.default_device(cpu)
+
+
+@cache
+def _spare_cpu() -> Any:
+    """The CPU, if JAX has one and it is not the default device already."""
+    with suppress(RuntimeError):  # JAX_PLATFORMS may leave it out
+        return None if jax.default_backend() == "cpu" else jax.local_devices(backend="cpu")[0]

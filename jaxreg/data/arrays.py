@@ -18,6 +18,8 @@ LARGEST_WEIGHT = 1e60
 
 def as_numbers(name: str, values: Any) -> ndarray:
     """A real array. An array is not copied, whatever its dtype and memory order."""
+    if type(values) is ndarray and values.dtype.kind == "f" and 0 < values.ndim < 3:
+        return values
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         where = position(np.argwhere(values.mask)[0])
         raise InputError(f"{name} has a masked value at {where}; drop or fill it")

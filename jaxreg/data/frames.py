@@ -44,6 +44,8 @@ def read_inputs(
     X: Any, categorical: Collection[int] = (), names: tuple[str, ...] | None = None
 ) -> Raw:
     """The columns of X, or of a dataframe those of these `names`. Numbers are not copied."""
+    if type(X) is ndarray and not categorical:
+        return _read_array(X)
     if hasattr(X, "tocsr"):
         if categorical or X.dtype.kind not in "biuf" or X.ndim > 2:
             raise InputError("a sparse X must be a matrix of real numbers, with no categorical=")
@@ -55,8 +57,7 @@ def read_inputs(
     if (frame := _as_frame(X, names)) is not None:
         return _read_frame(frame, column_names(X) and (names or column_names(X)), categorical)
     if not categorical:
-        array = as_columns("X", X)
-        return Raw(array, None, rounding_of(array.dtype), {})
+        return _read_array(X)
     array = np.asarray(X, dtype=None if hasattr(X, "dtype") else object)
     if array.ndim not in (1, 2):
         raise InputError(f"X must be a table of rows of one length, not of shape {array.shape}")
@@ -67,12 +68,19 @@ def read_inputs(
     return _gathered(columns, None, categorical)
 
 
+def _read_array(X: Any) -> Raw:
+    array = as_columns("X", X)
+    return Raw(array, None, rounding_of(array.dtype), {})
+
+
 def positions(categorical: Any, X: Any) -> list[int]:
     """Where the columns stand that `categorical` gives by name or by number."""
+    if categorical is None or (isinstance(categorical, tuple) and not categorical):
+        return []
     wanted = (
         list(categorical) if np.ndim(categorical) or isinstance(categorical, set) else [categorical]
     )
-    if categorical is None or not wanted:
+    if not wanted:
         return []
     names = column_names(X) or ()
     width = len(names) or (np.shape(X)[1:] or (1,))[0]

@@ -177,7 +177,7 @@ class Rows:
             with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
                 return function(self.take(numbers))
 
-        if on_device and (windows := self._windows):
+        if on_device and self.device and (windows := self._windows):
             return map_reduce(visit_window, merge, windows.ranges)
         if among is None:
             return map_reduce(visit, merge, self.blocks)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from numpy import ndarray
+
 from jaxreg.core.devices import find_device
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
@@ -61,6 +63,8 @@ def with_summary(data: Data | ScatteredData, features: Any) -> tuple[Data | Scat
 
 
 def _source(whole: Batch) -> Source | None:
+    if type(whole.X) is ndarray and whole.y is not None:
+        return None
     if whole.y is None:
         if whole.weights is not None or whole.offset is not None:
             raise InputError("weights and offsets go in the batches, as (X, y, weights, offset)")

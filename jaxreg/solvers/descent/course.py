@@ -77,9 +77,9 @@ class SquaresCourse:
 
     def has_converged(self, theta: ndarray, curve: ndarray) -> bool:
         # The curve usually settles the question, and the full test costs as much as a tiny run.
-        rows = self.rows
+        rows, last = self.rows, float(curve[-1])
         y = rows.Z[:, rows.design.inputs :]
-        variance, last = np.vecdot(y.T, y.T).min() / len(y), curve[-1]
+        variance = min(np.vecdot(y.T, y.T).tolist()) / len(y)
         if last < 1e-24 * variance:
             return True
         if (

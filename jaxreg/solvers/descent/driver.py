@@ -111,10 +111,9 @@ def try_rates(
     start = np.concatenate([theta.ravel(), course.frame.lam[:, 0]])
     numbers = np.column_stack([np.tile(start, (len(rates), 1)), rates, 0 * rates])
     plan = Plan(solver.optimizer, True, solver.steps or 0, None, theta.shape[1])
+    take = program(_take_each, plan, course.table, course.terms)
     with jax.enable_x64(True), course.placed():
-        results = np.asarray(
-            program(_take_each, plan, course.table, course.weights, numbers, course.terms)
-        )
+        results = np.asarray(take(*course.operands, numbers, course.terms))
     histories = np.nan_to_num(results[:, theta.size + 1 :], nan=np.inf, posinf=np.inf)
     is_stable = np.array([not course.has_risen(curve[0], curve) for curve in histories])
     if loss.is_quadratic and solver.optimizer is None:  # past 2/β it diverges, if only in the end

@@ -120,11 +120,9 @@ def _advance(
     )
     scalars = [float(run.rate or 0), run.steps + done.steps]
     numbers = np.concatenate([start.ravel(), course.frame.lam[:, 0], scalars])
+    take = program(take_steps, plan, course.table, course.terms)
     with jax.enable_x64(True), course.placed():
-        data = course.operands
-        results, state, (moves, path) = program(
-            take_steps, plan, *data, numbers, course.terms, done.state
-        )
+        results, state, (moves, path) = take(*course.operands, numbers, course.terms, done.state)
         results = np.array(results)
     end, curve = results[: start.size].reshape(start.shape), results[start.size + 1 :]
     if not done.curves:

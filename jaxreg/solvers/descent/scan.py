@@ -1,12 +1,11 @@
 """One chunk of steps: the scan of `train`, with its arrays packed for the trip to the device."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxreg.core.losses import SQUARED
@@ -32,15 +31,14 @@ class Plan(NamedTuple):
         return Plain(rate) if self.optimizer is None else Optax(self.optimizer, rate)
 
 
-def program(function: Callable[..., Any], plan: Plan, *arguments: Any) -> Any:
-    """function(plan, *arguments), compiled. JAX would keep a program for every shape."""
-    leaves, structure = jax.tree.flatten(arguments)
-    return _recent(function, plan, structure, tuple(map(np.shape, leaves)))(*arguments)
+def program(function: Callable[..., Any], plan: Plan, table: Any, terms: Any) -> Callable[..., Any]:
+    """The function with its plan, compiled. One `jit` would keep a program for every shape."""
+    return _recent(function, plan, table.shape, terms and jax.tree.structure(terms))
 
 
 @lru_cache(_KEPT_PROGRAMS)
 def _recent(function: Callable[..., Any], plan: Plan, *_: Any) -> Any:
-    return jax.jit(lambda *arguments: function(plan, *arguments))
+    return jax.jit(partial(function, plan))
 
 
 def take_steps(
