@@ -72,8 +72,9 @@ def run_case(case: Case) -> dict:
         right, contenders = case.build(case)
         contenders = [each for each in contenders if each.name not in case.skip]
         ready = [each for each in contenders if each.calls]
-        rows = {each.name: _first_call(each, right, case) for each in ready}
-        calls = {each.name: _fastest(each.calls) for each in ready}
+        firsts = {each.name: _first_call(each, right, case) for each in ready}
+        rows = {name: row for name, (row, _) in firsts.items()}
+        calls = {each.name: _fastest(each.calls, firsts[each.name][1]) for each in ready}
         # Taking turns spreads the machine's slow spells over all contenders alike.
         rounds = [
             {name: _sample(call) for name, call in calls.items()} for _ in range(case.repeats)
@@ -103,19 +104,20 @@ def run_case(case: Case) -> dict:
     }
 
 
-def _first_call(contender: Contender, right: Any, case: Case) -> dict:
+def _first_call(contender: Contender, right: Any, case: Case) -> tuple[dict, tuple]:
+    """The figures of the table, and the time of each of its calls."""
     jax.clear_caches()
     _compile_seconds.clear()
     seconds, answer = _timed(contender.calls[0])
     compiling = sum(_compile_seconds)
-    answers = [answer, *(call() for call in contender.calls[1:])]
+    times, answers = zip((seconds, answer), *map(_timed, contender.calls[1:]), strict=True)
     measure = right if callable(right) else lambda found: _relative_error(found, right)
     error = float(np.max([measure(found) for found in answers]))
     if not error <= (np.inf if contender.is_rough else case.tolerance):
         raise BenchError(
             f"{contender.name} disagrees by {error:.1e} on {case.job}, {case.rows}×{case.columns}"
         )
-    return {"first_ms": seconds * 1e3, "compile_ms": compiling * 1e3, "error": error}
+    return {"first_ms": seconds * 1e3, "compile_ms": compiling * 1e3, "error": error}, times
 
 
 def _relative_error(answer: Any, right: Any) -> float:
@@ -124,7 +126,9 @@ def _relative_error(answer: Any, right: Any) -> float:
     return np.max([np.linalg.norm(np.subtract(a, b)) / np.linalg.norm(b) for a, b in parts])
 
 
-def _fastest(calls: list[Callable[[], Any]]) -> Callable[[], Any]:
+def _fastest(calls: list[Callable[[], Any]], times: tuple) -> Callable[[], Any]:
+    if min(times) > 3:  # too long for warming up to matter
+        return calls[times.index(min(times))]
     if len(calls) > 1:
         return min(calls, key=lambda call: min(_sample(call), _sample(call)))
     calls[0]()  # the checks of later contenders cleared its compiled code

@@ -120,12 +120,15 @@ class Rows:
         offset = None if self.offset is None else self.offset[index]
         return numbers, index, self.y[index], weights, offset
 
-    def whole(self) -> Block:
+    def require_room_for_all(self) -> None:
         if is_compact(self.X) and self.n_obs * self.X.shape[1] > LARGEST_EXPANSION:
             raise InputError(
                 f"this fit needs a dense copy of all of X in memory, and {self.n_obs:,}×"
                 f"{self.X.shape[1]:,} is over the limit of {LARGEST_EXPANSION:,} numbers"
             )
+
+    def whole(self) -> Block:
+        self.require_room_for_all()
         return self.take(range(len(self.X)))
 
     def sample(self, size: int) -> Block:

@@ -43,6 +43,8 @@ class Design:
             )
         if not rows.is_local and terms > LARGEST_FACTOR:
             raise InputError(f"there are {terms:,} terms, and the limit here is {LARGEST_FACTOR:,}")
+        if self.is_wide:
+            rows.require_room_for_all()
         self.shift = np.zeros(self.width)
         if intercept:
             self.shift[1:] = (
