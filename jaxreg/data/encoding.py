@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.frames import Column, Raw
+from jaxreg.data.columns import Column
+from jaxreg.data.frames import Raw
 from jaxreg.data.matrices import Index, Lazy, Source, blocks_of, is_compact, joined
 from jaxreg.errors import InputError, listed
 from jaxreg.text import MOST_LEVELS, disguised, is_free_text

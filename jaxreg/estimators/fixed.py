@@ -17,7 +17,8 @@ from jaxreg.core.losses import SQUARED, Quantile
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor, total_weight
 from jaxreg.fitting.fit import fit, fit_batches, fit_setting
-from jaxreg.fitting.problem import check_data, check_penalty
+from jaxreg.fitting.options import check_penalty
+from jaxreg.fitting.problem import check_data
 from jaxreg.fitting.running import RowSummary, summary_after_fit
 from jaxreg.solvers.summary import summarise
 

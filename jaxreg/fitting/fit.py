@@ -10,7 +10,8 @@ from jaxreg.errors import InputError
 from jaxreg.fitting.covariance import CLASSICAL, Request, check_request
 from jaxreg.fitting.inference import Inference, lack_of_errors
 from jaxreg.fitting.opening import open_data, with_summary
-from jaxreg.fitting.problem import Data, Setting, check_penalty
+from jaxreg.fitting.options import check_penalty
+from jaxreg.fitting.problem import Data, Setting
 from jaxreg.fitting.result import Fit
 from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.descent.options import GradientDescent

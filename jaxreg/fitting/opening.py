@@ -13,7 +13,8 @@ from jaxreg.data.scattered.shards import Shards, is_sharded
 from jaxreg.data.scattered.source import Batch, Source
 from jaxreg.data.scattered.stream import Stream
 from jaxreg.errors import InputError
-from jaxreg.fitting.problem import Data, check_data, check_options
+from jaxreg.fitting.options import check_options
+from jaxreg.fitting.problem import Data, check_data
 from jaxreg.fitting.running import RowSummary
 from jaxreg.fitting.scattered import ScatteredData
 

@@ -13,7 +13,7 @@ from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
 from jaxreg.errors import InputError, require_count
 from jaxreg.fitting.opening import open_data, with_summary
-from jaxreg.fitting.problem import check_penalty, check_strength
+from jaxreg.fitting.options import check_penalty, check_strength
 from jaxreg.solvers.paths import PathSolver
 
 MOST_LAMBDAS = 100_000

@@ -11,7 +11,8 @@ from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
 from jaxreg.errors import ConvergenceError, InputError, require_count
-from jaxreg.fitting.problem import check_data, check_penalty, check_strength
+from jaxreg.fitting.options import check_penalty, check_strength
+from jaxreg.fitting.problem import check_data
 from jaxreg.solvers.descent.driver import try_rates
 from jaxreg.solvers.descent.options import GradientDescent
 from jaxreg.solvers.descent.run import LARGEST_RECORD

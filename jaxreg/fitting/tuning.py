@@ -17,9 +17,10 @@ from jaxreg.data.scattered.rows import Deal
 from jaxreg.data.splits import MOST_FOLDS, Folds, dealt_folds, given_folds
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.fitting.fit import fit_setting
+from jaxreg.fitting.holdout import with_validation
 from jaxreg.fitting.opening import open_data
 from jaxreg.fitting.paths import check_lambdas, unit_penalty
-from jaxreg.fitting.problem import Data, with_validation
+from jaxreg.fitting.problem import Data
 from jaxreg.fitting.result import Fit
 from jaxreg.fitting.scattered import ScatteredData
 from jaxreg.fitting.validation import Trial, Validator
