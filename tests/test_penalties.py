@@ -7,12 +7,14 @@ import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from optimality import draw, violations
+from optimality import draw, penalties, violations
 from reference import exact_fit, problem, scaled_error
 from scipy.optimize import nnls
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, GradientDescent, Params
+from jaxreg.solvers import lasso
+from jaxreg.solvers.active import pivoting
 
 
 def test_values(x64):
@@ -207,3 +209,30 @@ def test_factors_go_by_name(rng):
     assert (jaxreg.fit(table, y, penalty=L1(99.0, factors=factors)).coef != 0).tolist() == [0, 0, 1]
     with pytest.raises(jaxreg.InputError, match=r"no number for the columns \['a', 'b'\]"):
         jaxreg.fit(table, y, penalty=L1(1.0, factors={"c": 0}))
+
+
+@pytest.mark.parametrize("name", ["l1", "net", "l1 factors", "positive", "positive net"])
+@pytest.mark.parametrize("rounds", [1, pivoting._ROUNDS])
+def test_small_problems_side_by_side_equal_those_solved_in_turn(rng, monkeypatch, name, rounds):
+    X = (rng.standard_normal((60, 40)) + 2 * rng.standard_normal((60, 1))) * np.logspace(-1, 1, 40)
+    y = X[:, :9] @ rng.standard_normal((9, 2)) + rng.standard_normal((60, 2))
+    lambdas = rng.permutation(np.r_[0, np.geomspace(1e-4, 100, 90)])
+
+    def coefficients():
+        return jaxreg.path(X, y, penalty=penalties(40)[name], lambdas=lambdas).coef
+
+    monkeypatch.setattr(pivoting, "_ROUNDS", rounds)  # one round leaves many to the other method
+    together = coefficients()
+    monkeypatch.setattr(lasso, "_FEW", 0)
+    in_turn = coefficients()
+    assert ((together == 0) == (in_turn == 0)).all()
+    assert_allclose(together, in_turn, rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize("unit", [1e-90, 1, 1e90])
+@pytest.mark.parametrize("kind", [L1, ElasticNet])
+def test_a_huge_price_leaves_the_mean(rng, unit, kind):
+    X, y = problem(rng, 30)
+    fit = jaxreg.fit(X * unit, y, penalty=kind(1e200))
+    assert not fit.coef.any()
+    assert fit.intercept == pytest.approx(y.mean(), rel=1e-14)

@@ -115,24 +115,30 @@ def test_squared_folds_read_the_rows_once(rng, scale):
     assert sum(seen) < 1.1 * len(X)
 
 
-@pytest.mark.parametrize("kind", ["plain", "wide", "units", "dummy", "duplicate", "targets"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "wide", "wide units", "units", "dummy", "duplicate", "targets"]
+)
 @pytest.mark.parametrize("is_weighted", [False, True])
 @pytest.mark.parametrize("intercept", [True, False])
 def test_leave_one_out_equals_n_refits(rng, kind, is_weighted, intercept):
-    X, y = problem(rng, 14, 30 if kind == "wide" else 5, 2 if kind == "targets" else None)
-    if kind == "units":
-        X *= [1e8, 1, 1e-3, 1e4, 1]
+    X, y = problem(rng, 14, 30 if "wide" in kind else 5, 2 if kind == "targets" else None)
+    if "units" in kind:
+        X[:, :5] *= [1e8, 1, 1e-3, 1e4, 1]
     elif kind == "dummy":
         X[:, 2] = np.arange(14) == 3
     elif kind == "duplicate":
         X[:, 2] = X[:, 3]
     settings = {"weights": rng.uniform(0.1, 5, 14) if is_weighted else None, "intercept": intercept}
     penalty = L2(factors=np.arange(X.shape[1]) if is_weighted else None)
-    lambdas = [30, 0.1, 1e-5] + [0] * (kind != "wide")
+    lambdas = [30, 0.1, 1e-5] + [0] * ("wide" not in kind)
     tuned = jaxreg.tune(X, y, penalty=penalty, lambdas=lambdas, cv="loo", **settings)
     right = by_refits(X, y, each_row(14), penalty, lambdas, **settings)
     assert_allclose(tuned.scores, right, rtol=1e-9)
     assert_allclose(tuned.best_trial.mean, np.average(right, 0, settings["weights"]), rtol=1e-9)
+    fit = jaxreg.fit(X, y, penalty=L2(30, factors=penalty.factors), **settings)
+    squares = ((y - fit.predict(X)).reshape(14, -1) ** 2).sum(axis=1)
+    training = np.average(squares, weights=settings["weights"]) / 2
+    assert tuned.best_trial.training[0] == pytest.approx(training, rel=1e-7)
 
 
 def test_leave_one_out_holds_the_scaling_of_all_the_rows(rng):

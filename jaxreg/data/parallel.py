@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -104,3 +104,8 @@ def cross_products(Z: np.ndarray) -> np.ndarray:
     for at, column in enumerate(Z.T):
         result[at, at:] = result[at:, at] = np.dot(Z.T[at:], column)
     return result
+
+
+def quick_order(X: np.ndarray) -> Literal["C", "F"]:
+    """The order to copy X in: its own, but NumPy is up to ten times slower on short rows."""
+    return "F" if X.strides[0] < X.strides[1] or X.shape[1] < 16 else "C"

@@ -102,7 +102,7 @@ class Rows:
         if self.weights is None:
             return 0.0
         parts = (self.weights[part.start : part.stop] for part in split(len(self.X), 1))
-        return math.fsum(np.log(part[part > 0], dtype=np.float64).sum() for part in parts)
+        return math.fsum(np.log(part + (part == 0), dtype=np.float64).sum() for part in parts)
 
     def take(self, numbers: range | ndarray) -> Block:
         """These rows, less those of weight zero."""
@@ -136,7 +136,9 @@ class Rows:
         numbers = range(0, len(self.X), -(-len(self.X) // size))
         if self.weights is None:
             return self.take(numbers)
-        return self.take(np.union1d(numbers, [self.weights.argmax()]))
+        if (heaviest := int(self.weights.argmax())) in numbers:
+            return self.take(numbers)
+        return self.take(np.sort(np.append(np.arange(0, numbers.stop, numbers.step), heaviest)))
 
     def subset(self, numbers: ndarray) -> "Rows":
         """These rows, less those of weight zero: a copy, unless that would be far larger."""

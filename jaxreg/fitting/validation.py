@@ -103,7 +103,7 @@ class Validator:
         self, whole: PathSolver, penalty: Penalty | None, lambdas: ndarray
     ) -> tuple[ndarray, ndarray]:
         design, data = self.setting.design, self.data
-        scores = leave_one_out(whole.squares, whole.problem.price.l2, lambdas)
+        scores, training = leave_one_out(whole.squares, whole.problem.price.l2, lambdas)
         used = np.flatnonzero(data.is_used) if np.isnan(scores.sum()) else np.zeros(0, int)
         doubtful = np.flatnonzero(np.isnan(scores).any(axis=1)) if len(used) else used
         if len(doubtful) > MOST_FOLDS:
@@ -116,6 +116,8 @@ class Validator:
             )
             problem = rest.problem(penalty, self.setting.unit)
             scores[row, columns] = self._score(problem, used[[row]], lambdas[columns])[0]
+        if not np.isnan(training).any():
+            return scores, training
         thetas = whole.solve(lambdas)
         if self.summary is None:
             return scores, mean_losses(design, data.loss, thetas)[0]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import Loss
+from jaxreg.data.parallel import quick_order
 from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block
 from jaxreg.solvers.design import Design
@@ -41,7 +42,7 @@ class Coordinates(NamedTuple):
             if isinstance(X, DeviceBlock):
                 X.shift = design.shift[lead:p]
             elif is_plain:
-                X = block.X.astype(np.float64, copy=False)
+                X = X if X.dtype == np.float64 and X.flags.forc else X.astype(float, quick_order(X))
             else:
                 Z = design.unweighted(block)[:, :p]
                 X = Z[:, lead:] if basis is None else Z @ basis[:, lead:]

@@ -11,6 +11,7 @@ from jaxreg.core import factor
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import LARGEST_VALUE
+from jaxreg.data.parallel import quick_order
 from jaxreg.data.rows import Block, Rows
 from jaxreg.errors import InputError
 from jaxreg.solvers.price import Price
@@ -160,13 +161,11 @@ class Design:
 
     def _assemble(self, block: Block, shift: ndarray) -> ndarray:
         X = self.rows.terms.expand(block.X, block.numbers)
-        # Follow X's memory order, except that NumPy is slow on very short rows.
-        by_column = X.strides[0] < X.strides[1] or self.inputs < 16
-        Z = np.empty((len(X), self.width), order="F" if by_column else "C")
-        lead, p = self.lead, self.inputs
+        lead, p, order = self.lead, self.inputs, quick_order(X)
+        Z = np.empty((len(X), self.width), order=order)
         Z[:, :lead] = 1
-        np.subtract(X, shift[lead:p], out=Z[:, lead:p])
-        np.subtract(block.y, shift[p:], out=Z[:, p:])
+        np.subtract(X, shift[lead:p], out=Z[:, lead:p], order=order)
+        np.subtract(block.y, shift[p:], out=Z[:, p:], order=order)
         return Z
 
     def _sample_mean(self, sample: Block) -> ndarray:

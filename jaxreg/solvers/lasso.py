@@ -7,7 +7,9 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.errors import ConvergenceError
+from jaxreg.solvers.active.pivoting import minimise_each
 from jaxreg.solvers.active.working import ActiveSet, gram_root
+from jaxreg.solvers.cholesky import whiten_by_cholesky
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.summary import (
@@ -21,6 +23,7 @@ from jaxreg.solvers.summary import (
 )
 
 _SMALL = 2**18  # cells
+_FEW = 128  # inputs; with more, updating one factor is quicker than making many
 _GRAM_CONDITION = 300  # of the columns in use; cross-products lose its square in accuracy
 
 
@@ -54,6 +57,14 @@ class Squares:
         assert self.summary is not None
         return gram_root(self.summary.gram / self.total)
 
+    @cached_property
+    def is_easy(self) -> bool:
+        """Whether the columns are few, and their cross-products accurate for any choice of them."""
+        if self.summary is None or self.design.inputs > _FEW:
+            return False
+        whitener = whiten_by_cholesky(self.design, self.summary.gram, np.zeros(self.design.inputs))
+        return bool(whitener and not whitener.dependence and whitener.condition < _GRAM_CONDITION)
+
     def rss(self, theta: ndarray) -> ndarray:
         if self.summary is None:
             p = self.design.inputs
@@ -75,6 +86,8 @@ class Lasso:
         self._set: ActiveSet | None = None
 
     def solve(self, price: Price) -> ndarray:
+        if self._squares.is_easy and self.at_once(price, np.ones(1))[1][0]:
+            return self.theta
         self._set = self._set or self._open()
         start = self.theta, self.slope
         *found, is_solved = self._set.minimise(
@@ -99,9 +112,28 @@ class Lasso:
         self._signs, (self.theta, self.slope) = np.sign(self.theta), found
         return self.theta
 
+    def at_once(self, price: Price, lambdas: ndarray) -> tuple[ndarray, ndarray]:
+        """For easy squares, θ at each of `lambdas` times the price, and where it was found."""
+        summary, total = self._squares.summary, self._squares.total
+        assert summary is not None
+        gram, cross = summary.gram / total, summary.cross[:, self._target] / total
+        found = []
+        size = max(2**16 // gram.size, 1)  # neighbours share their signs, and so their first guess
+        for at in range(0, len(lambdas), size):
+            own = lambdas[at : at + size, None]
+            prices = Price(own * price.l1, own * price.l2, price.positive)
+            found.append(minimise_each(gram, cross, prices, self.theta))
+            if found[-1][1][-1]:
+                self.theta = found[-1][0][-1]
+        self.slope = gram @ self.theta - cross
+        thetas, is_found = map(np.concatenate, zip(*found, strict=True))
+        return thetas, is_found
+
     def ahead(self, price: Price, lam: float, lambdas: ndarray) -> ndarray:
         """After solving for `lam` times a price with no ridge, θ at as many of `lambdas` as keep
         its signs. Until one changes, θ is linear in λ."""
+        if self._squares.is_easy:  # `at_once` has found nearly all
+            return np.empty((0, len(self.theta)))
         assert self._set is not None
         if self._set.A.size > _SMALL and (self._signs != np.sign(self.theta)).any():
             return np.empty((0, len(self.theta)))  # it is unlikely to get far, and costs a solve

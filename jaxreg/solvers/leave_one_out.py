@@ -5,7 +5,7 @@ is rᵢ/(1 − hᵢ) of the fit to all the rows with that same ridge.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -29,8 +29,11 @@ class _Spectrum(NamedTuple):
     cross: ndarray  # (coordinates, targets)
 
 
-def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> ndarray:
-    """(rows of positive weight, λ). NaN marks a loss that only a refit can give accurately."""
+def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[ndarray, ndarray]:
+    """The losses (rows of positive weight, λ), and the mean loss (λ,) of the fit to all the rows.
+
+    NaN marks one that has to come from a fit of its own.
+    """
     design, total, p = squares.design, squares.total, len(l2)
     scores, is_ridge = np.empty((design.rows.n_obs, len(lambdas))), (lambdas > 0) & l2.any()
     is_used = None if design.rows.weights is None else np.flatnonzero(design.rows.weights)
@@ -60,10 +63,10 @@ def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> ndarray:
 
         design.rows.reduce(visit, lambda *_: None)
 
-    scores[:, ~is_ridge] = np.nan
+    scores[:, ~is_ridge], training = np.nan, np.full(len(lambdas), np.nan)
     if design.is_wide:
-        scores[:, is_ridge] = _wide(squares, l2, lambdas[is_ridge])
-        return scores
+        scores[:, is_ridge], training[is_ridge] = _wide(squares, l2, lambdas[is_ridge])
+        return scores, training
     if is_ridge.any():
         if spectrum := _ridge_spectrum(squares, l2):
             fill(spectrum, is_ridge)
@@ -77,7 +80,7 @@ def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> ndarray:
             B * squares.lengths[:p, None], geometry.theta * squares.lengths[:p, None], 1e-16
         )[0]
         fill(_Spectrum(B, ones, ones < 0, cross), ~is_ridge)
-    return scores
+    return scores, training
 
 
 def _weights(block: Block, rows: slice) -> ndarray:
@@ -128,23 +131,36 @@ def _ridge_spectrum(squares: Squares, l2: ndarray) -> _Spectrum | None:
     return _Spectrum(basis, np.append(np.ones(free), singular**2), np.arange(p) >= free, cross)
 
 
-def _wide(squares: Squares, l2: ndarray, lambdas: ndarray) -> ndarray:
+def _wide(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[Any, Any]:
     """In row space, where both r and 1 − h are sums of positive shares and nothing cancels."""
     Z, p, held = squares.exact, len(l2), l2 > 0
     own = Z[:, :p][:, ~held]
     Q, R = np.linalg.qr(own, mode="complete")
     if own.shape[1] >= len(Z) - 1 or (abs(R.diagonal()) <= 1e-6 * factor.norms(own)).any():
-        return np.full((len(Z), len(lambdas)), np.nan)
+        return np.nan, np.nan
     rest = Q[:, own.shape[1] :]
-    columns = (rest.T @ (Z[:, :p][:, held] / np.sqrt(l2[held]))).T
+    values, V = _kernel_spectrum(Z[:, :p], l2, rest)
+    T, weights = rest @ V, _weights(squares.design.rows.whole(), slice(None))
+    spectrum = _Spectrum(V, values, values >= 0, T.T @ Z[:, p:])
+    slack, residuals = _sums(T, spectrum, (squares.total - weights) * lambdas)
+    slack[sum_squares(rest.T) < 1e-4] = np.nan
+    unfitted = lambdas / (values[:, None] / squares.total + lambdas)
+    training = sum_squares(spectrum.cross.T) @ unfitted**2 / (2 * squares.total)
+    return _losses(residuals, slack, weights), training
+
+
+def _kernel_spectrum(A: ndarray, l2: ndarray, rest: ndarray) -> tuple[ndarray, ndarray]:
+    """The eigenvalues and eigenvectors of Σ aaᵀ/l2 over the penalised columns, within `rest`."""
+    scaled = A / np.sqrt(np.where(l2 > 0, l2, np.inf))
+    kernel = scaled @ scaled.T
+    values, V = np.linalg.eigh(rest.T @ kernel @ rest)
+    if values[0] * _PLAIN_CONDITION > kernel.trace():
+        return values, V
+    columns = scaled.T[l2 > 0] @ rest
     _, singular, V = _svd(
         factor.triangle(columns[np.argsort(-sum_squares(columns.T))]).T, left=True
     )
-    T, weights = rest @ V, _weights(squares.design.rows.whole(), slice(None))
-    spectrum = _Spectrum(V, singular**2, singular >= 0, T.T @ Z[:, p:])
-    slack, residuals = _sums(T, spectrum, (squares.total - weights) * lambdas)
-    slack[sum_squares(rest.T) < 1e-4] = np.nan
-    return _losses(residuals, slack, weights)
+    return singular**2, V
 
 
 def _svd(matrix: ndarray, left: bool = False) -> tuple[ndarray, ndarray, ndarray]:

@@ -53,6 +53,8 @@ class PathSolver:
         is_known = np.zeros(len(lambdas), bool)
         if is_ridge and price.l2.any():
             thetas, is_known = ridge_path(self.squares, price.l2, lambdas)
+        elif loss.is_quadratic and not is_ridge and self.squares.is_easy:
+            thetas, is_known = self._at_once(lambdas, order)
         for place, at in enumerate(order):
             lam = float(lambdas[at])
             if is_known[at]:
@@ -71,6 +73,16 @@ class PathSolver:
                     found = self._solver.parts[0].ahead(price, lam, lambdas[later])
                     thetas[later[: len(found)], :, 0], is_known[later[: len(found)]] = found, True
         return thetas
+
+    def _at_once(self, lambdas: ndarray, order: ndarray) -> tuple[ndarray, ndarray]:
+        parts, price = self._solver.parts, self.problem.price
+        thetas = np.empty((len(lambdas), len(price.l1), len(parts)))
+        is_known = (lambdas > 0) & (lambdas < self._top)
+        inside = order[is_known[order]]
+        for target, part in enumerate(parts if len(inside) else ()):
+            thetas[inside, :, target], is_found = part.at_once(price, lambdas[inside])
+            is_known[inside] &= is_found
+        return thetas, is_known
 
     def _solve_alone(self, lam: float) -> ndarray:
         design, _, price, _ = self.problem

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.parallel import cross_products, product
+from jaxreg.data.parallel import cross_products, product, quick_order
 from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block, Rows
 from jaxreg.data.terms import Terms
@@ -63,10 +63,9 @@ class Table:
     def inputs(self, block: Block, columns: ndarray, scale: ndarray | float = 1.0) -> ndarray:
         """These columns of [1, X], each row times its scale. They include the ones."""
         lead, X = self.lead, self._columns(block, columns)
-        by_column = X.strides[0] < X.strides[1] or len(columns) < 16
-        Z = np.empty((len(X), len(columns)), order="F" if by_column else "C")
+        Z = np.empty((len(X), len(columns)), order=quick_order(X))
         Z[:, :lead] = scale
-        np.multiply(X, scale, out=Z[:, lead:])
+        np.multiply(X, scale, out=Z[:, lead:], order=quick_order(X))
         return Z
 
     def products(self, block: Block, columns: ndarray, weights: ndarray) -> ndarray:
@@ -78,7 +77,8 @@ class Table:
             if lead:
                 gram[0] = gram[:, 0] = self.transposed_times(block, weights)[columns]
             return gram
-        X = root * self._columns(block, columns)
+        X = self._columns(block, columns)
+        X = np.multiply(root, X, order=quick_order(X))
         gram[lead:, lead:] = cross_products(X)
         if lead:
             gram[0] = gram[:, 0] = np.append(weights.sum(), product(root.T, X))
@@ -96,6 +96,6 @@ class Table:
         return self._holding(self.prepare(self.rows.whole()))
 
     def _holding(self, block: Block) -> "Table":
-        X = block.X if block.X.flags.f_contiguous else np.ascontiguousarray(block.X)
+        X = np.asarray(block.X, order=quick_order(block.X))
         rows = Rows.of(block._replace(X=X), Terms(X.shape[1], None, 0.0))
         return replace(self, rows=rows, prepare=lambda same: same)

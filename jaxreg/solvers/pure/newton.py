@@ -40,7 +40,7 @@ class Problem(NamedTuple):
         return self.Z @ theta.reshape(self.Z.shape[1], -1)
 
     def transposed_times(self, values: Array) -> Array:
-        return (self.Z.T @ self.weigh(values)).ravel()
+        return (self.weigh(values).T @ self.Z).T.ravel()  # Z.T @ would have XLA transpose Z
 
     def weigh(self, values: Array) -> Array:
         return self.share * jnp.where(jnp.isfinite(values) | (self.share > 0), values, 0)
@@ -121,7 +121,7 @@ def _hessian(problem: Problem, prediction: Array, curvature: Array, is_convex: b
     """As a matrix, or with more columns than rows as the rows themselves."""
     Z, share, loss = problem.Z, problem.share, problem.loss
     curvature = problem.weigh(curvature)
-    diagonal = ((Z * Z).T @ abs(curvature)).ravel()
+    diagonal = (abs(curvature).T @ (Z * Z)).T.ravel()
     # Enough damping for a singular Hessian to be factored, and for its rounding to stay small.
     damping = jnp.finfo(Z.dtype).eps * (32 + len(diagonal) / 8) * diagonal
     ridge = problem.price.l2 + damping
