@@ -1,6 +1,7 @@
 """jaxreg beside scikit-learn on problems drawn at random: python bench/survey.py [--count N]
 
 scikit-learn's iterative solvers get tolerances near jaxreg's accuracy, and its fastest one counts.
+The survey stops if a single fit of jaxreg's costs more than scikit-learn's.
 """
 
 import argparse
@@ -17,6 +18,7 @@ run.unpin_blas()
 import jax  # noqa: E402
 import numpy as np  # noqa: E402
 import pandas as pd  # noqa: E402
+import tables  # noqa: E402
 from scipy.special import expit  # noqa: E402
 from sklearn import linear_model as theirs  # noqa: E402
 from sklearn.model_selection import KFold  # noqa: E402
@@ -34,6 +36,7 @@ JOBS = {
     "lasso path": (5e5, 200, ["path"]),
     "lasso folds": (2e5, 100, ["tune", "estimator"]),
     "ridge loo": (4e6, 500, ["tune", "estimator"]),
+    "csv": (1e7, 1000, ["command"]),
 }
 LAYOUTS = ["C", "C", "Fortran", "strided", "float32", "integer"]
 TRAITS = ["plain", "plain", "weights", "targets", "dummies", "ill-conditioned"]
@@ -62,6 +65,8 @@ class Draw:
         way, layout, trait = (str(rng.choice(each)) for each in ([*ways, "frame"], LAYOUTS, TRAITS))
         is_out = trait == "targets" and job not in ("least squares", "ridge", "ridge loo")
         is_out |= trait == "weights" and job in ("lasso path", "ridge loo")
+        if job == "csv":
+            return Draw(seed, job, "command", n, d, "text", "plain")
         return Draw(seed, job, way, n, d, layout, "plain" if is_out else trait)
 
     def data(self):
@@ -89,6 +94,9 @@ class Draw:
 
 def contenders(draw: Draw, X, y, weights):
     """jaxreg's call, and scikit-learn's calls."""
+    if draw.job == "csv":
+        peer, *_, ours = tables.on_file(X, y)
+        return ours.calls[0], peer.calls
     n, d = X.shape
     total, top = n if weights is None else weights.sum(), 1.0
     if "lasso" in draw.job:
@@ -145,7 +153,30 @@ def contenders(draw: Draw, X, y, weights):
         job = jaxreg.tune if "cv" in keywords else jaxreg.fit if name else jaxreg.path
         return job(X, y, weights=weights, **keywords)
 
+    if name and "cv" not in keywords:
+        check_cost(X, y, weights, keywords, ours(), peer(variants[0])())
     return ours, list(map(peer, variants))
+
+
+def check_cost(X, y, weights, keywords, *answers) -> None:
+    """Of jaxreg's answer and the peer's."""
+    costs = []
+    for each in answers:
+        names = ["coef_", "intercept_"] if hasattr(each, "coef_") else ["coef", "intercept"]
+        w, b = (
+            each.params if isinstance(each, jaxreg.Solution) else (getattr(each, a) for a in names)
+        )
+        w = w.T if hasattr(each, "coef_") else w
+        prediction = np.asarray(X, float) @ np.reshape(w, (X.shape[1], -1)) + b
+        values = keywords.get("loss", jaxreg.Squared()).value(
+            prediction, 1.0 * y.reshape(len(y), -1)
+        )
+        l1, l2 = keywords.get("penalty", jaxreg.L2(0)).strengths(np.zeros(1))
+        costs.append(
+            np.average(values.sum(axis=1), weights=weights) + (l1 * abs(w) + l2 / 2 * w**2).sum()
+        )
+    if not costs[0] <= costs[1] + 1e-9 * (1 + abs(costs[1])):
+        raise SystemExit(f"Error: jaxreg's answer costs {costs[0]}, and scikit-learn's {costs[1]}")
 
 
 def warm_seconds(call) -> float:
@@ -161,7 +192,7 @@ def warm_seconds(call) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=135)
+    parser.add_argument("--count", type=int, default=150)
     parser.add_argument("--seed", type=int, default=0, help="of the first problem")
     arguments, results = parser.parse_args(), []
     warnings.simplefilter("ignore")  # of peers that stop before their tolerance

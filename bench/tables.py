@@ -40,8 +40,12 @@ def frames(case: Case):
 
 
 def csv_file(case: Case):
-    """Whole processes, from their start to the coefficients. The file is in the page cache."""
     X, y = case.data()
+    return jaxreg.fit(X, y).coef, on_file(X, y)
+
+
+def on_file(X, y) -> list[Contender]:
+    """Whole processes, from their start to the coefficients. The file is in the page cache."""
     folder = tempfile.TemporaryDirectory()  # removed once no contender refers to it
     _frame(X).with_columns(y=y).write_csv(Path(folder.name, "table.csv"))
 
@@ -56,7 +60,7 @@ def csv_file(case: Case):
     def script(*words):
         return [lambda: np.array(json.loads(run("-c", *words)))]
 
-    return jaxreg.fit(X, y).coef, [
+    return [
         Contender("pandas + scikit-learn", script(_PEER, "c")),
         Contender("the same with pyarrow", script(_PEER, "pyarrow")),
         Contender("Polars' read_csv alone", script(_READ_ONLY), "no fit", is_rough=True),
