@@ -5,6 +5,8 @@ is rᵢ/(1 − hᵢ) of the fit to all the rows with that same ridge.
 """
 
 import math
+import operator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,12 +56,9 @@ def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[ndar
                 leverage, fitted = _sums(T, spectrum, ridge)
                 slack = np.subtract(1, leverage, out=leverage)
                 slack[slack < least] = np.nan
-                residuals = [
-                    y[:, None] - each for y, each in zip(part[:, p:].T, fitted, strict=True)
-                ]
-                scores[start + at : start + at + len(part), index] = _losses(
-                    residuals, slack, weights
-                )
+                for y, each in zip(part[:, p:].T, fitted, strict=True):
+                    each -= y[:, None]
+                scores[start + at : start + at + len(part), index] = _losses(fitted, slack, weights)
 
         design.rows.reduce(visit, lambda *_: None)
 
@@ -102,7 +101,10 @@ def _sums(T: ndarray, spectrum: _Spectrum, ridge: ndarray) -> tuple[ndarray, lis
 
 
 def _losses(residuals: list[ndarray], slack: ndarray, weights: ndarray) -> ndarray:
-    return sum((each / slack) ** 2 for each in residuals) * (0.5 / weights)
+    """It works in place, on the residuals and the slack."""
+    total = reduce(operator.iadd, (np.square(each, out=each) for each in residuals))
+    total /= np.square(slack, out=slack)
+    return np.multiply(total, 0.5 / weights, out=total)
 
 
 def _ridge_spectrum(squares: Squares, l2: ndarray) -> _Spectrum | None:

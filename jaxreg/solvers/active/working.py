@@ -128,8 +128,11 @@ class ActiveSet:
         The last result counts those that are optimal. One more may follow that lacks a column.
         """
         (active,), turn = np.nonzero((theta != 0) | price.free), np.zeros(len(theta))
-        turn[active] = self._inverse_for(price).solve(active, (price.l1 * np.sign(theta))[active])
-        drift = self.A @ (turn @ self.A) - (0 if self._damping is None else self._damping * turn)
+        inverse, pull, drift = self._inverse_for(price), price.l1 * np.sign(theta), 0 * turn
+        damping = 0 * turn if self._damping is None else self._damping
+        for _ in range(2 if damping.any() else 1):  # the second round takes the damping out
+            turn[active] += inverse.solve(active, (pull - drift)[active])
+            drift = self.A @ (turn @ self.A) - damping * turn
         gaps = (lam - lambdas)[:, None]
         thetas, slopes = theta + gaps * turn, slope + gaps * drift
         size = np.sqrt(np.square(self.norms * thetas).sum(axis=1, keepdims=True))
