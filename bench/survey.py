@@ -1,6 +1,7 @@
 """jaxreg beside scikit-learn on problems drawn at random: python bench/survey.py [--count N]
 
-scikit-learn's iterative solvers get tolerances near jaxreg's accuracy, and its fastest one counts.
+scikit-learn's iterative solvers get tolerances near jaxreg's accuracy, and its fastest one counts,
+with all of BLAS's threads or with one.
 The survey stops if a single fit of jaxreg's costs more than scikit-learn's.
 """
 
@@ -22,6 +23,7 @@ import tables  # noqa: E402
 from scipy.special import expit  # noqa: E402
 from sklearn import linear_model as theirs  # noqa: E402
 from sklearn.model_selection import KFold  # noqa: E402
+from threadpoolctl import threadpool_limits  # noqa: E402
 
 import jaxreg  # noqa: E402
 
@@ -199,6 +201,8 @@ def main() -> None:
     for draw in map(Draw.of, range(arguments.seed, arguments.seed + arguments.count)):
         ours, peers = contenders(draw, *draw.data())
         own, best = warm_seconds(ours), min(map(warm_seconds, peers))
+        with threadpool_limits(1):  # NumPy's and SciPy's pools can stall each other in lbfgs
+            best = min(best, *map(warm_seconds, peers))
         results.append((best / own, own, draw))
         print(f"{best / own:.2f}× {1e3 * own:.1f} ms {draw}", file=sys.stderr)
     for ratio, own, draw in sorted(results, key=lambda each: each[0]):
@@ -209,7 +213,8 @@ def main() -> None:
     for group in [*JOBS, *sorted({draw.way for *_, draw in results}), "all"]:
         if ratios := [ratio for ratio, _, draw in results if group in (draw.job, draw.way, "all")]:
             mean, slower = math.exp(np.log(ratios).mean()), sum(each < 1 for each in ratios)
-            print(f"{group}: geometric mean {mean:.1f}×, slower in {slower} of {len(ratios)}")
+            print(f"{group}: geometric mean {mean:.1f}×, median {np.median(ratios):.1f}×, ", end="")
+            print(f"slower in {slower} of {len(ratios)}")
 
 
 if __name__ == "__main__":

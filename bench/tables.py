@@ -62,7 +62,7 @@ def on_file(X, y) -> list[Contender]:
 
     return [
         Contender("pandas + scikit-learn", script(_PEER, "c")),
-        Contender("the same with pyarrow", script(_PEER, "pyarrow")),
+        Contender("pandas (pyarrow) + scikit-learn", script(_PEER, "pyarrow")),
         Contender("Polars' read_csv alone", script(_READ_ONLY), "no fit", is_rough=True),
         Contender("jaxreg fit", [ours]),
     ]
