@@ -46,4 +46,5 @@ def _parse(text: pl.Series, form: str) -> pl.Series:
         dates = text.str.to_datetime(form, time_unit="us", strict=False).dt.replace_time_zone(None)
     except pl.exceptions.PolarsError:  # a format that cannot be one fits no cell
         return pl.Series(text.name, [None] * len(text), pl.Datetime("us"))
-    return dates.set((dates.dt.year() < 1000).fill_null(False), None)  # %Y would take 24 as it is
+    # %Y would take 24 as it is.
+    return pl.select(pl.when(dates.dt.year() >= 1000).then(dates)).to_series()
