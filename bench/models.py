@@ -4,7 +4,7 @@ No error is measured against jaxreg: each comes from the optimality conditions, 
 """
 
 import warnings
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 
 import jax
@@ -13,6 +13,7 @@ import outside
 from harness import Case, Contender
 from scipy.optimize import linprog
 from scipy.special import expit
+from threadpoolctl import ThreadpoolController
 
 import jaxreg
 
@@ -174,9 +175,17 @@ def _likelihood_fits(X, y, loss, estimator, no_penalty):
 
 
 def _estimator_ways(X, y, name, **settings):
+    """In both memory orders, and on one thread too: NumPy's and SciPy's pools stall each other."""
+    pools = cache(ThreadpoolController)
+
+    def fit(module, X, threads):
+        with pools().limit(limits=threads):
+            return _coefficients(getattr(module, name)(**settings).fit(X, y))
+
     return [
-        lambda module, X=each: _coefficients(getattr(module, name)(**settings).fit(X, y))
+        partial(fit, X=each, threads=threads)
         for each in (X, np.asfortranarray(X))
+        for threads in (None, 1)
     ]
 
 
