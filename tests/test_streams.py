@@ -1,4 +1,5 @@
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -335,3 +336,11 @@ def test_summaries_of_other_targets_do_not_merge(homes):
     )
     with pytest.raises(InputError, match="targets differ"):
         first.merge(second)
+
+
+def test_a_summary_of_version_1_resumes():
+    X = pd.DataFrame({"x": [1.0, 2, 3, 4, 5, 7, 8, 9], "town": list("abbaabca")})
+    y, weights = [2, 5, 7, 8, 11, 15, 20, 18], [1, 2, 1, 1, 3, 1, 2, 1]
+    summary = RowSummary.load(Path(__file__).parent / "models/summary-v1.json")  # of six rows
+    summary.update(X[6:], y[6:], weights[6:])
+    assert_same(fit_batches(summary), fit(X, y, weights=weights))
