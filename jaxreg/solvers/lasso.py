@@ -117,16 +117,16 @@ class Lasso:
         summary, total = self._squares.summary, self._squares.total
         assert summary is not None
         gram, cross = summary.gram / total, summary.cross[:, self._target] / total
-        found = []
+        thetas, is_found = np.empty((len(lambdas), len(gram))), np.empty(len(lambdas), bool)
         size = max(2**16 // gram.size, 1)  # neighbours share their signs, and so their first guess
         for at in range(0, len(lambdas), size):
-            own = lambdas[at : at + size, None]
+            part = slice(at, at + size)
+            own = lambdas[part, None]
             prices = Price(own * price.l1, own * price.l2, price.positive)
-            found.append(minimise_each(gram, cross, prices, self.theta))
-            if found[-1][1][-1]:
-                self.theta = found[-1][0][-1]
+            thetas[part], is_found[part] = minimise_each(gram, cross, prices, self.theta)
+            if is_found[part][-1]:
+                self.theta = thetas[part][-1]
         self.slope = gram @ self.theta - cross
-        thetas, is_found = map(np.concatenate, zip(*found, strict=True))
         return thetas, is_found
 
     def ahead(self, price: Price, lam: float, lambdas: ndarray) -> ndarray:

@@ -35,9 +35,9 @@ def minimise_each(
     for _ in range(_ROUNDS):
         active = free | (sign != 0)
         (used,) = np.nonzero(active.any(axis=0))
-        own = active[:, used]
+        own, diagonal = active[:, used], np.arange(len(used))
         blocks = gram[used[:, None], used] * (own[:, :, None] & own[:, None])
-        blocks.reshape(len(own), -1)[:, :: len(used) + 1] = 1 + l2[:, used]
+        blocks[:, diagonal, diagonal] = 1 + l2[:, used]
         theta, right = np.zeros(l1.shape), (cross - l1 * sign)[:, used] * own
         theta[:, used] = np.linalg.solve(blocks, right[..., None])[..., 0]
 
