@@ -156,29 +156,24 @@ def contenders(draw: Draw, X, y, weights):
         return job(X, y, weights=weights, **keywords)
 
     if name and "cv" not in keywords:
-        check_cost(X, y, weights, keywords, ours(), peer(variants[0])())
+        own, other = (cost(call(), X, y, weights, **keywords) for call in (ours, peer(variants[0])))
+        if not own <= other + 1e-9 * (1 + abs(other)):
+            raise SystemExit(f"Error: jaxreg's answer costs {own}, and scikit-learn's {other}")
     return ours, list(map(peer, variants))
 
 
-def check_cost(X, y, weights, keywords, *answers) -> None:
-    """Of jaxreg's answer and the peer's."""
-    costs = []
-    for each in answers:
-        names = ["coef_", "intercept_"] if hasattr(each, "coef_") else ["coef", "intercept"]
-        w, b = (
-            each.params if isinstance(each, jaxreg.Solution) else (getattr(each, a) for a in names)
-        )
-        w = w.T if hasattr(each, "coef_") else w
-        prediction = np.asarray(X, float) @ np.reshape(w, (X.shape[1], -1)) + b
-        values = keywords.get("loss", jaxreg.Squared()).value(
-            prediction, 1.0 * y.reshape(len(y), -1)
-        )
-        l1, l2 = keywords.get("penalty", jaxreg.L2(0)).strengths(np.zeros(1))
-        costs.append(
-            np.average(values.sum(axis=1), weights=weights) + (l1 * abs(w) + l2 / 2 * w**2).sum()
-        )
-    if not costs[0] <= costs[1] + 1e-9 * (1 + abs(costs[1])):
-        raise SystemExit(f"Error: jaxreg's answer costs {costs[0]}, and scikit-learn's {costs[1]}")
+def cost(answer, X, y, weights, loss=None, penalty=None) -> float:
+    """At the coefficients of an estimator, a `Solution` or a `Fit`."""
+    if hasattr(answer, "coef_"):
+        w, b = answer.coef_.T, answer.intercept_
+    elif isinstance(answer, jaxreg.Solution):
+        w, b = answer.params
+    else:
+        w, b = answer.coef, answer.intercept
+    prediction = np.asarray(X, float) @ np.reshape(w, (X.shape[1], -1)) + b
+    values = (loss or jaxreg.Squared()).value(prediction, 1.0 * y.reshape(len(y), -1))
+    l1, l2 = (penalty or jaxreg.L2(0)).strengths(np.zeros(1))
+    return np.average(values.sum(axis=1), weights=weights) + (l1 * abs(w) + l2 / 2 * w**2).sum()
 
 
 def warm_seconds(call) -> float:
