@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import Loss
+from jaxreg.data.arrays import EPS
 from jaxreg.data.parallel import quick_order
 from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block
@@ -59,8 +60,8 @@ class Coordinates(NamedTuple):
         table = Table(design.rows, prepare, lead, classes, spread, noise, gram, basis is None)
         is_small = design.rows.is_local and design.rows.n_obs * p <= _HELD_CELLS
         if basis is not None:
-            size = basis.shape[1]
-            table = replace(table, spread=np.ones(size), noise=np.zeros(size), gram=None)
+            ones, rounding = np.ones(basis.shape[1]), EPS * (spread @ abs(basis)).max(initial=1)
+            table = replace(table, spread=ones, noise=0 * ones, gram=None, rounding=rounding)
         return table.held() if design.is_wide or is_small else table
 
     def theta(self, phi: ndarray) -> ndarray:

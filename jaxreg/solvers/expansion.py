@@ -13,6 +13,7 @@ from jaxreg.data.rows import Block
 from jaxreg.solvers.active.working import gram_root
 from jaxreg.solvers.hessian import joint_gram, joint_root
 from jaxreg.solvers.price import Price
+from jaxreg.solvers.summary import sum_squares
 from jaxreg.solvers.table import Table
 
 
@@ -22,6 +23,9 @@ class Request(NamedTuple):
     entries: ndarray  # of the flat θ
     radius: float  # each row's curvature gains |slope|/radius, which bounds a step by about that
     is_exact: bool  # by QR, for when cross-products would lose too many digits
+    # Each row's curvature is at least this share of slope/residual. At 1, the step is that of
+    # iteratively reweighted least squares, which is safe wherever the loss is flat.
+    reweighting: float = 0.0
 
 
 class Point(NamedTuple):
@@ -36,6 +40,7 @@ class Point(NamedTuple):
     bend: float  # the mean of their curvatures
     level: float  # the root mean square of the predictions
     root: ndarray | None  # A with AAᵀ the requested Hessian
+    flat: ndarray = np.empty(0, int)  # the entries in which that has next to no curvature
 
     @property
     def is_finite(self) -> bool:
@@ -95,6 +100,10 @@ def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = N
         if request is not None:
             if request.radius < math.inf:
                 curvature = curvature + abs(slope) / request.radius
+            if request.reweighting:
+                distance = abs(prediction - block.y)
+                secant = abs(slope) / np.where(distance > 0, distance, np.inf)
+                curvature = np.maximum(curvature, request.reweighting * secant)
             coupling = loss.response(prediction) if k > 1 else None
             hessian = _hessian(table, block, curvature, coupling, request.entries, as_rows)
         return (
@@ -118,6 +127,9 @@ def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = N
     point = Point(table, theta, value, rounding, slope / total, pull, bend, level, None)
     if request is None or not point.is_finite:
         return point
+    diagonal = (sum_squares(hessian) if as_rows else hessian.diagonal()) / total
+    is_flat = diagonal * (level + 1) < 1e-30 * pull * table.spreads[request.entries] ** 2
+    point = point._replace(flat=request.entries[is_flat])
     if as_rows:
         return point._replace(root=np.divide(hessian.T, math.sqrt(total), order="C"))
     return point._replace(root=gram_root(hessian / total)[0])

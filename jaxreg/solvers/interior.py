@@ -4,6 +4,7 @@ Every term of the cost is the maximum of a·r − softness·a²/2 over a dual a 
 a row's loss, and for |θⱼ| and θⱼ ≥ 0, which are rows with the residual −θⱼ.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +17,10 @@ from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active.inverse import Inverse, arithmetic_noise
 from jaxreg.solvers.price import Price
 
-_MAX_STEPS = 200
+_MAX_STEPS = 200  # besides some for the rows, since extreme quantiles need more on many rows
+# Where the optimum is not unique, the normal equations become singular as it comes near.
+# This ridge, relative to their diagonal, keeps their solution accurate enough to refine.
+_DAMPING = 1e-13
 _DUAL_TOLERANCE = 1e-13  # on the slope, relative to the most that a column's slope can be
 
 
@@ -36,14 +40,23 @@ class _Iterate(NamedTuple):
 
 
 def solve_program(
-    A: ndarray, y: ndarray, weights: ndarray, box: Box, price: Price, start: ndarray
+    A: ndarray,
+    y: ndarray,
+    weights: ndarray,
+    box: Box,
+    price: Price,
+    start: ndarray,
+    rounding: float,
 ) -> tuple[ndarray, ndarray]:
-    """Minimise the mean loss of y − θ·A plus the price. Return θ, and the loss's slope in θ·A."""
-    program = _Program(A, y, weights, box, price)
+    """Minimise the mean loss of y − θ·A plus the price. Return θ, and the loss's slope in θ·A.
+
+    `rounding` is that of A's entries, relative to their size.
+    """
+    program = _Program(A, y, weights, box, price, rounding)
     now = program.start(start)
     side, is_steady, proven = np.zeros(0, np.int8), False, None
     first_gap = gap = program.gap(now)
-    for _ in range(_MAX_STEPS):
+    for _ in range(_MAX_STEPS + 2 * math.isqrt(len(y))):
         is_ripe = is_steady and gap < 1e-3 * first_gap
         if is_ripe and (found := program.finish(now, side)):
             return found
@@ -70,7 +83,9 @@ def solve_program(
 class _Program:
     """The rows and the penalty's kinks as one list of terms, on columns of unit size."""
 
-    def __init__(self, A: ndarray, y: ndarray, weights: ndarray, box: Box, price: Price) -> None:
+    def __init__(
+        self, A: ndarray, y: ndarray, weights: ndarray, box: Box, price: Price, rounding: float
+    ) -> None:
         share = weights / weights.sum()
         self.unit = np.sqrt(np.einsum("ji,ji,i->j", A, A, share))
         self.unit[self.unit == 0] = 1
@@ -78,6 +93,8 @@ class _Program:
         (self.kinked,), self.rows = np.nonzero(~price.free), len(y)
         # No slope can exceed `most`, so a price of twice that already forbids a move.
         self.most = max(-box.low, box.high)
+        # Rounding tilts a flat set of optima, by a slope that no step could remove.
+        self.tolerance = max(_DUAL_TOLERANCE, rounding) * self.most
         l1 = np.minimum(price.l1, 2 * self.most * self.unit)[self.kinked] / self.unit[self.kinked]
         high = np.where(price.positive[self.kinked], 2 * self.most, l1)
         width = box.high - box.low
@@ -113,7 +130,7 @@ class _Program:
         return self.transposed_times(self.floor + self.mass * up) - self.ridge * theta
 
     def is_balanced(self, theta: ndarray, up: ndarray, slack: float = 1) -> bool:
-        return bool((abs(self.imbalance(theta, up)) <= slack * _DUAL_TOLERANCE * self.most).all())
+        return bool((abs(self.imbalance(theta, up)) <= slack * self.tolerance).all())
 
     def gap(self, now: _Iterate) -> float:
         return float(self.mass @ (now.over * now.down + now.under * now.up) / self.barrier / 2)
@@ -143,7 +160,8 @@ class _Program:
         ridge[self.kinked] += weights[self.rows :]
         A = self.A * np.sqrt(weights[: self.rows])
         norms, everything = np.sqrt(np.vecdot(A, A)), np.arange(len(A))
-        inverse = Inverse(A, norms, ridge * unit**2, arithmetic_noise(norms), most=1500)
+        ridge = ridge * unit**2 + _DAMPING * norms**2
+        inverse = Inverse(A, norms, ridge, arithmetic_noise(norms), most=1500)
         return stiffness, lambda v: unit * inverse.solve(everything, unit * v)
 
     def step(self, now: _Iterate, gap: float) -> _Iterate:
@@ -161,7 +179,7 @@ class _Program:
             rise = stiffness * (push - self.times(move))
             for _ in range(refinements):  # great stiffness magnifies the rounding of a long move
                 left = imbalance + self.transposed_times(self.mass * rise) - self.ridge * move
-                if abs(left).max() <= _DUAL_TOLERANCE * self.most / 100:
+                if abs(left).max() <= self.tolerance / 100:
                     break
                 more = solve(left)
                 move, rise = move + more, rise - stiffness * self.times(more)
@@ -207,15 +225,29 @@ class _Program:
         residual, size = self.residual(theta, up), self.size(theta)
         rounding = 16 * EPS * (abs(self.y) + size * np.append(self.lengths, 1 + 0 * self.kinked))
         is_right = (np.where(is_inside, abs(residual), -side * residual) <= rounding).all()
-        if is_right and self.is_balanced(theta, up.clip(0, 1)):
-            return self.answer(theta, up.clip(0, 1), side)
-        return None
+        up = up.clip(0, 1)
+        if is_right and self.is_balanced(theta, up):
+            return self.answer(theta, up, side)
+        is_on_face = is_right and self.is_linear and is_inside.sum() < len(theta)
+        if not (is_on_face and self.is_balanced(theta, up, 1e7)):
+            return None
+
+        # The cost still falls a little along a face. Follow it, as the simplex method would,
+        # until one more residual is zero.
+        move = solve(self.imbalance(theta, up))
+        approach = side * self.times(move)
+        (nearing,) = np.nonzero(approach > 0)
+        if not len(nearing):
+            return None
+        lengths = abs(residual[nearing]) / approach[nearing]
+        side = np.where(np.arange(len(side)) == nearing[lengths.argmin()], 0, side)
+        return self.finish(now._replace(theta=theta + lengths.min() * move), side)
 
     def answer(self, theta: ndarray, up: ndarray, side: ndarray) -> tuple[ndarray, ndarray]:
         """With the entries that are within rounding of a kink put on it."""
         kinks = theta[self.kinked]
         # Under a huge ridge, so small an entry may still be what balances its slope.
-        is_needed = abs(self.ridge[self.kinked] * kinks) > _DUAL_TOLERANCE * self.most
+        is_needed = abs(self.ridge[self.kinked] * kinks) > self.tolerance
         is_needed &= side[self.rows :] * kinks < 0
         is_zero = (abs(kinks) <= 16 * EPS * self.size(theta)) & ~is_needed
         theta[self.kinked[is_zero]] = 0

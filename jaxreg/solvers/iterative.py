@@ -111,13 +111,16 @@ class Iterative:
         low, high, last = 0.0, math.inf, None
         for _ in range(500):
             self.set_loss(replace(template, delta=delta))
-            precision = max(tolerance, min(1e-5, 1e-5 * change**2))
+            # Near a perfect fit, δ is far below the size of the predictions.
+            relative = min(1.0, 30 * delta / (self.table.length(self.theta) + typical))
+            roughness = min(1e-5, 1e-5 * change**2)
+            precision = max(tolerance, roughness * relative)
             theta = self.solve(price, precision)
             gap = max(_scale(self.table, theta), least()) - delta
             change = abs(gap) / delta
             if abs(gap) <= 100 * tolerance * delta + least():
                 return theta if precision == tolerance else self.solve(price, tolerance)
-            if change > 1e4 * precision:
+            if change > 1e4 * max(roughness, tolerance):
                 low, high = (delta, high) if gap > 0 else (low, delta)
             if high - low < abs(gap) / 100:  # a rough solve has misplaced one of them
                 low, high = 0.0, math.inf
@@ -129,7 +132,9 @@ class Iterative:
                     if fall > 0
                     else 2 * (delta - last[0]) * (gap * last[1] > 0) + gap
                 )
-                proposal = min(max(delta + reach, proposal / 4, least()), 4 * proposal)
+                # If over half of the rows fit exactly, the secant leads straight to zero.
+                most_fall = 1000 if abs(delta + reach) < 1e-3 * delta else 4
+                proposal = min(max(delta + reach, proposal / most_fall, least()), 4 * proposal)
                 if not low < proposal < high:
                     proposal = (low + high) / 2 if high < math.inf else delta + gap
                 # While no row changes sides, θ is linear in δ.

@@ -29,12 +29,15 @@ def search(
     if size > longest:
         share = min(1.0, longest / largest_move(table, step, or_else=longest))
 
+    # A user's formula may cancel, as √(1 + r²) − 1 does, and so lose many digits of its value.
+    blur = 1e-6 if not loss.is_convex and size < 1e-3 * reach else 0.0
+
     for _ in range(60):
         if is_near and share == 1 and request is None:
             trial = update_slope(table, loss, point, theta + step)
         else:
             trial = expand(table, loss, theta + share * step, request if share == 1 else None)
-        change = _change(price, point, trial) if trial.is_finite else math.inf
+        change = _change(price, point, trial, blur) if trial.is_finite else math.inf
         if change <= 1e-4 * share * promise:
             return trial, share
         if not is_fresh or share * size <= EPS * table.length(theta):
@@ -44,11 +47,11 @@ def search(
     return None
 
 
-def _change(price: Price, start: Point, end: Point) -> float:
+def _change(price: Price, start: Point, end: Point, blur: float) -> float:
     """Of the cost. The slopes see more finely than the values, but only over a short step."""
     penalty = price.change(start.theta, end.theta)
     if start.value is not None and end.value is not None:
         measured = end.value - start.value + penalty
-        if abs(measured) > start.rounding:
+        if abs(measured) > start.rounding + blur * abs(start.value):
             return measured
     return (start.slope + end.slope) @ (end.theta - start.theta) / 2 + penalty

@@ -5,8 +5,10 @@ import math
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.data.arrays import EPS
+from jaxreg.data.rows import Block
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active.working import ActiveSet, gram_root, outsiders, working_set
 from jaxreg.solvers.expansion import Point, Request, expand
@@ -40,6 +42,7 @@ class Newton:
         self._request = Request(np.empty(0, int), math.inf, False)  # behind the model
         self._model: ActiveSet | None = None
         self._radius = math.inf
+        self._reweighting = 0.0
         self._needs_exact = False
         self._rate = 1.0  # by which the Hessian in hand shrinks each step
 
@@ -79,7 +82,7 @@ class Newton:
         return point.root
 
     def solve(self, price: Price, tolerance: float = TOLERANCE, max_steps: int = 500) -> ndarray:
-        self._radius = math.inf
+        self._radius, self._reweighting = math.inf, 0.0
         point = self._point or self._begin(price)
         if self._point is not None:  # a new price; the Hessian has yet to prove itself on it
             point, self._rate = point._replace(root=None), max(self._rate, 1e-2)
@@ -88,6 +91,9 @@ class Newton:
             if self.loss.is_likelihood and EPS * self.table.length(point.theta) > 1e-4:
                 break  # θ has run so far that rounding hides the slope
             if is_stale or self._lacks_columns(price, point):
+                point = self._expand(point.theta, self._ask(price, point))
+            if self._needs_damping(price, point):
+                self._start_damping(point.level or 1.0)
                 point = self._expand(point.theta, self._ask(price, point))
             (step, is_solved), is_fresh = self._step(price, point), point.root is not None
             if not is_solved and self.loss.box():
@@ -172,6 +178,16 @@ class Newton:
         if request is not None and point.root is not None:
             self._use(point.root, request, point.bend)
 
+    def _needs_damping(self, price: Price, point: Point) -> bool:
+        """Whether the cost falls along an entry that has no curvature to give the step a length."""
+        request = self._request
+        if point.root is None or request.reweighting or request.radius < math.inf:
+            return False
+        if not len(point.flat):
+            return False
+        is_falling = price.violation(point.theta, point.slope) > _ROUNDING * point.noise()
+        return bool(is_falling[point.flat].any())
+
     def _use(self, root: ndarray, request: Request, bend: float) -> None:
         noise = np.repeat(self.table.noise, self.table.classes)[request.entries]
         self._model, self._request = ActiveSet(root, None, noise * math.sqrt(bend)), request
@@ -182,7 +198,8 @@ class Newton:
         if point is not None:
             entries = working_set(price, point.theta, point.slope, self.table.spreads)
         entries = entries[~self._pinned(price)[entries]]
-        return Request(entries, self._radius, self._needs_exact or self._is_ill_conditioned())
+        is_exact = self._needs_exact or self._is_ill_conditioned()
+        return Request(entries, self._radius, is_exact, self._reweighting)
 
     def _pinned(self, price: Price) -> ndarray:
         """Adding to every class alike changes nothing, so where that is free the last stays put."""
@@ -225,13 +242,37 @@ class Newton:
         if found is None:
             return None
         trial, share = found
-        self._radius *= 10
-        if share < 0.1:
-            self._radius = share * largest_move(self.table, step, or_else=math.inf)
+        self._damp(step, share)
         if share < 1:
             return self._expand(trial.theta, self._ask(price, trial)), share
         self._adopt(trial, request)
         return found
+
+    def _damp(self, step: ndarray, share: float) -> None:
+        """Damp the Hessian more after a step that was cut short, and less after a whole one."""
+        self._radius *= 10
+        if self._reweighting:
+            self._reweighting = min(self._reweighting / (share if share < 1 else 5), 1.0)
+        elif share < 0.1:
+            self._start_damping(share * largest_move(self.table, step, or_else=math.inf))
+
+    def _start_damping(self, radius: float) -> None:
+        if self._suits_reweighting:
+            self._reweighting = 1.0
+        else:
+            self._radius = radius
+
+    @cached_property
+    def _suits_reweighting(self) -> bool:
+        """Whether the loss measures how far the prediction is from y, as a robust loss does."""
+        if self.loss.follows_residual or self.loss.is_likelihood:
+            return self.loss.follows_residual
+        at_zero = self.loss.expand(np.zeros((1, 1)), np.zeros((1, 1)))[0]
+
+        def differs(block: Block) -> bool:
+            return bool((self.loss.expand(block.y, block.y)[0] != at_zero).any())
+
+        return not self.table.reduce(differs, max)
 
     def _scale(self, point: Point) -> float:
         """The size of a change in the predictions that matters, with room for their rounding."""
@@ -248,12 +289,14 @@ class Newton:
         """Whether the pass after this step should make a Hessian, to save later passes."""
         goal = _last_step(tolerance) / 2 if self.wants_hessian else TOLERANCE / max(rate, EPS)
         if share * rate <= goal:
-            return self.wants_hessian
+            # A damped step may be short though the minimum is far away.
+            return self.wants_hessian or (rate > 0.5 and bool(self._request.reweighting))
         n, size = self.table.rows.n_obs, len(self._request.entries)
         hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5  # about in nanoseconds
         slope = 0.45 * n * (len(self.table.spread) + 60 * self.table.classes) + 3e5
         return (
             max(rate, share) > 0.5
+            or not rate  # the last step was lost in rounding, and says nothing
             or math.log(goal / share) / math.log(rate) > 3.5 + hessian / slope
         )
 

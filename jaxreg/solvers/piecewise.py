@@ -110,12 +110,15 @@ class Piecewise:
 
     def _solve_rows(self, price: Price, A: ndarray, y: ndarray, weights: ndarray) -> None:
         box, spread = self._box, self.table.spread
+        A, y, weights = _merge_equal_rows(A, y, weights)
         slope = -A @ (weights * _dual(box, y - self.theta @ A)) / weights.sum()
         columns = working_set(price, self.theta, slope, spread)
         while True:
             theta, is_all = np.zeros(len(A)), len(columns) == len(A)
             problem = A if is_all else A[columns], y, weights, box, price.take(columns)
-            theta[columns], slopes = solve_program(*problem, self.theta[columns])
+            theta[columns], slopes = solve_program(
+                *problem, self.theta[columns], self.table.rounding
+            )
             self.theta, self.slope = theta, A @ slopes
             tolerance = 1e-12 * spread * (box.high - box.low)
             pulls = outsiders(price, self.slope, tolerance, columns)
@@ -123,6 +126,20 @@ class Piecewise:
                 return
             wanted = working_set(price, theta, np.where(pulls, self.slope, 0), spread)
             columns = np.union1d(columns, np.append(wanted, pulls.argmax()))
+
+
+def _merge_equal_rows(A: ndarray, y: ndarray, weights: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+    """Each set of equal rows as one. Apart, their many barriers would hold every step back."""
+    key = np.cos(np.arange(len(A)) + 1.0) @ A + y  # sorting by it brings equal rows together
+    order = np.argsort(key)
+    (ties,) = np.nonzero(np.diff(key[order]) == 0)
+    before, after = order[ties], order[ties + 1]
+    repeats = ties[(y[before] == y[after]) & (A[:, before] == A[:, after]).all(axis=0)] + 1
+    if not len(repeats):
+        return A, y, weights
+    starts = np.delete(np.arange(len(y)), repeats)
+    kept = order[starts]
+    return A.take(kept, axis=1), y[kept], np.add.reduceat(weights[order], starts)
 
 
 def _dual(box: Box, residual: ndarray) -> ndarray:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
+from jaxreg.data.arrays import EPS
 from jaxreg.data.parallel import cross_products, product, quick_order
 from jaxreg.data.resident import DeviceBlock
 from jaxreg.data.rows import Block, Rows
@@ -28,6 +30,7 @@ class Table:
     noise: ndarray  # of the rank rule, in the same units
     gram: ndarray | None  # the inputs' mean cross-products, if they are at hand
     on_device: bool = False  # whether `prepare` and the methods here may get a `DeviceBlock`
+    rounding: float = EPS  # of the inputs, relative to their size; a change of basis adds to it
 
     @cached_property
     def spreads(self) -> ndarray:
