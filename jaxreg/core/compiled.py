@@ -1,11 +1,12 @@
 """`jax.jit` for functions that may be given 64-bit integers, dataframes or a function as a loss."""
 
 from collections.abc import Callable
-from functools import cached_property, update_wrapper
+from functools import update_wrapper
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from jaxreg.caching import cached_property
 from jaxreg.core.custom import as_loss
 from jaxreg.core.deferred import (
     jax,

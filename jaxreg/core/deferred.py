@@ -1,5 +1,6 @@
 """JAX, imported on first use. That takes longer than most exact fits, which never need it."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -10,6 +11,10 @@ from numpy import ndarray
 
 _waiting: list[Callable[[], Any]] = []
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # so that no child starts with the lock taken
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def load_jax() -> None:

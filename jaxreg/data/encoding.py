@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.data.columns import Column
 from jaxreg.data.frames import Raw
 from jaxreg.data.matrices import Index, Lazy, Source, blocks_of, is_compact, joined

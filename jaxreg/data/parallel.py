@@ -1,29 +1,24 @@
 """Map and reduce over blocks, on the machine's cores."""
 
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+
+from jaxreg.data.threads import borrowed_cores, limit_blas
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _TASKS = 32  # enough to keep the workers evenly busy
 _BLOCKS_PER_WORKER = 10  # at least; this keeps the workers' scratch a small part of X
+_NARROW = 300  # coefficients; a factor of more is worth all of BLAS's threads
 
 # Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
 # returning it to the system and faulting it in again for every block.
 np.empty(2**21)
-
-# BLAS's thread limit is process-wide, so only one thread at a time may change it.
-_blas_limit = threading.RLock()
-_borrowed: list[int] = []
 
 
 def map_reduce(
@@ -45,32 +40,24 @@ def map_reduce(
         return merge_pairwise(merge, map(run, tasks))
 
     # BLAS shares one narrow product between cores badly, so each core gets its own blocks.
-    with _borrowed_cores() as cores:
+    with borrowed_cores() as cores:
+        if cores == 1:
+            return merge_pairwise(merge, map(run, tasks))
         workers = min(cores, len(items) // _BLOCKS_PER_WORKER)
-        with _blas().limit(limits=cores // workers), ThreadPoolExecutor(workers) as pool:
+        share = cores // workers
+        pool = ThreadPoolExecutor(workers, initializer=limit_blas, initargs=(share,))
+        with limit_blas(share), pool:
             return merge_pairwise(merge, pool.map(run, tasks))
 
 
-def many_passes(blocks: int) -> AbstractContextManager[Any]:
+def many_passes(blocks: int, coefficients: int) -> AbstractContextManager[Any]:
     """A context for a run of passes over this many blocks, with small products between them.
 
     After any product that they share, BLAS's own threads spin for long enough to slow the next
     few passes by half. So they stay idle throughout.
     """
-    return _borrowed_cores() if blocks >= 2 * _BLOCKS_PER_WORKER else nullcontext()
-
-
-@contextmanager
-def _borrowed_cores() -> Iterator[int]:
-    """Limit BLAS to one thread, and give the number that it had."""
-    with _blas_limit:
-        counts = (lib["num_threads"] for lib in _blas().info())
-        _borrowed.append(_borrowed[0] if _borrowed else max(counts, default=os.cpu_count() or 1))
-        try:
-            with _blas().limit(limits=1):
-                yield _borrowed[0]
-        finally:
-            _borrowed.pop()
+    is_worthwhile = blocks >= 2 * _BLOCKS_PER_WORKER and coefficients <= _NARROW
+    return borrowed_cores() if is_worthwhile else nullcontext()
 
 
 def merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[Result]) -> Result:
@@ -84,11 +71,6 @@ def merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[
     while len(stack) > 1:
         stack[-2:] = [merge(*stack[-2:])]
     return stack[0]
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.core import devices
 from jaxreg.core.features import FeatureMap
 from jaxreg.data import resident

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from os import PathLike
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.losses import Loss
 from jaxreg.core.model import Params

@@ -22,8 +22,6 @@ from jaxreg.solvers.likelihood import likelihood
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.summary import Summary
 
-_NARROW = 300  # coefficients; a factor of more is worth all of BLAS's threads
-
 
 class Problem(NamedTuple):
     """Minimise the weighted mean loss plus the price, for each target."""
@@ -100,7 +98,7 @@ class Solver:
             return np.column_stack([part.solve(price) for part in self.parts])
         k = self.parts[0].table.classes
         rows = self.problem.design.rows
-        with many_passes(len(rows.blocks) if len(price.l1) <= _NARROW else 0):
+        with many_passes(len(rows.blocks), len(price.l1)):
             found = [part.solve(price) if len(part.theta) else part.theta for part in self.parts]
         phi = np.hstack([each.reshape(-1, k) for each in found])
         theta = self.coordinates.theta(phi)

@@ -6,8 +6,10 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.twofloat import TwoFloat
+from jaxreg.data.parallel import many_passes
 from jaxreg.errors import ConvergenceError
-from jaxreg.solvers.cholesky import STATISTICS_ERROR, rss_if_accurate, whiten_by_cholesky
+from jaxreg.solvers.cholesky import STATISTICS_ERROR, whiten_by_cholesky
+from jaxreg.solvers.correction import solve_in_float64
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate, Geometry, Shifted
 from jaxreg.solvers.orthogonal import whiten_by_qr, whiten_past_dependence
@@ -23,7 +25,9 @@ def solve_direct(
 ) -> Estimate:
     """Minimise the weighted mean of ½r² plus λ/2·‖unit∘w‖². A `summary` spares the first pass."""
     try:
-        if design.suffices_for(estimate := _solve(design, lam, unit, summary)):
+        with many_passes(len(design.rows.blocks), design.inputs):
+            estimate = _solve(design, lam, unit, summary)
+        if design.suffices_for(estimate):
             return estimate
     except ConvergenceError:
         if design.rows.is_local:
@@ -47,8 +51,8 @@ def _solve(design: Design, lam: float, unit: ndarray | None, summary: Summary | 
         spread = design.about_mean(squares, sums)
         whitener = whiten(design, summary, ridge, unit)
         whitener, theta = _start(design, whitener, summary.cross, lam)
-        if (rss := rss_if_accurate(design, summary, whitener, theta, ridge)) is not None:
-            return _estimate(design, whitener, theta, rss, spread, ridge)
+        if found := solve_in_float64(design, summary, whitener, theta, ridge):
+            return _estimate(design, whitener, *found, spread, ridge)
 
     y_norms = np.sqrt(squares[p:])
     refined, rss = refine(design, whitener, theta, y_norms, ridge, slice(p), slice(p, None))

@@ -1,11 +1,11 @@
 """Squared loss with any penalty: one pass over the rows, and then the active-set method."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active.pivoting import minimise_each
 from jaxreg.solvers.active.working import ActiveSet, gram_root

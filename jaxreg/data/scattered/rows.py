@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.data.rows import Block, Rows
 from jaxreg.data.scattered.layout import Layout
 from jaxreg.data.scattered.reader import Reader

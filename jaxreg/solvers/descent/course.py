@@ -3,7 +3,6 @@
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.core.custom import afresh, on_host
 from jaxreg.core.devices import on_cpu
 from jaxreg.core.penalties import L2, Penalty

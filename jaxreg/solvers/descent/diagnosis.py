@@ -1,12 +1,12 @@
 """What a run of gradient descent did, in plain words, and what to change."""
 
 import math
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.solvers.descent.standin import Frame, StandIn
 
 _SMALL = 64  # inputs; up to here their cross-products cost next to nothing
