@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from jaxreg.core.penalties import ElasticNet as ElasticNet
     from jaxreg.core.scaling import Scaling as Scaling
     from jaxreg.core.scaling import learn_scaling as learn_scaling
-    from jaxreg.data.scattered.shards import shard as shard
+    from jaxreg.data.scattered.sharding import shard as shard
     from jaxreg.data.splits import Split as Split
     from jaxreg.data.splits import split as split
     from jaxreg.errors import ConvergenceError as ConvergenceError
@@ -65,7 +65,7 @@ _MODULES = {
     "errors": ["ConvergenceError", "InputError"],
     "fitting.fit": ["fit", "fit_batches"],
     "fitting.running": ["RowSummary"],
-    "data.scattered.shards": ["shard"],
+    "data.scattered.sharding": ["shard"],
     "fitting.gradient_check": ["check_gradient"],
     "fitting.paths": ["Path", "path"],
     "fitting.result": ["Fit"],

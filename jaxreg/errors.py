@@ -19,6 +19,10 @@ class ConvergenceError(RuntimeError):
     """A solver did not reach the minimum. The message names the remedy."""
 
 
+class NoMinimum(ConvergenceError):
+    """The cost falls for ever, as it does when the columns separate the classes."""
+
+
 def require_count(name: str, value: object, least: int) -> None:
     """Refuse anything but a whole number of `least` or more."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.data.arrays import (
     as_columns,
     check_weights,
@@ -13,7 +14,7 @@ from jaxreg.data.arrays import (
     refuse_bad_values,
     refuse_cells,
 )
-from jaxreg.data.labels import as_labels
+from jaxreg.data.labels import Order, argsort_classes, as_labels, declared_order
 from jaxreg.errors import InputError
 
 
@@ -49,11 +50,12 @@ def accuracy(y: Any, predicted: Any, weights: Any = None) -> float:
 
 
 def confusion_matrix(y: Any, predicted: Any, weights: Any = None) -> ndarray:
-    """Counts, or weights: a row for each true label and a column for each predicted one, sorted."""
+    """Counts, or weights, with a row for each true class and a column for each predicted one."""
+    order = declared_order(y)
     y, predicted, _ = _labels(y, predicted, weights)
     if y.shape[1] > 1:
         raise InputError("a confusion matrix needs one column of labels")
-    classes, (true, guess) = _codes(np.concatenate([y, predicted], axis=1).T)
+    classes, (true, guess) = _codes(np.concatenate([y, predicted], axis=1).T, order)
     weights = None if weights is None else (kept := np.ravel(weights))[kept > 0]
     k = len(classes)
     return np.bincount(true * k + guess, weights, k * k).reshape(k, k)
@@ -72,7 +74,7 @@ def log_loss(y: Any, probabilities: Any, weights: Any = None, classes: Any = Non
         range(len(chances)),
         "each must be from 0 to 1",
     )
-    classes = _codes(labels)[0] if classes is None else np.asarray(classes)
+    classes = _codes(labels, declared_order(y))[0] if classes is None else np.asarray(classes)
     chances = np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
     if (off := abs(chances.sum(axis=1) - 1)).max() > 1e-3:
         raise InputError(
@@ -94,7 +96,7 @@ def roc_auc(y: Any, scores: Any, weights: Any = None) -> float:
     Of two columns of scores, as from `predict_proba`, the second is used.
     """
     labels, scores, share = _scored(y, scores, "scores", weights)
-    classes, codes = _codes(labels)
+    classes, codes = _codes(labels, declared_order(y))
     if len(classes) != 2 or scores.shape[1] > 2:
         raise InputError(f"roc_auc needs two classes and their scores, but y holds {len(classes)}")
     rank = np.unique(scores[:, -1], return_inverse=True)[1]
@@ -106,12 +108,14 @@ def _numbers(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, nd
     if hasattr(y, "columns") and hasattr(predicted, "columns"):
         is_same = set(column_names(y) or ()) == set(column_names(predicted) or ())
         predicted = in_order("predicted", predicted, column_names(y)) if is_same else predicted
+    require_aligned(y=y, predicted=predicted, weights=weights)
     y, predicted = as_columns("y", y), as_columns("predicted", predicted)
     used, share = _shares(y, predicted.shape, weights)
     return _finite("y", y, used), _finite("predicted", predicted, used), share
 
 
 def _labels(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+    require_aligned(y=y, predicted=predicted, weights=weights)
     y, predicted = as_labels(y, weights)[0], as_labels(predicted, name="predicted")[0]
     used, share = _shares(y, predicted.shape, weights)
     if isinstance(y[used[0], 0], str) != isinstance(predicted[used[0], 0], str):
@@ -124,6 +128,7 @@ def _labels(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, nda
 
 
 def _scored(y: Any, scores: Any, name: str, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+    require_aligned(y=y, weights=weights, **{name: scores})
     y, scores = as_labels(y, weights)[0], as_columns(name, scores)
     used, share = _shares(y, (len(scores), 1), weights)
     return y[used], _finite(name, scores, used), share
@@ -142,6 +147,8 @@ def _finite(name: str, values: ndarray, used: ndarray) -> ndarray:
     return values[used].astype(np.float64)
 
 
-def _codes(labels: ndarray) -> tuple[ndarray, ndarray]:
+def _codes(labels: ndarray, order: Order) -> tuple[ndarray, ndarray]:
+    """The classes in the order that a fit gives them, and each label's place among them."""
     classes, codes = np.unique(labels, return_inverse=True)
-    return classes, codes.reshape(labels.shape)
+    places = argsort_classes(classes, order)
+    return classes[places], np.argsort(places)[codes].reshape(labels.shape)

@@ -26,6 +26,16 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+class Notation(NamedTuple):
+    """How a column's numbers or dates were written in the file that a model was fitted on."""
+
+    column: str
+    decimal: str | None = None  # the mark, if the file or the user showed it
+    unit: str | None = None  # a currency sign, % or nothing; None if the file was not text
+    date_format: str | None = None
+    is_format_given: bool = False  # by the user, who then vouched for two-digit years too
+
+
 class Disguise(NamedTuple):
     kind: str  # "dates" or "numbers"
     samples: list[str]  # one that fits, and then one that does not if there is any

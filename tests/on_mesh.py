@@ -3,9 +3,11 @@
 import re
 import sys
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from streams import MODELS, assert_same, table
@@ -34,6 +36,26 @@ def fits(mesh):
         jaxreg.InputError, match=r"in the shard that starts at row \d+, X holds NaN"
     ):
         jaxreg.fit(*jaxreg.shard(*own(X, targets["y"]), mesh=mesh)[:2])
+
+
+def disagreements():
+    """Two hosts that give their rows differently."""
+    X, targets, _ = table()
+    is_second, frame = jax.process_index(), pd.DataFrame(X, columns=list("abcd"))
+    own_frame, y, labels = own(frame, targets["y"], targets["labels"])
+    mixed = own_frame[list("cbda")] if is_second else own_frame
+    *sharded, weights = jaxreg.shard(mixed, y)
+    assert_same(jaxreg.fit(*sharded, weights=weights), jaxreg.fit(X, targets["y"]))
+    with pytest.raises(jaxreg.InputError, match="hosts differ in the columns of X"):
+        jaxreg.shard(own_frame.add_prefix("_" * is_second), y)
+    with pytest.raises(jaxreg.InputError, match="hosts differ in the shape of a row of X"):
+        jaxreg.shard(own_frame.to_numpy()[:, is_second:], y)
+    with pytest.raises(jaxreg.InputError, match="on host 1, X has 902 rows, y 901"):
+        jaxreg.shard(own_frame, y[is_second:])
+
+    *sharded, weights = jaxreg.shard(own_frame, labels.astype(np.int8 if is_second else float))
+    found = jaxreg.solve(*sharded, weights=weights, loss=jaxreg.Softmax()).params.w
+    assert_allclose(found, jaxreg.fit(X, targets["labels"], loss=jaxreg.Softmax()).coef, rtol=1e-9)
 
 
 def pure(mesh, rows, jobs):
@@ -71,7 +93,9 @@ if __name__ == "__main__":
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-        fits(None)
+        with mock.patch("pickle.loads", side_effect=AssertionError("hosts must not unpickle")):
+            fits(None)
+        disagreements()
         pure(None, 1003, ["solve", "train"])
     else:
         mesh = partial(jax.make_mesh, (devices // 2, 2), ("a", "b"))

@@ -8,6 +8,7 @@ from reference import exact_fit, problem, scaled_error, with_condition
 
 import jaxreg
 from jaxreg import L2
+from jaxreg.solvers import direct
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 
@@ -165,3 +166,31 @@ def test_dummies_are_dependent_only_if_every_row_says_so(rng, blemish):
     assert abs(fit.residuals(X, y)[-1] if blemish else fit.coef[:3].sum()) < (
         1e-6 if blemish else 1e-14
     )
+
+
+REAL_COLUMNS = {
+    "means": lambda Z, rng: Z + rng.uniform(-2, 2, Z.shape[1]),
+    "log-normal": lambda Z, rng: np.exp(Z),
+    "cumulative": lambda Z, rng: Z.cumsum(axis=1) + 1,
+    "years and counts": lambda Z, rng: np.rint(Z.cumsum(axis=1)) + 2000 * np.eye(Z.shape[1])[0],
+    "resampled": lambda Z, rng: Z.cumsum(axis=1).round(1)[rng.integers(500, size=len(Z))],
+}
+
+
+@pytest.mark.parametrize("kind", REAL_COLUMNS)
+@pytest.mark.parametrize("is_general", [False, True], ids=["plain", "weights, offset and ridge"])
+def test_real_columns_get_13_digits_with_no_pass_in_two_floats(rng, monkeypatch, kind, is_general):
+    X = REAL_COLUMNS[kind](rng.standard_normal((30_000, 40)), rng)
+    y = X @ rng.standard_normal(40) + 1 + rng.standard_normal(len(X))
+    y += 1000 * (kind == "years and counts")
+    options = {}
+    if is_general:
+        options = {"weights": rng.random(len(X)), "offset": X[:, 1] / 3, "penalty": L2(1e-3)}
+    with monkeypatch.context() as patch:
+        patch.setattr(direct, "solve_in_float64", lambda *_: None)
+        refined = jaxreg.fit(X, y, **options)
+    monkeypatch.setattr(direct, "refine", None)
+    fit = jaxreg.fit(X, y, **options)
+    assert scaled_error(X, fit.coef, refined.coef) < 1e-13
+    assert abs(fit.intercept - refined.intercept) < 1e-13 * max(abs(fit.intercept), 1)
+    assert_allclose(fit.summary().deviance, refined.summary().deviance, rtol=1e-10)

@@ -39,7 +39,7 @@ def spoilt(array, index, value, dtype=float):
         ({"y": Y.astype(str)}, r"y holds text \('0.0'\) at row 0"),
         ({"X": [[1, 2], [3]], "y": [1, 2]}, "X has rows of unequal lengths"),
         ({"X": X * 1j}, "real numbers"),
-        ({"X": Y.astype("datetime64[D]")}, "real numbers"),
+        ({"y": Y.astype("datetime64[D]")}, "real numbers"),
         ({"X": X[:, :, None]}, "one or two dimensions"),
         ({"y": None}, "y must be an array"),
         ({"X": np.ma.masked_equal(X, 3)}, "masked value at row 1, column 0"),

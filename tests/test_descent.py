@@ -136,3 +136,17 @@ def test_a_run_until_convergence_is_one_unbroken_run(rng):
 def test_bad_settings(houses, settings, message):
     with pytest.raises(ValueError, match=message):
         jaxreg.fit(*houses, solver=GradientDescent(**settings))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.adamw(0.05, weight_decay=0.1, mask=jaxreg.Params(True, False)), optax.lamb(0.05)],
+    ids=["mask", "norm of each part"],
+)
+def test_an_optimiser_sees_w_and_b_as_in_train(rng, x64, optimizer):
+    X = rng.standard_normal((100, 2))
+    y = X @ [1, -2] + 5
+    expected, _ = jaxreg.train(jaxreg.Params(np.zeros(2), 0.0), X, y, optimizer, 60)
+    first = jaxreg.fit(X, y, solver=jaxreg.GradientDescent(optimizer=optimizer, steps=30))
+    found = jaxreg.fit(X, y, solver=jaxreg.GradientDescent(steps=30, init=first))
+    assert_allclose(np.append(*found.params), np.append(*expected), rtol=1e-7)

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import linear_model
+from sklearn.ensemble import BaggingClassifier
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -168,3 +169,16 @@ def test_partial_fit_outlasts_a_spell_of_ill_conditioning():
     model.set_params(fit_intercept=False).fit(X, Y).set_params(fit_intercept=True)
     with pytest.raises(jaxreg.InputError, match="cannot add an intercept"):
         model.partial_fit(X, Y)
+
+
+@pytest.mark.parametrize("counts", [(78, 2), (40, 39, 1)])
+def test_bagging_with_a_rare_class(counts):
+    y = np.repeat(np.arange(len(counts)), counts)
+    ours, theirs = (
+        BaggingClassifier(
+            each.LogisticRegression(tol=1e-10, max_iter=1000), 20, random_state=0
+        ).fit(X, y)
+        for each in (estimators, linear_model)
+    )
+    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-5)
+    assert ours.decision_function(X).shape == theirs.decision_function(X).shape

@@ -1,8 +1,10 @@
-"""Saved models. The files in models/v1 stay as they are: every later release must open them."""
+"""Saved models. The files in models/ stay as they are: every later release must open them."""
 
 import json
 import os
 import pickle
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +16,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxreg
 from jaxreg import InputError
+from jaxreg.data.missing import Gaps
 
-FIXTURES = Path(__file__).parent / "models/v1"
+MODELS = Path(__file__).parent / "models"
+FIXTURES = MODELS / "v1"
 
 _ROW = np.arange(40)
 X = pd.DataFrame({"a": np.sin(_ROW), "b": np.cos(3.0 * _ROW)})
@@ -46,6 +50,12 @@ KINDS = {
     "poisson": (X, _ROW % 4, {"loss": jaxreg.Poisson(), "offset": np.log1p(_ROW)}),
     "descent": (X, Y, {"solver": jaxreg.GradientDescent(0.1, steps=5)}),
 }
+SINCE_VERSION_2 = {
+    "ones": (X.assign(c=1), Y, {"intercept": False, "cov": "HC1"}),
+    "centred": (X.assign(a=1.7e9 + 100 * X.a), Y, {"features": jaxreg.Polynomial(3)}),
+    "filled": KINDS["table"],
+}
+ALL_KINDS = KINDS | SINCE_VERSION_2
 
 
 def figures(fit, inputs, options):
@@ -71,9 +81,9 @@ def figures(fit, inputs, options):
             yield np.asarray(str(error))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_a_loaded_model_is_the_same_to_the_bit(kind, tmp_path):
-    inputs, y, options = KINDS[kind]
+    inputs, y, options = ALL_KINDS[kind]
     fit, path = jaxreg.fit(inputs, y, **options), tmp_path / "model.json"
     fit.save(path)
     loaded, text = pickle.loads(pickle.dumps(jaxreg.load(path))), path.read_text()
@@ -85,24 +95,64 @@ def test_a_loaded_model_is_the_same_to_the_bit(kind, tmp_path):
     assert path.read_text() == text
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_version_1_files_open_whole(kind):
-    inputs, y, options = KINDS[kind]
-    fits = jaxreg.load(FIXTURES / f"{kind}.json"), jaxreg.fit(inputs, y, **options)
-    for found, right in zip(*(figures(f, inputs, options) for f in fits), strict=True):
+FILES = sorted(MODELS.glob("v*/*.json"))
+each_file = pytest.mark.parametrize("path", FILES, ids=lambda p: f"{p.parent.name} {p.stem}")
+
+
+@each_file
+def test_the_files_of_every_version_open_whole(path):
+    inputs, y, options = ALL_KINDS[path.stem]
+    fresh = jaxreg.fit(inputs, y, **options)
+    if path.parent == FIXTURES:  # which did not count filled values, and so has standard errors
+        fresh = replace(fresh, _inference=replace(fresh._inference, gaps=Gaps()))
+    for found, right in zip(
+        *(figures(f, inputs, options) for f in (jaxreg.load(path), fresh)), strict=True
+    ):
         if right.dtype.kind == "f":
             assert_allclose(found, right, rtol=1e-8, atol=1e-10)
         else:
             assert_array_equal(found, right)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_format_changes_only_with_its_version(kind, tmp_path):
-    jaxreg.load(FIXTURES / f"{kind}.json").save(tmp_path / "again.json")
-    old, new = (
-        json.loads(p.read_text()) for p in (FIXTURES / f"{kind}.json", tmp_path / "again.json")
-    )
+@each_file
+def test_the_format_changes_only_with_its_version(path, tmp_path):
+    jaxreg.load(path).save(tmp_path / "again.json")
+    old, new = (json.loads(each.read_text()) for each in (path, tmp_path / "again.json"))
+    if old["version"] == 1:
+        old |= {"version": 2, "notations": []}
+        old["statistics"] |= {"gaps": {"type": "Gaps", "dropped": 0, "filled": 0}, "means": None}
     assert new | {"written_by": 0, "checksum": 0} == old | {"written_by": 0, "checksum": 0}
+
+
+def without_points(text):
+    """As jq 1.6 writes it again: 1.0 as 1, and −0.0 as -0."""
+    return re.sub(r"(?<=\d)\.0(?=[,\]}])", "", text)
+
+
+@each_file
+def test_a_file_whose_floats_have_lost_their_points(path, tmp_path):
+    (tmp_path / "jq.json").write_text(without_points(path.read_text()))
+    saved = []
+    for each in path, tmp_path / "jq.json":
+        jaxreg.load(each).save(tmp_path / "again.json")
+        saved.append((tmp_path / "again.json").read_text())
+    assert saved[0] == saved[1]
+
+
+@pytest.mark.parametrize("one", [1, 1.0])
+def test_whole_numbers_of_the_users_own_in_such_a_file(one, tmp_path):
+    options = {"features": jaxreg.Fourier(1, 5 * one), "penalty": jaxreg.ElasticNet(one / 8, one)}
+    fit, path = jaxreg.fit(X, Y, **options), tmp_path / "model.json"
+    fit.save(path)
+    path.write_text(without_points(path.read_text()))
+    assert_array_equal(jaxreg.load(path).predict(X), fit.predict(X))
+
+
+def test_labels_of_numpys_string_dtype(tmp_path):
+    labels = np.array(["down", "up"], np.dtypes.StringDType())[(Y > 0).astype(int)]
+    fit = jaxreg.fit(X, labels, loss=jaxreg.Logistic())
+    fit.save(tmp_path / "model.json")
+    assert jaxreg.load(tmp_path / "model.json").predict(X).tolist() == fit.predict(X).tolist()
 
 
 def test_the_file_does_not_grow_with_the_rows(tmp_path, rng):
@@ -142,7 +192,7 @@ def test_any_damage_is_noticed_or_harmless(tmp_path_factory, data):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2, from a newer jaxreg"),
+        ({"version": 3}, "version 3, from a newer jaxreg"),
         ({"intercept": 0.0}, "damaged or has been edited"),
         ({"format": "other"}, "not a saved jaxreg model"),
     ],

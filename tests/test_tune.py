@@ -1,3 +1,4 @@
+import tracemalloc
 from dataclasses import replace
 
 import jax
@@ -318,3 +319,94 @@ def test_a_validation_set_has_no_say_in_hubers_delta(rng):
     X, y = draw("huber", rng)
     tuned = jaxreg.tune(X, y, loss=jaxreg.Huber(), lambdas=[0.1], validation=(X, 100 * y))
     assert_allclose(tuned.best.loss.delta, jaxreg.fit(X, y, loss=jaxreg.Huber()).loss.delta)
+
+
+@pytest.mark.parametrize("size", [1e3, 1e6])
+@pytest.mark.parametrize("cv", [5, "stream"])
+def test_the_grid_goes_on_while_its_last_lambda_is_the_best(rng, size, cv):
+    X = rng.standard_normal((2000, 10))
+    y = size * X[:, 0] + 0.5 * X[:, 1:].sum(axis=1) + 0.1 * rng.standard_normal(2000)
+    tuned = (
+        jaxreg.tune([(X[:1000], y[:1000])]) if cv == "stream" else jaxreg.tune(X[:1000], y[:1000])
+    )
+    assert jaxreg.metrics.rmse(y[1000:], tuned.best.predict(X[1000:])) < 0.105
+    assert tuned.scores.shape == (5, 100)
+
+
+def test_a_ridge_grid_goes_on_too(rng):
+    a, b = rng.standard_normal((2, 500))
+    X, y = np.column_stack([a, a + 1e-3 * b]), b + 0.1 * rng.standard_normal(500)
+    assert jaxreg.tune(X, y, penalty=jaxreg.L2(), cv="loo").best.score(X, y) > 0.98
+
+
+@pytest.mark.parametrize("cv", [5, "loo", "stream"])
+def test_a_class_with_one_row(rng, cv):
+    y = np.repeat(["a", "b", "c"], [10, 10, 1])
+    X = rng.standard_normal((21, 2)) + (y == "a")[:, None]
+    rows = ([(X, y)],) if cv == "stream" else (X, y)
+    options = {"loss": jaxreg.Softmax(), "penalty": jaxreg.L2(), "lambdas": [1, 0.1]}
+    tuned = jaxreg.tune(*rows, cv=2 if cv == "stream" else cv, **options)
+    assert tuned.best.classes.tolist() == ["a", "b", "c"]
+    assert np.isfinite(tuned.best_trial.mean).all()
+
+
+def test_a_fold_is_scored_on_the_classes_that_it_trained_on(rng):
+    X, y = rng.standard_normal((30, 2)), np.append(np.arange(29) % 2 * 2, 1)
+    options = {"loss": jaxreg.Softmax(), "penalty": jaxreg.L2(0.1)}
+    tuned = jaxreg.tune(X, y, cv=[(np.arange(20), np.arange(20, 30))], lambdas=[0.1], **options)
+    chances = jaxreg.fit(X[:20], y[:20], **options).predict_proba(X[20:29])
+    assert_allclose(tuned.scores, jaxreg.metrics.log_loss(y[20:29], chances))
+
+
+def test_a_choice_that_separates_is_passed_over(rng):
+    x = rng.standard_normal(40)
+    y, loss = abs(x) > 0.7, jaxreg.Logistic()
+    maps = [None, jaxreg.Polynomial(2)]
+    tuned = jaxreg.tune(x, y, loss=loss, penalty=None, features=maps)
+    assert (tuned.best.features, tuned.trials[1].mean[0]) == (None, np.inf)
+    jaxreg.plot.validation_curve(tuned).figure.canvas.draw()
+    tuned = jaxreg.tune(x**2, y, loss=loss, penalty=jaxreg.L2(), lambdas=[0, 1, 0.1])
+    assert (tuned.best_lambda, tuned.best_trial.mean[0]) == (0.1, np.inf)
+    with pytest.raises(jaxreg.ConvergenceError, match="separation"):
+        jaxreg.tune(x**2, y, loss=loss, penalty=None)
+
+
+def peak_bytes(job):
+    tracemalloc.start()
+    try:
+        return job(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_leave_one_out_holds_the_scores_of_few_lambdas_at_once(rng):
+    X, y = problem(rng, n=200_000, d=5)
+    lambdas = np.geomspace(1, 1e-6, 100)
+    tuned, peak = peak_bytes(
+        lambda: jaxreg.tune(X, y, penalty=jaxreg.L2(), cv="loo", lambdas=lambdas)
+    )
+    assert peak < 8 * 200_000 * 100 / 3
+    assert tuned.scores.shape == (200_000, 100)
+    assert_allclose(tuned.scores.mean(axis=0), tuned.best_trial.mean)
+    tuned = jaxreg.tune(X, y, penalty=jaxreg.L2(), cv="loo", lambdas=lambdas[:11])
+    y += 1e-3 * X[:, 0] ** 2
+    with pytest.raises(jaxreg.InputError, match="has changed"):
+        _ = tuned.scores
+
+
+@pytest.mark.parametrize("job", [jaxreg.path, jaxreg.tune])
+@pytest.mark.parametrize("penalty", [jaxreg.L1(), jaxreg.L2()])
+def test_a_path_that_no_memory_would_hold_is_refused(rng, job, penalty):
+    with pytest.raises(jaxreg.InputError, match="100,000 values of λ with 20,001 coefficients"):
+        job(
+            rng.standard_normal((50, 20_000)),
+            rng.standard_normal(50),
+            penalty=penalty,
+            lambdas=100_000,
+        )
+
+
+def test_a_long_ridge_path_takes_little_more_than_its_result(rng):
+    X, y = rng.standard_normal((20, 5000)), rng.standard_normal(20)
+    path, peak = peak_bytes(lambda: jaxreg.path(X, y, penalty=jaxreg.L2(), lambdas=4000))
+    assert peak < 1.5 * path.coef.nbytes

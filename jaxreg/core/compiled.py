@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import update_wrapper
+from inspect import signature
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from jaxreg.caching import cached_property
+from jaxreg.core.alignment import has_index, require_aligned
 from jaxreg.core.custom import as_loss
 from jaxreg.core.deferred import (
     jax,
@@ -47,6 +49,8 @@ class _Compiled:
         return jax.jit(self._function, static_argnames=self._static)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if sum(map(has_index, (*args, *kwargs.values()))) > 1:
+            require_aligned(**signature(self._function).bind(*args, **kwargs).arguments)
         keywords = {name: for_jax(value) for name, value in kwargs.items()}
         if "loss" in keywords:
             keywords["loss"] = as_loss(keywords["loss"])

@@ -30,10 +30,11 @@ class FeatureMap(ABC):
 
     rows_to_learn = 128  # how many training rows `learn` and `rounding` are shown
     learns = False  # whether its terms depend on those rows
+    is_centred = False  # whether its terms stand in for those of `uncentred`
 
     def __call__(self, X: Any) -> Matrix:
         """The (n, terms) expansion of X, of X's own kind of array. A 1-D X is one input."""
-        X = as_floats(X)[0] if is_jax(X) else np.asarray(X, np.float64)
+        X = as_floats(X)[0] if is_jax(X) else np.ma.filled(np.ma.asarray(X, np.float64), np.nan)
         X = X[:, None] if X.ndim == 1 else X
         self.require_room(X.shape[1])
         return self.expand(X)
@@ -60,11 +61,18 @@ class FeatureMap(ABC):
         """This map, with whatever it takes from the training rows."""
         return self
 
+    def uncentred(self) -> "FeatureMap":
+        """The map that the user asked for."""
+        return self
+
+    def uncentre(self, theta: Any) -> None:  # noqa: B027
+        """Turn the rows of θ, intercept first, into coefficients of `uncentred`, in place."""
+
     def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
         """What rounding took from the terms, if the map can tell."""
         return None
 
-    def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
+    def rounding(self, X: ndarray, eps: float) -> tuple[ndarray | float, ndarray | float]:
         """The terms' relative and absolute rounding, for inputs stored with spacing `eps`."""
         return eps, 0.0
 
@@ -93,10 +101,16 @@ class Polynomial(FeatureMap):
             powers = Counter(term).items()
             return "*".join(inputs[at] + f"^{power}" * (power > 1) for at, power in powers)
 
-        columns, degrees = range(len(inputs)), range(1, self.degree + 1)
         if not self.interactions or len(inputs) == 1:
-            return [each + f"^{k}" * (k > 1) for k in degrees for each in inputs]
-        return [name(term) for k in degrees for term in combinations_with_replacement(columns, k)]
+            return [each + f"^{k}" * (k > 1) for k in range(1, self.degree + 1) for each in inputs]
+        return list(map(name, self.products(len(inputs))))
+
+    def products(self, inputs: int) -> list[tuple[int, ...]]:
+        """Each term as the inputs that it multiplies, such as (0, 0, 1) for a²b."""
+        columns, degrees = range(inputs), range(1, self.degree + 1)
+        if not self.interactions:
+            return [(column,) * k for k in degrees for column in columns]
+        return [term for k in degrees for term in combinations_with_replacement(columns, k)]
 
     def expand(self, X: Matrix) -> Matrix:
         xp = namespace(X)

@@ -30,17 +30,34 @@ def as_numbers(name: str, values: Any) -> ndarray:
     ):
         raise InputError(f"{name} lies on several hosts; use jaxreg.predict(fit.params, X) there")
     try:
-        array = np.asarray(values)
+        array = as_array(values)
     except ValueError as error:
         raise InputError(f"{name} has rows of unequal lengths") from error
     if array.ndim not in (1, 2):
         found = f"shape {array.shape}" if array.ndim else repr(values)[:60]
         raise InputError(f"{name} must be an array of one or two dimensions, not {found}")
     if array.dtype.kind in "OUST":
-        return _from_objects(name, np.asarray(values, dtype=object))
+        return _from_objects(name, array if array.dtype == object else np.asarray(values, object))
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise InputError(f"{name} must hold real numbers, not {array.dtype}")
     return array
+
+
+def as_array(values: Any) -> ndarray:
+    """`np.asarray`, which also takes Polars' 128-bit integers, and keeps no masked value."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        if values.dtype.kind in "fmM":
+            return values.filled(values.dtype.type("nan" if values.dtype.kind == "f" else "NaT"))
+        return np.where(values.mask, None, values.data)  # type: ignore[call-overload]
+    if type(values).__module__.startswith("polars.") and _has_wide_integers(values):
+        return np.array(values.rows() if hasattr(values, "rows") else values.to_list(), object)
+    return np.asarray(values)
+
+
+def _has_wide_integers(table: Any) -> bool:
+    """Whether a Polars table or series holds integers of 128 bits, which NumPy lacks."""
+    dtypes = table.dtypes if hasattr(table, "dtypes") else [getattr(table, "dtype", None)]
+    return any(str(each).endswith("Int128") for each in set(dtypes))
 
 
 def as_columns(name: str, values: Any) -> ndarray:
@@ -73,6 +90,10 @@ def in_order(name: str, table: Any, columns: tuple[str, ...] | None) -> Any:
         raise InputError(f"{name} lacks the columns {missing[:20]}" + f"; {hint}" * ("?" in hint))
     if _is_arrow(table):
         return table.select(columns)
+    if type(table).__module__.startswith(
+        "polars.dataframe"
+    ):  # Polars would take some names for patterns
+        return type(table)([table.get_column(column) for column in columns])
     labels = list(table.columns)
     return table[[labels[places[column]] for column in columns]]
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import as_columns, is_missing
+from jaxreg.data.arrays import as_array, as_columns, is_missing
 from jaxreg.data.matrices import joined
 from jaxreg.errors import InputError
 
@@ -30,7 +30,15 @@ class Column(NamedTuple):
 def from_series(series: Any, is_categorical: bool) -> Column:
     import narwhals as nw
 
+    name = series.name
+    series = series.alias("values")  # Polars would take some names for patterns
     dtype, native = series.dtype, series.to_native()
+    if str(getattr(native, "type", "")) == "string_view":  # which few of Arrow's functions take
+        series = nw.from_native(native.cast("large_string"), series_only=True)
+    if dtype in (nw.Int128, nw.UInt128):
+        return from_array(name, as_array(native), is_categorical)
+    if str(getattr(native, "dtype", "")).startswith("period") and not is_categorical:
+        return from_array(name, native.dt.start_time.to_numpy(), is_categorical)
     if dtype.is_float() or dtype.is_integer():
         if pieces := _pieces(native, most=len(series) // SHORT):
             return Column("number", pieces)
@@ -51,8 +59,8 @@ def from_series(series: Any, is_categorical: bool) -> Column:
             codes = text.replace_strict(known, default=-1, return_dtype=nw.Int32).to_numpy()
             return _labelled("text" if dtype == nw.String else "category", codes, [*labels, None])
     if dtype.is_nested():
-        raise InputError(f"column {series.name!r} of X holds a {dtype}; give each value a column")
-    return from_array(series.name, np.asarray(series.to_numpy()), is_categorical)
+        raise InputError(f"column {name!r} of X holds a {dtype}; give each value a column")
+    return from_array(name, np.asarray(series.to_numpy()), is_categorical)
 
 
 def _pieces(native: Any, most: int) -> list[ndarray]:

@@ -117,6 +117,15 @@ class Encoded(Lazy):
             X[marked, self._starts[at] + levels[marked] - each.has_reference] = 1
         return X
 
+    def count_filled(self, weights: ndarray | None) -> int:
+        """How many gaps get a column's mean, in the rows of positive weight."""
+        if self._encoding.missing != "mean":
+            return 0
+        return sum(
+            int(np.isnan(block if weights is None else block[weights[part] > 0]).sum())
+            for part, block in blocks_of(self._raw.values)
+        )
+
 
 def learn_encoding(
     raw: Raw, weights: ndarray | None, missing: Missing, intercept: bool

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from datetime import date, timedelta
 from importlib import import_module
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import EPS, as_columns, column_names, in_order, rounding_of
+from jaxreg.data.arrays import EPS, as_array, as_columns, column_names, in_order, rounding_of
 from jaxreg.data.columns import SHORT, Column, as_category, from_array, from_series
 from jaxreg.data.matrices import Gathered, Source, Sparse
 from jaxreg.data.resident import Resident, is_resident
@@ -28,11 +29,15 @@ class Raw(NamedTuple):
 
 
 def read_inputs(
-    X: Any, categorical: Collection[int] = (), names: tuple[str, ...] | None = None
+    X: Any, categorical: Collection[int], names: tuple[str, ...] | None, missing: str
 ) -> Raw:
     """The columns of X, or of a dataframe those of these `names`. Numbers are not copied."""
-    if type(X) is ndarray and not categorical:
+    if isinstance(X, np.ma.MaskedArray) and (categorical or missing != "raise"):
+        X = as_array(X)  # otherwise `as_columns` refuses it, and says which value is masked
+    if type(X) is ndarray and not categorical and not _holds_times(X):
         return _read_array(X)
+    if hasattr(type(X), "get_loc") and X.nlevels == 1:  # a pandas index
+        X = X.to_series()
     if hasattr(X, "tocsr"):
         if categorical or X.dtype.kind not in "biuf" or X.ndim > 2:
             raise InputError("a sparse X must be a matrix of real numbers, with no categorical=")
@@ -43,9 +48,11 @@ def read_inputs(
         return raw
     if (frame := _as_frame(X, names)) is not None:
         return _read_frame(frame, column_names(X) and (names or column_names(X)), categorical)
-    if not categorical:
+    if not categorical and not _holds_times(X):
         return _read_array(X)
-    array = np.asarray(X, dtype=None if hasattr(X, "dtype") else object)
+    array = (
+        as_array(X) if hasattr(X, "dtype") else np.asarray(X, None if not categorical else object)
+    )
     if array.ndim not in (1, 2):
         raise InputError(f"X must be a table of rows of one length, not of shape {array.shape}")
     columns = [
@@ -53,6 +60,17 @@ def read_inputs(
         for at, values in enumerate(array.T if array.ndim == 2 else [array])
     ]
     return _gathered(columns, None, categorical)
+
+
+def _holds_times(X: Any) -> bool:
+    """Whether an array holds dates or durations, or a list begins with one."""
+    kind = getattr(getattr(X, "dtype", None), "kind", "O")
+    if kind != "O" or not isinstance(X, list | tuple | ndarray):
+        return kind in "mM"
+    first = X.flat[:1] if isinstance(X, ndarray) else X[:1]
+    return any(
+        isinstance(each, date | timedelta | np.datetime64 | np.timedelta64) for each in first
+    )
 
 
 def _read_array(X: Any) -> Raw:
@@ -128,7 +146,8 @@ def _read_frame(frame: Any, names: Any, categorical: Collection[int]) -> Raw:
     if not d:
         return Raw(np.empty((n, 0)), names, EPS, {})
     distinct = set(dtypes)
-    if not categorical and all(each.is_float() or each.is_integer() for each in distinct):
+    is_numeric = all(each.is_float() or each.is_integer() for each in distinct)
+    if not categorical and is_numeric and not any(str(e).endswith("Int128") for e in distinct):
         is_small = n * d <= _SMALL or n <= SHORT
         if is_small or (len(distinct) == 1 and _is_one_array(frame)):
             short = {"Float32": 2.0**-23, "Float16": 2.0**-10}

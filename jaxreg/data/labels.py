@@ -6,16 +6,18 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import Loss
-from jaxreg.data.arrays import check_weights, is_missing, position, refuse_cells
+from jaxreg.data.arrays import as_array, check_weights, is_missing, position, refuse_cells
 from jaxreg.data.rows import Rows
 from jaxreg.errors import InputError
 
 MOST_CLASSES = 1000
 
+Order = tuple[Any, ...] | None  # the labels in the order that y declares, if it declares one
+
 
 def as_labels(y: Any, weights: Any = None, name: str = "y") -> tuple[ndarray, Any]:
     """y as (n, targets), and an index of the rows of positive weight. None of those is missing."""
-    labels = np.asarray(y)
+    labels = np.asarray(y) if isinstance(y, ndarray) else as_array(y)
     if labels.dtype.kind in "US" and isinstance(y, list | tuple):
         labels = np.asarray(y, dtype=object)  # NumPy would make the text "nan" of a missing label
     if labels.ndim not in (1, 2) or not labels.size:
@@ -32,10 +34,28 @@ def as_labels(y: Any, weights: Any = None, name: str = "y") -> tuple[ndarray, An
     return labels, used
 
 
-def encode_labels(y: Any, weights: Any, loss: Loss) -> tuple[ndarray, ndarray]:
-    """The sorted classes, and y as flags: of the second class, or for a joint loss of each."""
+def declared_order(y: Any) -> Order:
+    """The categories of a pandas `Categorical` or a Polars `Enum`, or of a table of such."""
+    is_table = hasattr(y, "columns") and hasattr(y, "dtypes")
+    dtypes: Any = y.dtypes if is_table else [getattr(y, "dtype", None)]
+    orders = {
+        tuple(each.categories) if type(each).__name__ in ("CategoricalDtype", "Enum") else None
+        for each in dtypes
+    }
+    return orders.pop() if len(orders) == 1 else None
+
+
+def argsort_classes(classes: ndarray, order: Order) -> ndarray:
+    """The indices that put sorted classes in this order. Those that it lacks come last."""
+    places = {label: at for at, label in enumerate(order or ())}
+    return np.argsort([places.get(label, len(places)) for label in classes], kind="stable")
+
+
+def encode_labels(y: Any, weights: Any, loss: Loss, order: Order) -> tuple[ndarray, ndarray]:
+    """y as flags, of the second class or for a joint loss of each, and the classes in order."""
     labels, used = as_labels(y, weights)
     classes = distinct(labels[used])
+    classes = classes[argsort_classes(classes, order)]
     require_classes(classes, labels.shape[1], loss)
     return as_flags(labels, used, classes, loss), classes
 

@@ -96,6 +96,16 @@ class BesideIndicators(FeatureMap):
     def rows_to_learn(self) -> int:  # type: ignore[override]
         return self.map.rows_to_learn
 
+    @property
+    def is_centred(self) -> bool:  # type: ignore[override]
+        return self.map.is_centred
+
+    def uncentred(self) -> "BesideIndicators":
+        return replace(self, map=self.map.uncentred())
+
+    def uncentre(self, theta: Any) -> None:
+        self.map.uncentre(theta)
+
     def require_room(self, inputs: int) -> None:
         self.map.require_room(inputs - self._indicators)
 
@@ -117,8 +127,10 @@ class BesideIndicators(FeatureMap):
         lost = self.map.remainder(X[:, ~self.is_indicator], terms[:, : -self._indicators])
         return None if lost is None else np.pad(lost, ((0, 0), (0, self._indicators)))
 
-    def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
+    def rounding(self, X: ndarray, eps: float) -> tuple[ndarray | float, ndarray | float]:
         rounding, blur = self.map.rounding(X[:, ~self.is_indicator], eps)
+        if np.ndim(rounding):
+            rounding = np.append(rounding, np.full(self._indicators, eps))
         return rounding, np.pad(blur, (0, self._indicators)) if np.ndim(blur) else blur
 
     @property

@@ -1,15 +1,25 @@
 """Incomplete rows: leaving them out by a weight of zero, or saying where they are."""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import check_weights, is_missing, per_row
-from jaxreg.data.encoding import Missing
+from jaxreg.data.arrays import as_array, check_weights, is_missing, per_row
+from jaxreg.data.encoding import Encoded, Missing
 from jaxreg.data.matrices import Source, blocks_of
 from jaxreg.errors import InputError, NoRows, listed
+
+
+class Gaps(NamedTuple):
+    """What `missing=` did to the rows of a fit."""
+
+    dropped: int = 0  # rows
+    filled: int = 0  # values, in the rows that are left
+
+    def merge(self, other: "Gaps") -> "Gaps":
+        return Gaps(self.dropped + other.dropped, self.filled + other.filled)
 
 
 def require_policy(missing: object) -> None:
@@ -29,9 +39,9 @@ def weigh_out(
         for part, block in blocks_of(X):
             lacks[part] = np.isnan(block).any(axis=1)
     for at, values in enumerate(given):
-        cells = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+        cells = _cells(values)
         if cells.shape[:1] == (n,) and cells.size:  # a wrong shape gets its error later
-            gaps = is_missing(cells) | np.ma.getmask(values)
+            gaps = is_missing(cells)
             lacks |= gaps.reshape(n, -1).any(axis=1)
             if gaps.any() and (cells.dtype == object or at or np.ma.is_masked(values)):
                 given[at] = np.where(gaps, cells.flat[gaps.argmin()], cells)  # any readable value
@@ -42,6 +52,24 @@ def weigh_out(
         if kept.any():
             return given[0], check_weights(kept, n), given[2]
     raise NoRows("every row has a missing value, which leaves nothing to use")
+
+
+def count_gaps(X: Source, given_weights: Any, weights: ndarray | None) -> Gaps:
+    """Count what was dropped and filled, from the weights before and after `weigh_out`."""
+    filled = X.count_filled(weights) if isinstance(X, Encoded) else 0
+    return Gaps(count_wanted(given_weights, len(X)) - count_wanted(weights, len(X)), filled)
+
+
+def count_wanted(weights: Any, n: int) -> int:
+    """How many of n rows have a weight other than zero. A missing weight is such a one."""
+    if weights is None:
+        return n
+    cells = _cells(weights)
+    return n - int(np.count_nonzero(cells[~is_missing(cells)] == 0))
+
+
+def _cells(values: Any) -> ndarray:
+    return np.asarray(values, object) if isinstance(values, list | tuple) else as_array(values)
 
 
 def describe_gaps(X: Source, weights: ndarray | None, names: Sequence[str]) -> str:

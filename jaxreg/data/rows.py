@@ -48,10 +48,11 @@ class Rows:
     total_weight: float
     terms: Terms
     device: Any = None  # for the products with X, and for gradient steps
+    kept_classes: ndarray | None = None  # a mask, if y's columns are only some of the classes
 
     is_local: ClassVar[bool] = True  # whether any row can be taken at will
 
-    def with_features(self, features: Any) -> "Rows":
+    def with_features(self, features: Any, may_centre: bool = False) -> "Rows":
         """These rows under a feature map, which learns from a seeded draw of them."""
         features = self.terms.beside_indicators(as_feature_map(features))
         self._require_room(features)
@@ -65,7 +66,9 @@ class Rows:
         if self.terms.columns:  # the map would stop at the first gap, and not know its column
             self._refuse_gaps()
         self.terms.refuse_bad_values(block.X, block.numbers)
-        terms = self.terms.with_features(features, block.X, block.weights)
+        # With fewer rows than terms, the answer is the smallest in the user's own terms.
+        may_centre &= self.n_obs > features.count(self.terms.inputs)
+        terms = self.terms.with_features(features, block.X, block.weights, may_centre)
         self._require_room(terms.features or features)  # a function's width is known only now
         return replace(self, terms=terms)
 
@@ -151,6 +154,11 @@ class Rows:
         weights = is_kept * (1.0 if self.weights is None else self.weights)
         used, total = int(np.count_nonzero(weights)), float(weights.sum(dtype=np.float64))
         return replace(self, weights=weights, n_obs=used, total_weight=total) if used else None
+
+    def with_classes(self, kept: ndarray) -> "Rows":
+        """With the columns of y for only these classes. A row of another class is then all zero."""
+        offset = None if self.offset is None else self.offset[:, kept]
+        return replace(self, y=self.y[:, kept], offset=offset, kept_classes=kept)
 
     @staticmethod
     def of(block: Block, terms: Terms) -> "Rows":

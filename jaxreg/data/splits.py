@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.data.labels import as_labels
 from jaxreg.errors import InputError, require_count
 
@@ -39,6 +40,7 @@ def split(
     sizes = [round(n * share) or int(share > 0) for share in shares]
     if sum(sizes) >= n:
         raise InputError(f"{n} row(s) are too few to split in the shares {shares}")
+    require_aligned(rows=rows, stratify=stratify)
     classes = None
     if stratify is not None:
         labels, _ = as_labels(stratify, name="stratify")
@@ -82,14 +84,15 @@ def dealt_folds(is_used: ndarray, count: int, seed: int | None, classes: ndarray
     return Folds(group, (1 - test) * (np.arange(count + 1) < count), test)
 
 
-def given_folds(is_used: ndarray, pairs: Iterable[Any]) -> Folds:
-    """The user's own (train, test) pairs of row numbers or masks."""
+def given_folds(is_used: ndarray, pairs: Iterable[Any], X: Any = None) -> Folds:
+    """The user's own (train, test) pairs of row numbers, or of masks in the order of X."""
     n, splits = len(is_used), []
     group = np.zeros(n, np.int64)
     for fold, pair in enumerate(pairs):
         _require_few(fold + 1)
         if not hasattr(pair, "__len__") or len(pair) != 2:
             raise InputError('cv must be a count, "loo", or (train, test) pairs of row numbers')
+        require_aligned(X=X, **{f"cv[{fold}][{at}]": e for at, e in enumerate(pair) if _is_mask(e)})
         splits.append([_row_numbers(each, n, fold) for each in pair])
         train, test = (np.bincount(each, minlength=n) * is_used for each in splits[-1])
         if not (train.any() and test.any()):
@@ -106,6 +109,10 @@ def given_folds(is_used: ndarray, pairs: Iterable[Any]) -> Folds:
         np.int32,
     )
     return Folds(group, counts[:, 0], counts[:, 1])
+
+
+def _is_mask(values: Any) -> bool:
+    return np.asarray(values).dtype == bool
 
 
 def _row_numbers(values: Any, n: int, fold: int) -> ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.centred import centred
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import EPS, refuse_bad_values
@@ -66,19 +67,38 @@ class Terms:
         is_indicator = self.encoding.is_indicator
         return BesideIndicators(features, is_indicator) if is_indicator.any() else features
 
-    def with_features(self, features: FeatureMap, X: ndarray, weights: ndarray | None) -> "Terms":
+    def with_features(
+        self, features: FeatureMap, X: ndarray, weights: ndarray | None, may_centre: bool = False
+    ) -> "Terms":
         """These inputs under a feature map, learnt from some checked training rows."""
-        X = X.astype(np.float64)
+        X, eps = X.astype(np.float64), float(np.max(self.rounding, initial=0))
         features = features.learn(X, weights)
-        rounding, blur = features.rounding(X, float(np.max(self.rounding, initial=0)))
+        if may_centre and isinstance(features, BesideIndicators):
+            features = replace(
+                features, map=centred(features.map, X[:, ~features.is_indicator], eps)
+            )
+        elif may_centre:
+            features = centred(features, X, eps)
+        rounding, blur = features.rounding(X, eps)
         return replace(self, features=features, rounding=rounding, blur=blur)
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether the terms are powers about another origin than the user's."""
+        return self.features is not None and self.features.is_centred
+
+    def uncentred(self) -> "Terms":
+        """The terms that the user asked for, and that the coefficients go with."""
+        if self.features is None or not self.is_centred:
+            return self
+        return replace(self, features=self.features.uncentred(), rounding=EPS)
 
     def match(self, X: Any) -> Source:
         """New rows, with their columns in the order of the fit and encoded as it had them."""
         if isinstance(X, Lazy):
             return X
         encoding = self.encoding
-        raw = read_inputs(X, encoding.categorical if encoding else (), self.columns)
+        raw = read_inputs(X, encoding.categorical if encoding else (), self.columns, self.missing)
         given, wanted = raw.values.shape[1], len(encoding.inputs) if encoding else self.inputs
         if given != wanted:
             raise InputError(

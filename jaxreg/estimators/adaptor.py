@@ -8,7 +8,7 @@ from sklearn.base import is_regressor
 from sklearn.utils import check_array, column_or_1d, get_tags
 from sklearn.utils.validation import validate_data
 
-from jaxreg.data.arrays import check_weights
+from jaxreg.data.arrays import as_array, check_weights
 from jaxreg.errors import InputError
 from jaxreg.fitting.result import Fit
 
@@ -26,6 +26,10 @@ class Adaptor:
     def _check(self, X: Any, y: Any, weights: Any, reset: bool = True) -> tuple[Any, ndarray, Any]:
         """With no copy of X and no pass over it: the fit's own pass finds NaN and infinity."""
         self._validate_params()
+        # scikit-learn's checks would drop a mask, and leave the values that it hides.
+        X, y, weights = (
+            as_array(e) if isinstance(e, np.ma.MaskedArray) else e for e in (X, y, weights)
+        )
         if reset and _is_plain(X, (2,)) and y is not None:
             vars(self).pop("feature_names_in_", None)
         else:

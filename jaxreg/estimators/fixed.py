@@ -14,15 +14,18 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxreg.core import penalties
 from jaxreg.core.likelihoods import Logistic, Poisson, Softmax
 from jaxreg.core.losses import SQUARED, Quantile
+from jaxreg.data.labels import as_labels, distinct
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor, total_weight
 from jaxreg.fitting.fit import fit, fit_batches, fit_setting
 from jaxreg.fitting.options import check_penalty
 from jaxreg.fitting.problem import check_data
+from jaxreg.fitting.result import Fit
 from jaxreg.fitting.running import RowSummary, summary_after_fit
 from jaxreg.solvers.summary import summarise
 
 _RESULTS = "coef_", "intercept_", "model_"
+_NEVER = -40.0  # log-odds at which a probability is lost in rounding
 
 
 class _Regressor(Adaptor):
@@ -169,7 +172,7 @@ class LogisticRegression(Adaptor, linear_model.LogisticRegression):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._check(X, y, sample_weight)
-        is_binary = _is_binary(y if weights is None else y[weights > 0])
+        is_binary = _is_binary(y)
         if not is_binary or y.dtype == object or (y.dtype.kind == "f" and (y[:99] % 1).any()):
             check_classification_targets(y)
         if self.class_weight is not None:
@@ -178,9 +181,21 @@ class LogisticRegression(Adaptor, linear_model.LogisticRegression):
                 self.class_weight, classes=classes, y=y, sample_weight=weights
             )
             weights = np.nan_to_num(shares, posinf=0)[codes] * (1 if weights is None else weights)
-            is_binary = _is_binary(y[weights > 0])
+        self.n_iter_ = np.ones(1, np.int32)  # type: ignore[assignment]
+        if weights is not None and not weights.all():
+            classes = distinct(as_labels(y)[0])
+            is_weighed = np.isin(classes, y[weights > 0])
+            if is_weighed.any() and not is_weighed.all():
+                return self._fit_some_classes(X, y, weights, classes, is_weighed)
+        self.model_ = found = self._solve(X, y, weights, is_binary)
+        self.classes_ = np.asarray(found.classes, y.dtype)
+        self.coef_ = np.array(found.coef.T, ndmin=2)
+        self.intercept_ = np.array(found.intercept, ndmin=1)
+        return self
+
+    def _solve(self, X: Any, y: ndarray, weights: ndarray | None, is_binary: bool) -> Fit:
         strength, l1_ratio = self._penalty()
-        found = fit(
+        return fit(
             X,
             y,
             loss=Logistic() if is_binary else Softmax(),
@@ -188,12 +203,19 @@ class LogisticRegression(Adaptor, linear_model.LogisticRegression):
             weights=weights,
             intercept=self.fit_intercept,
         )
-        self.model_, self.classes_ = found, np.asarray(found.classes, y.dtype)
-        self.coef_, self.intercept_ = (
-            np.array(found.coef.T, ndmin=2),
-            np.array(found.intercept, ndmin=1),
-        )
-        self.n_iter_ = np.ones(1, np.int32)  # type: ignore[assignment]
+
+    def _fit_some_classes(
+        self, X: Any, y: ndarray, weights: ndarray, classes: ndarray, is_weighed: ndarray
+    ) -> Self:
+        """Bagging gives all the rows of a rare class no weight. It keeps a probability of zero."""
+        self.model_, self.classes_ = None, np.asarray(classes, y.dtype)  # type: ignore[assignment]
+        coef, intercept = np.zeros((len(classes), X.shape[1])), np.where(is_weighed, 0, _NEVER)
+        if is_weighed.sum() > 1:
+            self.model_ = found = self._solve(X, y, weights, is_binary=False)
+            coef[is_weighed], intercept[is_weighed] = found.coef.T, found.intercept
+        if len(classes) == 2:
+            coef, intercept = np.diff(coef, axis=0), np.diff(intercept)
+        self.coef_, self.intercept_ = coef, intercept
         return self
 
     def _penalty(self) -> tuple[float, float]:

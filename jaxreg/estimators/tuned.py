@@ -85,12 +85,20 @@ class _SparseCV(Adaptor):
         if hasattr(self, "l1_ratio"):
             self.l1_ratio_ = best.penalty.l1_ratio
         self.mse_path_ = np.squeeze([2 * trial.scores.T for trial in trials])
-        has_grids = isinstance(self.alphas, Integral) and len(trials) > 1
+        has_grids = isinstance(self._wanted_alphas, Integral) and len(trials) > 1
         self.alphas_ = np.array([trial.lambdas for trial in trials]) if has_grids else best.lambdas
         return self._keep(_refit(validator, best.penalty, self.alpha_), y)
 
+    @property
+    def _wanted_alphas(self) -> Any:
+        """The values, or their count. scikit-learn 1.8 still takes the count as `n_alphas`."""
+        if self.alphas is not None and not isinstance(self.alphas, str):
+            return self.alphas
+        count = getattr(self, "n_alphas", None)
+        return count if isinstance(count, Integral) else 100
+
     def _grid(self, validator: Validator, penalty: Penalty) -> ndarray:
-        if not isinstance(grid := check_lambdas(self.alphas), int):
+        if not isinstance(grid := check_lambdas(self._wanted_alphas), int):
             return np.sort(grid)[::-1]
         top = PathSolver(validator.setting.problem(penalty), validator.summary).grid(1)[0]
         return np.geomspace(top, top * self.eps, grid)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.data.arrays import as_array, is_missing
 from jaxreg.data.matrices import split
 from jaxreg.data.parallel import map_reduce
 from jaxreg.data.rows import Block, Rows
@@ -46,19 +47,18 @@ def check_request(cov: Any, clusters: Any, rows: Rows | None) -> Request:
     if kind in _LEVERAGE_POWERS:
         raise InputError(f'clusters= goes with cov="cluster", not with cov="{kind}"')
 
-    labels = np.asarray(clusters)
+    labels = as_array(clusters)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.shape != (len(rows.X),):
         raise InputError(f"X has {len(rows.X)} rows but clusters has shape {labels.shape}")
     order = np.arange(len(labels)) if rows.weights is None else np.flatnonzero(rows.weights)
+    if (missing := is_missing(labels[order])).any():
+        raise InputError(f"clusters has a missing label at row {order[missing].min()}")
     try:
         order = order[np.argsort(labels[order], kind="stable")]
-        labels = labels[order]
-        missing = labels != labels
     except TypeError as error:
-        raise InputError("clusters has a missing label, or mixes text and numbers") from error
-    if missing.any():
-        raise InputError(f"clusters has a missing label at row {order[missing].min()}")
+        raise InputError("clusters mixes text and numbers") from error
+    labels = labels[order]
     starts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
     if len(starts) < 2:
         raise InputError("clusters holds one label; clustered errors need at least two")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.core.losses import SQUARED
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Method
@@ -10,7 +11,7 @@ from jaxreg.errors import InputError
 from jaxreg.fitting.covariance import CLASSICAL, Request, check_request
 from jaxreg.fitting.inference import Inference, lack_of_errors
 from jaxreg.fitting.opening import open_data, with_summary
-from jaxreg.fitting.options import check_penalty
+from jaxreg.fitting.options import check_penalty, is_void
 from jaxreg.fitting.problem import Data, Setting
 from jaxreg.fitting.result import Fit
 from jaxreg.solvers.choose import solve_problem
@@ -54,6 +55,10 @@ def fit(
     data = open_data(X, y, loss, weights, offset, intercept, scale, missing, categorical, device)
     data, features = with_summary(data, features)
     penalty = check_penalty(penalty, data)
+    if features is not None and solver is None:
+        data = data._replace(may_centre=is_void(penalty))
+    if clusters is not None:
+        require_aligned(X=X, y=y, weights=weights, offset=offset, clusters=clusters)
     request = check_request(cov, clusters, data.rows if isinstance(data, Data) else None)
     if request.kind != "classical" and not isinstance(data, Data):
         data.source.require_repeat("robust errors take a second pass")
@@ -115,6 +120,10 @@ def _wrap(
     request: Request,
 ) -> Fit:
     (design, data, scaling), rows = setting, setting.design.rows
+    if estimate.shifted and rows.terms.features and rows.terms.is_centred:
+        theta = estimate.shifted.coefficients()
+        rows.terms.features.uncentre(theta)
+        estimate = estimate._replace(w=theta.hi[1:], b=theta.hi[0])
     one_target = rows.y.shape[1] == 1
     return Fit(
         coef=(estimate.w[:, 0] if one_target else estimate.w).copy(),
@@ -127,7 +136,7 @@ def _wrap(
         penalty=penalty,
         classes=data.classes,
         _terms=rows.terms,
-        _inference=Inference.of(design, estimate, is_penalised, request),
+        _inference=Inference.of(design, estimate, is_penalised, request, data.gaps),
         _target_names=data.target_names,
         _has_offset=rows.offset is not None,
     )

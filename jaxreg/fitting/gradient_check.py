@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.core.custom import as_loss
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.model import Params
@@ -46,6 +47,7 @@ def check_gradient(
     """
     loss = as_loss(loss)
     require_penalty(penalty)
+    require_aligned(X=X, y=y, weights=weights, offset=offset)
     named = {"w": params[0], "b": params[1], "X": X, "y": y, "weights": weights, "offset": offset}
     w, b, X, y, weights, offset = (_as_float64(*item) for item in named.items())
     if weights is not None:

@@ -4,16 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.data.arrays import in_order
-from jaxreg.data.labels import as_labels
+from jaxreg.data.labels import Order, as_labels
 from jaxreg.data.matrices import Stacked
-from jaxreg.data.missing import weigh_out
+from jaxreg.data.missing import count_gaps, weigh_out
 from jaxreg.data.rows import check_rows
 from jaxreg.errors import InputError
 from jaxreg.fitting.problem import Data, check_data
 
 
-def with_validation(train: Data, validation: Any) -> Data:
+def with_validation(train: Data, validation: Any, class_order: Order) -> Data:
     """The training rows followed by the validation rows."""
     if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
         raise InputError("validation must be (X, y), (X, y, weights) or (X, y, weights, offset)")
@@ -23,6 +24,8 @@ def with_validation(train: Data, validation: Any) -> Data:
     if (offset is None) != (held_offset is None):
         raise InputError("an offset must be given for both the training and the validation rows")
     try:
+        require_aligned(X=X_held, y=y_held, weights=held_weights, offset=held_offset)
+        given_weights = held_weights
         X_held = rows.terms.match(X_held)
         y_held, held_weights, held_offset = weigh_out(
             rows.terms.missing, X_held, y_held, held_weights, held_offset
@@ -63,5 +66,7 @@ def with_validation(train: Data, validation: Any) -> Data:
         train.scale,
         terms=rows.terms,
         device=rows.device,
+        class_order=class_order,
     )
-    return both._replace(target_names=train.target_names)
+    gaps = train.gaps.merge(count_gaps(held.X, given_weights, held.weights))
+    return both._replace(target_names=train.target_names, gaps=gaps)

@@ -6,12 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.factor import norms
+from jaxreg.core.features import FeatureMap
 from jaxreg.core.losses import Loss
+from jaxreg.core.namespace import invert_upper
+from jaxreg.data.missing import Gaps
 from jaxreg.errors import InputError
 from jaxreg.fitting.covariance import Request, sandwich_middle
+from jaxreg.solvers.constant import Constant, find_constant
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate, Geometry
 from jaxreg.solvers.summary import sum_squares
+
+_ZERO_VARIANCE = 1e-12  # relative to a usual one; rounding leaves about 1e-16 of an exact zero
 
 
 @dataclass(frozen=True)
@@ -26,9 +33,14 @@ class Inference:
     cov: str
     middle: ndarray | None  # of the sandwich; None for classical errors
     clusters: int | None
+    gaps: Gaps
+    means: ndarray | None  # of the columns, if they span a constant in place of an intercept
+    features: FeatureMap | None
 
     @staticmethod
-    def of(design: Design, estimate: Estimate, is_penalised: bool, request: Request) -> "Inference":
+    def of(
+        design: Design, estimate: Estimate, is_penalised: bool, request: Request, gaps: Gaps
+    ) -> "Inference":
         rows, geometry = design.rows, estimate.geometry
         middle = None
         if request.kind != "classical" and geometry and geometry.whitener.shape[1] < rows.n_obs:
@@ -36,8 +48,10 @@ class Inference:
                 design.in_full("robust errors take a second pass"), estimate, request
             )
         clusters = None if request.starts is None else len(request.starts)
+        has_statistics = estimate.converged and (estimate.loss.is_quadratic or not is_penalised)
+        constant = find_constant(design) if has_statistics and not design.lead else None
         return Inference(
-            estimate,
+            estimate if constant is None else _about_the_mean(estimate, constant),
             design.lead,
             rows.n_obs,
             rows.log_weights(),
@@ -45,7 +59,15 @@ class Inference:
             request.kind,
             middle,
             clusters,
+            gaps,
+            None if constant is None else constant.means,
+            rows.terms.features,
         )
+
+    @property
+    def has_constant(self) -> bool:
+        """Whether the model holds a constant, as an intercept or among its columns."""
+        return bool(self.lead) or self.means is not None
 
     @property
     def geometry(self) -> Geometry:
@@ -104,6 +126,13 @@ class Inference:
             raise InputError(f"{what} needs more rows than coefficients")
         return self.estimate.geometry
 
+    def require_measured(self, what: str) -> None:
+        if self.gaps.filled:
+            raise InputError(
+                f"{what} would be wrong, since {self.gaps.filled:,} missing values were filled; "
+                'fit with missing="drop"'
+            )
+
     def require_squares(self, what: str, errors: bool = True) -> Geometry:
         if not self.estimate.loss.is_quadratic:
             raise InputError(f"{what} is available only for squared loss")
@@ -114,7 +143,21 @@ class Inference:
         geometry = self.geometry
         L = geometry.whitener.copy()
         L[: self.lead] -= geometry.shift @ geometry.whitener
+        if self.features is not None:
+            self.features.uncentre(L)
         return L
+
+    def spread(self) -> ndarray:
+        """`geometry.spread`, for the user's own terms."""
+        geometry = self.geometry
+        if self.features is None or not self.features.is_centred:
+            return geometry.spread
+        conversion = np.eye(len(geometry.spread))
+        self.features.uncentre(conversion)
+        # A root of the centred terms' Gram matrix, turned into one of the user's terms.
+        scale = norms(geometry.whitener[1:].T) + 1e-300
+        root = np.linalg.pinv(geometry.whitener[1:] / scale[:, None], 1e-15) / scale
+        return np.append(0, sum_squares(root @ invert_upper(conversion)[1:, 1:]))
 
     def covariance(self, target: int) -> ndarray:
         L = self.root()
@@ -125,10 +168,32 @@ class Inference:
         )
 
     def variances(self, white: ndarray) -> ndarray:
-        """(n, k) variances of the linear combinations whose whitened rows these are."""
+        """(n, k) variances of the linear combinations whose whitened rows these are.
+
+        A sandwich variance is NaN where it is zero by construction, and so only rounding.
+        """
+        lengths = sum_squares(white.T)[:, None]
         if self.middle is None:
-            return sum_squares(white.T)[:, None] * self.variance
-        return np.maximum([((white @ M) * white).sum(axis=1) for M in self.middle], 0).T
+            return lengths * self.variance
+        variances = np.transpose([((white @ M) * white).sum(axis=1) for M in self.middle])
+        return np.where(variances >= lengths * self.least_variance, variances, np.nan)
+
+    @property
+    def least_variance(self) -> ndarray:
+        """For each target, the sandwich variance of a whitened direction that counts as zero."""
+        assert self.middle is not None
+        likelihood = self.estimate.likelihood
+        usual = (self.estimate.rss if likelihood is None else likelihood.deviance) / self.n_obs
+        largest = self.middle.diagonal(axis1=1, axis2=2).max(axis=1, initial=0)
+        return _ZERO_VARIANCE * np.maximum(usual, largest)
+
+    def std_errors(self, target: int) -> ndarray:
+        """Intercept first. They are NaN for what is not identified, or has no variance."""
+        is_known, errors = self.identified(), np.full(len(self.geometry.whitener), np.nan)
+        L = self.root()[is_known]
+        size = norms(L.T)  # taken out first, since a variance may overflow where its root does not
+        errors[is_known] = size * np.sqrt(self.variances(L / size[:, None])[:, target])
+        return errors
 
     def identified(self) -> ndarray:
         """Whether the rows alone determine each parameter, intercept first."""
@@ -143,6 +208,10 @@ class Inference:
             constant = dependence.dependent[~dependence.mix[self.lead :].any(axis=0)]
             shared = (geometry.shift[constant, None] * self.estimate.w[constant - self.lead]).any()
             known[: self.lead] = not (dependence.involves_intercept or shared)
+            if self.features is not None:  # the user's terms draw on the centred ones
+                marks = np.where(known, 0.0, np.nan)
+                self.features.uncentre(marks)
+                known = ~np.isnan(marks)
         return known
 
     def estimable(self, Z: ndarray) -> ndarray:
@@ -153,6 +222,14 @@ class Inference:
         basis, dependent = Z[:, dependence.basis], Z[:, dependence.dependent]
         slack = 100 * dependence.doubt + 1e-9 * np.abs(basis) @ np.abs(dependence.mix)
         return (np.abs(dependent - basis @ dependence.mix) <= slack).all(axis=1)
+
+
+def _about_the_mean(estimate: Estimate, constant: Constant) -> Estimate:
+    geometry = estimate.geometry
+    if geometry is not None:
+        spread = np.where(np.isnan(constant.spread), geometry.spread, constant.spread)
+        geometry = geometry._replace(spread=spread)
+    return estimate._replace(tss=constant.tss, geometry=geometry)
 
 
 def lack_of_errors(loss: Loss, is_penalised: bool, targets: int) -> str | None:
@@ -174,4 +251,4 @@ def critical_t(level: float, df: float) -> float:
 
     if isinstance(level, str) or not 0 < level < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-    return float(-stdtrit(df, (1 - level) / 2))
+    return float(stdtrit(df, (1 + level) / 2))

@@ -7,16 +7,18 @@ from numpy import ndarray
 from jaxreg.core.devices import find_device
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
+from jaxreg.data.missing import Gaps
 from jaxreg.data.scattered.partitions import Partitions, is_dask
 from jaxreg.data.scattered.reader import Reader
-from jaxreg.data.scattered.shards import Shards, is_sharded
+from jaxreg.data.scattered.shards import Codec, Shards, is_sharded
 from jaxreg.data.scattered.source import Batch, Source
 from jaxreg.data.scattered.stream import Stream
 from jaxreg.errors import InputError
 from jaxreg.fitting.options import check_options
 from jaxreg.fitting.problem import Data, check_data
+from jaxreg.fitting.records import decode, encode
 from jaxreg.fitting.running import RowSummary
-from jaxreg.fitting.scattered import ScatteredData
+from jaxreg.fitting.scattered import ScatteredData, Survey
 
 
 def open_data(
@@ -59,8 +61,8 @@ def with_summary(data: Data | ScatteredData, features: Any) -> tuple[Data | Scat
         raise InputError("features, missing and categorical are given to the RowSummary itself")
     if summary.digest is None:
         raise InputError("this RowSummary has no rows yet")
-    digests = data.settled([summary.digest])
-    return data._replace(surveys=[(summary.features, digests)]), summary.features
+    found = Survey(summary.features, data.settled([summary.digest]), Gaps(summary.dropped))
+    return data._replace(surveys=[found]), summary.features
 
 
 def _source(whole: Batch) -> Source | None:
@@ -72,4 +74,4 @@ def _source(whole: Batch) -> Source | None:
         return whole.X if isinstance(whole.X, Source) else Stream(whole.X)
     if is_dask(whole.X):
         return Partitions(whole)
-    return Shards(whole) if is_sharded(whole.X) else None
+    return Shards(whole, Codec(encode, decode)) if is_sharded(whole.X) else None

@@ -10,6 +10,7 @@ from jaxreg.core.custom import as_loss
 from jaxreg.core.losses import Loss
 from jaxreg.core.penalties import Penalty, require_penalty
 from jaxreg.core.scaling import Method, require_method
+from jaxreg.core.subclasses import require_solvable
 from jaxreg.data.encoding import Missing
 from jaxreg.data.missing import require_policy
 from jaxreg.errors import InputError
@@ -22,6 +23,7 @@ def check_penalty(penalty: Any, data: Any) -> Penalty | None:
     require_penalty(penalty)
     if penalty is None:
         return None
+    require_solvable(penalty=penalty)
     if not isinstance(penalty.positive, bool | np.bool_):
         raise InputError(f"positive must be True or False, not {penalty.positive!r}")
     ratio = np.asarray(penalty.ratio)
@@ -34,6 +36,11 @@ def check_penalty(penalty: Any, data: Any) -> Penalty | None:
         else check_strength("factors", _by_name(penalty.factors, data), 1e40)
     )
     return replace(penalty, lam=lam, factors=factors)
+
+
+def is_void(penalty: Penalty | None) -> bool:
+    """Whether a checked penalty leaves the fit as it would be with none."""
+    return penalty is None or not (penalty.positive or np.any(penalty.lam))
 
 
 def _by_name(values: Any, data: Any) -> Any:
@@ -69,6 +76,7 @@ def check_options(loss: Any, intercept: bool, scale: Method | None, missing: Mis
         require_method(scale)
     require_policy(missing)
     loss = as_loss(loss)
+    require_solvable(loss)
     if loss.rule:
         given = {name: value for name, value in vars(loss).items() if value is not None}
         numbers = list(map(np.asarray, given.values()))

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.core.losses import Loss
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Method, Scaling
 from jaxreg.data.arrays import check_weights, column_names
 from jaxreg.data.encoding import Missing
 from jaxreg.data.frames import positions, read_inputs
-from jaxreg.data.labels import encode_labels, require_counts
-from jaxreg.data.missing import weigh_out
+from jaxreg.data.labels import Order, declared_order, encode_labels, require_counts
+from jaxreg.data.missing import Gaps, count_gaps, weigh_out
 from jaxreg.data.rows import Rows, check_rows
 from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError
@@ -33,6 +34,8 @@ class Data(NamedTuple):
     scale: Method | None
     classes: ndarray | None
     target_names: tuple[str, ...] | None
+    gaps: Gaps = Gaps()
+    may_centre: bool = False  # whether a polynomial may be fitted about another origin
 
     @property
     def is_used(self) -> ndarray:
@@ -45,19 +48,35 @@ class Data(NamedTuple):
 
     def held_out(self, numbers: ndarray, features: Any, design: Design) -> Design:
         """These rows, under the terms and the shift of a design."""
-        return design.on(replace(self.rows.subset(numbers), terms=design.rows.terms))
+        rows, kept = (
+            replace(self.rows.subset(numbers), terms=design.rows.terms),
+            design.rows.kept_classes,
+        )
+        return design.on(rows if kept is None else rows.with_classes(kept))
 
     def subset(self, numbers: ndarray) -> "Data":
+        """The training rows of a fold. Softmax goes without any class that they lack."""
         rows = self.rows.subset(numbers)
+        if self.loss.is_joint:
+            is_present = np.asarray(rows.y.any(axis=0))
+            rows = rows.with_classes(is_present) if 1 < is_present.sum() < len(is_present) else rows
         if self.classes is not None and (rows.y.all(axis=0) | ~rows.y.any(axis=0)).any():
             raise InputError("a class is missing; each needs rows in every training set")
         return self._replace(rows=rows)
 
     def under(self, features: Any) -> "Setting":
         """Learn the features and the scaling from these rows."""
-        rows = self.rows if features is None else self.rows.with_features(features)
+        rows, scaling = self.rows, None
+        if features is not None:
+            rows = rows.with_features(features, self.may_centre and self.intercept)
         design = Design(rows, self.intercept)
-        scaling = None if self.scale is None else measure_scaling(design, self.scale)
+        if self.scale is not None:  # which is of the user's own terms
+            own = (
+                Design(replace(rows, terms=rows.terms.uncentred()), True)
+                if rows.terms.is_centred
+                else design
+            )
+            scaling = measure_scaling(own, self.scale)
         if not self.loss.is_quadratic:
             design.shift = shift_for(design, self.loss)
         return Setting(design, self, scaling)
@@ -91,11 +110,13 @@ def check_data(
     categorical: Any = (),
     terms: Terms | None = None,
     device: Any = None,
+    class_order: Order = None,
 ) -> Data:
-    """`terms` are those of earlier rows, to encode these by."""
-    loss, given = check_options(loss, intercept, scale, missing), y
+    """`terms` and `class_order` are those of earlier rows, to encode these by."""
+    loss, given, given_weights = check_options(loss, intercept, scale, missing), y, weights
+    require_aligned(X=X, y=y, weights=weights, offset=offset)
     if terms is None:
-        raw = read_inputs(X, positions(categorical, X))
+        raw = read_inputs(X, positions(categorical, X), None, missing)
         if not len(raw.values):
             raise InputError("X has no rows")
         y, weights, offset = weigh_out(missing, raw.values, y, weights, offset)
@@ -107,11 +128,12 @@ def check_data(
         y, weights, offset = weigh_out(terms.missing, X, y, weights, offset)
     classes = None
     if loss.is_classifier:
-        y, classes = encode_labels(y, weights, loss)
+        y, classes = encode_labels(y, weights, loss, class_order or declared_order(given))
     rows = check_rows(X, y, weights, offset, terms, device)
     if loss.is_joint and offset is not None and np.shape(offset) != rows.y.shape:
         raise InputError(f"offset must have a column for each class, so the shape {rows.y.shape}")
     if loss.is_likelihood and not loss.is_classifier:
         require_counts(rows)
     names = column_names(given) if rows.y.shape[1] > 1 and not loss.is_joint else None
-    return Data(rows, loss, bool(intercept), scale, classes, names)
+    gaps = Gaps() if missing == "raise" else count_gaps(X, given_weights, rows.weights)
+    return Data(rows, loss, bool(intercept), scale, classes, names, gaps)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.caching import cached_property
+from jaxreg.core.alignment import require_aligned
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.losses import Loss
 from jaxreg.core.model import Params
@@ -26,6 +27,7 @@ from jaxreg.fitting.inference import Inference, critical_t
 from jaxreg.fitting.statistics import FitSummary, summarise_fit
 from jaxreg.solvers.descent.diagnosis import EXACT, Diagnosis, diagnose
 from jaxreg.solvers.summary import sum_squares
+from jaxreg.text import Notation
 
 
 class Interval(NamedTuple):
@@ -44,7 +46,7 @@ class Fit:
     history: gradient descent's cost at the start and after each step; None for an exact fit.
     scaling: what `scale=` learnt from the training rows.
     loss: with the δ that was estimated, for `Huber()`.
-    classes: a classifier's labels, sorted; otherwise None.
+    classes: a classifier's labels, sorted or in a categorical y's own order; otherwise None.
     """
 
     coef: ndarray
@@ -60,6 +62,7 @@ class Fit:
     _inference: Inference = field(repr=False)
     _target_names: tuple[str, ...] | None = field(repr=False)
     _has_offset: bool = field(repr=False)
+    _notations: tuple[Notation, ...] = field(default=(), repr=False)  # of a training file's columns
 
     @property
     def names(self) -> list[str]:
@@ -99,7 +102,7 @@ class Fit:
     @property
     def features(self) -> FeatureMap | None:
         """The feature map, with what it learnt from the training rows."""
-        return self._terms.features
+        return self._terms.uncentred().features
 
     @property
     def params(self) -> Params:
@@ -129,6 +132,7 @@ class Fit:
     def zero_one_loss(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> float:
         """The weighted share of labels that a classifier gets wrong."""
         self._require_classifier("zero_one_loss")
+        require_aligned(X=X, y=y, weights=weights, offset=offset)
         X = self._terms.match(X)
         y = in_order("y", y, self._target_names)
         y, weights, offset = weigh_out(self._terms.missing, X, y, weights, offset)
@@ -149,6 +153,7 @@ class Fit:
 
     def linear_predictor(self, X: Any, offset: Any = None) -> ndarray:
         """features(X)·w + b + offset, of shape (n,), or (n, k) for k targets or classes."""
+        require_aligned(X=X, offset=offset)
         X = self._terms.match(X)
         offset = self._check_offset(offset, len(X))
 
@@ -183,9 +188,12 @@ class Fit:
     def summary(self, level: float = 0.95, target: Any = None) -> FitSummary:
         """The table of estimates and statistics. With several targets, say which one."""
         self._inference.require_converged("summary")
-        if self.classes is None or not self.loss.is_joint:
-            return summarise_fit(self._inference, self._terms, self._check_target(target), level)
-        labels: list[Any] = self.classes.tolist()
+        labels: list[Any] = [] if self.classes is None else self.classes.tolist()
+        if not self.loss.is_joint:
+            found = summarise_fit(self._inference, self._terms, self._check_target(target), level)
+            if labels:
+                found.notes.insert(0, f"Log-odds of {labels[1]!r} against {labels[0]!r}")
+            return found
         at = self._check_target(
             labels.index(target) if isinstance(target, str) and target in labels else target
         )
@@ -193,10 +201,11 @@ class Fit:
         return replace(found, title=f"Class {labels[at]!r}: {found.title}")
 
     def covariance(self, target: int | None = None) -> ndarray:
-        """The covariance of the estimates, intercept first; NaN for what is not identified."""
+        """The covariance of the estimates, intercept first; NaN for a term that has none."""
         self._inference.require("the covariance")
-        known = self._inference.identified()
-        matrix = self._inference.covariance(self._check_target(target))
+        self._inference.require_measured("the covariance")
+        at = self._check_target(target)
+        known, matrix = ~np.isnan(self._inference.std_errors(at)), self._inference.covariance(at)
         return np.where(known[:, None] & known, matrix, np.nan)
 
     def interval(
@@ -219,6 +228,9 @@ class Fit:
             raise InputError(f'kind must be "prediction" or "confidence", not {kind!r}')
         if kind == "prediction" and self.loss.is_likelihood:
             raise InputError(f'a {type(self.loss).__name__} fit has only kind="confidence"')
+        if kind == "confidence":
+            inference.require_measured("a confidence interval")
+        require_aligned(X=X, weights=weights, offset=offset)
         critical = critical_t(level, inference.df_test)
         variance = self._map_rows(
             X,
@@ -249,12 +261,14 @@ class Fit:
     def leverage(self, X: Any, weights: Any = None) -> ndarray:
         """weight·xᵀ(XᵀWX + penalty)⁻¹x: for the training rows, the hat matrix's diagonal."""
         B = self._inference.require_squares("leverage", errors=False).whitener
+        require_aligned(X=X, weights=weights)
         lengths = self._map_rows(X, lambda Z: sum_squares((Z @ B).T)[:, None], 1)
         return (lengths * _column_of(weights, len(lengths)))[:, 0]
 
     def cooks_distance(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> ndarray:
         """How far the fit moves without each training row. NaN for a row of leverage 1."""
         parameters = self._inference.require_squares("Cook's distance").whitener.shape[1]
+        require_aligned(X=X, y=y, weights=weights, offset=offset)
         leverage = self.leverage(X, weights)[:, None]
         weights = _column_of(weights, len(leverage))
         residuals = self.residuals(X, y, offset).reshape(len(leverage), -1)
@@ -266,8 +280,8 @@ class Fit:
     def variance_inflation(self) -> ndarray:
         """1/(1 − R²) of each term on the others; infinite where it is not identified."""
         inference, lead = self._inference, self._inference.lead
-        geometry = inference.require_squares("variance inflation")
-        inflation = sum_squares(geometry.whitener.T) * geometry.spread
+        inference.require_squares("variance inflation")
+        inflation = sum_squares(inference.root().T) * inference.spread()
         return np.where(inference.identified(), inflation, np.inf)[lead:]
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -301,6 +315,7 @@ class Fit:
         return None if offset is None else per_row("offset", offset, n, self._targets)
 
     def _check_rows(self, X: Any, y: Any, weights: Any, offset: Any) -> Rows:
+        require_aligned(X=X, y=y, weights=weights, offset=offset)
         X, y = self._terms.match(X), in_order("y", y, self._target_names)
         y, weights, offset = weigh_out(self._terms.missing, X, y, weights, offset)
         rows = check_rows(X, y, weights, offset, self._terms)

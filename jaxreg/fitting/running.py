@@ -1,5 +1,6 @@
 """`RowSummary`: what squared loss needs of the rows so far."""
 
+import threading
 from copy import copy
 from os import PathLike
 from typing import Any, Literal, Self
@@ -39,6 +40,14 @@ class RowSummary(Source):
             raise InputError(f'missing must be "raise" or "drop" here, not {missing!r}')
         self.features, self.missing, self.categorical = fixed_map(features), missing, categorical
         self.digest: Digest | None = None
+        self.dropped = 0  # rows, for missing values
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).copy().items() if key != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"dropped": 0} | state, _lock=threading.Lock())
 
     def __repr__(self) -> str:
         return f"RowSummary of {self.n_obs:,} rows"
@@ -50,13 +59,14 @@ class RowSummary(Source):
     def update(
         self, X: Any, y: Any, weights: Any = None, offset: Any = None, *, device: Any = None
     ) -> Self:
-        """Add these rows, in place. After an error, none of them has been added."""
+        """Add these rows, in place, from any thread. After an error, none has been added."""
         reader = Reader(SQUARED, self.missing, self.categorical, find_device(device))
-        reader.model = self.digest and self.digest.layout
-        (added,) = survey(
-            _One(Batch(X, y, weights, offset)), reader, self.features, Deal(), None
-        ) or [None]
-        self.digest = or_other(Digest.merge, self.digest, added)
+        batch = _One(Batch(X, y, weights, offset))
+        with self._lock:
+            reader.model = self.digest and self.digest.layout
+            (added,), gaps = survey(batch, reader, self.features, Deal(), None)
+            self.digest = or_other(Digest.merge, self.digest, added)
+            self.dropped += gaps.dropped
         return self
 
     def merge(self, other: "RowSummary") -> "RowSummary":
@@ -67,17 +77,19 @@ class RowSummary(Source):
             raise InputError("these summaries differ in their features or in missing=")
         both = copy(self)
         both.digest = or_other(Digest.merge, self.digest, other.digest)
+        both.dropped += other.dropped
         return both
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write it as JSON, for `RowSummary.load`. A failure leaves an earlier file whole."""
-        write_document(path, "summary", vars(self))
+        write_document(path, "summary", self.__getstate__())
 
     @staticmethod
     def load(path: str | PathLike[str]) -> "RowSummary":
         def build(content: dict[str, Any]) -> RowSummary:
             summary = RowSummary(content["features"], content["missing"], content["categorical"])
             summary.digest = content["digest"]
+            summary.dropped = content.get("dropped", 0)  # which version 1 lacks
             return summary
 
         return read_document(path, "summary", build)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxreg.data.maps import Function
+from jaxreg.data.missing import Gaps
 from jaxreg.errors import InputError
 from jaxreg.fitting.documents import read_document, write_document
 from jaxreg.fitting.inference import Inference
@@ -15,7 +16,8 @@ from jaxreg.solvers.estimate import Estimate
 
 _OF_FIT = "n_obs", "converged", "loss", "penalty", "classes", "scaling", "history"
 _OF_ESTIMATE = "rank", "rss", "tss", "likelihood", "geometry", "shifted"
-_OF_INFERENCE = "lead", "log_weights", "is_penalised", "cov", "clusters", "middle"
+_OF_INFERENCE = "lead", "log_weights", "is_penalised", "cov", "clusters", "middle", "gaps", "means"
+_LACKED_BY_VERSION_1 = {"gaps": Gaps(), "means": None}
 
 
 def save(fit: Fit, path: str | PathLike[str]) -> None:
@@ -33,6 +35,7 @@ def save(fit: Fit, path: str | PathLike[str]) -> None:
         "targets": fit._target_names,
         "has_offset": fit._has_offset,
         "terms": fit._terms,
+        "notations": fit._notations,
         "diagnosis": None if fit.history is None else {"text": str(diagnosis), **vars(diagnosis)},
         "statistics": _attributes(inference.estimate, _OF_ESTIMATE)
         | _attributes(inference, _OF_INFERENCE),
@@ -46,7 +49,8 @@ def load(path: str | PathLike[str]) -> Fit:
 
 
 def _build(content: dict[str, Any]) -> Fit:
-    statistics, terms, diagnosis = content["statistics"], content["terms"], None
+    statistics = _LACKED_BY_VERSION_1 | content["statistics"]
+    terms, diagnosis = content["terms"], None
     b = np.array(content["intercept"], float)
     coef = np.array(content["coef"], float).reshape(terms.count, *b.shape)
     if content["diagnosis"]:
@@ -65,10 +69,14 @@ def _build(content: dict[str, Any]) -> Fit:
         **{key: content[key] for key in _OF_FIT},
         _terms=terms,
         _inference=Inference(
-            estimate, n_obs=content["n_obs"], **{key: statistics[key] for key in _OF_INFERENCE}
+            estimate,
+            n_obs=content["n_obs"],
+            features=terms.features,
+            **{key: statistics[key] for key in _OF_INFERENCE},
         ),
         _target_names=content["targets"],
         _has_offset=content["has_offset"],
+        _notations=content.get("notations", ()),
     )
 
 

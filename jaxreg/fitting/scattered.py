@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.centred import centred
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.losses import Loss
 from jaxreg.core.scaling import Method, Scaling
 from jaxreg.data.labels import require_classes
 from jaxreg.data.maps import BesideIndicators, as_feature_map
+from jaxreg.data.missing import Gaps
 from jaxreg.data.scattered.reader import Reader
 from jaxreg.data.scattered.rows import Deal, Scattered
 from jaxreg.data.scattered.source import Batch, Source, or_other
@@ -22,7 +24,16 @@ from jaxreg.solvers.coordinates import shift_for
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.digest import Digest, digest_of
 from jaxreg.solvers.digested import DigestedDesign, summary_of
+from jaxreg.solvers.direct import whiten
 from jaxreg.solvers.summary import sum_squares
+
+
+class Survey(NamedTuple):
+    """What the first pass under one feature map found."""
+
+    features: Any
+    digests: list[Digest]  # one for each fold
+    gaps: Gaps
 
 
 class ScatteredData(NamedTuple):
@@ -31,44 +42,77 @@ class ScatteredData(NamedTuple):
     loss: Loss
     intercept: bool
     scale: Method | None
-    surveys: list[tuple[Any, list[Digest]]]  # each feature map so far, with its folds' digests
+    surveys: list[Survey]  # one for each feature map so far
     deal: Deal = Deal()
     chosen: ndarray | None = None
+    may_centre: bool = False  # whether a polynomial may be fitted about another origin
 
     @property
     def terms(self) -> Terms:
-        layout = (self.surveys[0][1] if self.surveys else self._survey(None))[0].layout
-        return layout.terms(None)
+        first = self.surveys[0] if self.surveys else self._survey(None)
+        return first.digests[0].layout.terms(None)
 
     def subset(self, chosen: ndarray) -> "ScatteredData":
         return self._replace(chosen=chosen)
 
     def under(self, features: Any) -> Setting:
         rows, digest = self._rows(features)
-        design, classes = self._design(rows, digest, None), digest.layout.classes
+        scaling, layout = self._scaling(rows, digest), digest.layout
+        if (fitted := self._centred(features)) is not features:
+            rows, digest = self._rows(fitted)
+        if self.loss.is_joint and self.chosen is not None:  # a fold goes without a class it lacks
+            is_present = rows.sample(1).y[0] > 0
+            rows = rows.with_classes(is_present) if 1 < is_present.sum() < len(is_present) else rows
+        gaps = self._survey(features).gaps
         data = Data(
-            rows, self.loss, self.intercept, self.scale, classes, digest.layout.target_names
+            rows,
+            self.loss,
+            self.intercept,
+            self.scale,
+            layout.ordered_classes,
+            layout.target_names,
+            gaps,
         )
-        return Setting(design, data, self._scaling(rows, digest))
+        return Setting(self._design(rows, digest, None), data, scaling)
 
     def held_out(self, chosen: ndarray, features: Any, design: Design) -> Design:
-        return self._design(*self.subset(chosen)._rows(features), design.shift)
+        rows, digest = self.subset(chosen)._rows(self._centred(features))
+        if (kept := design.rows.kept_classes) is not None:
+            rows = rows.with_classes(kept)
+        return self._design(rows, digest, design.shift)
 
-    def _survey(self, features: Any) -> list[Digest]:
-        for earlier, digests in self.surveys:
-            if earlier is features:
-                return digests
+    def _centred(self, features: Any) -> Any:
+        """The map to fit with. Only a first pass shows whether a polynomial needs centring."""
+        if features is None or not (self.may_centre and self.intercept):
+            return features
+        layout, own = self._survey(features).digests[0].layout, fixed_map(features)
+        assert own is not None
+        assert layout.corners is not None
+        found = centred(own, layout.corners, float(layout.rounding.max(initial=0)))
+        if found is own:
+            return features
+        if not self.source.can_repeat:
+            design = _with_intercept(*self._rows(features))
+            if whiten(design, design.summary, np.zeros(design.inputs), None).dependence is None:
+                return features
+            self.source.require_repeat("powers of an input so far from zero take a second pass")
+        return found
+
+    def _survey(self, features: Any) -> Survey:
+        for earlier in self.surveys:
+            if earlier.features == features:
+                return earlier
         if self.reader.missing == "mean" and self.reader.fills is None:
             self._find_means()
-        found = survey(self.source, self.reader, fixed_map(features), self.deal, self.scale)
-        if found is None:
+        found, gaps = survey(self.source, self.reader, fixed_map(features), self.deal, self.scale)
+        if not any(found):
             raise InputError(
                 "the batches hold no rows to fit; a generator that is used up has none"
             )
         if not all(found):
             raise InputError(f"there are too few rows for {self.deal.size} folds")
-        self.surveys.append((features, self.settled(found)))
-        return self.surveys[-1][1]
+        self.surveys.append(Survey(features, self.settled(found), gaps))
+        return self.surveys[-1]
 
     def settled(self, digests: list[Digest]) -> list[Digest]:
         """Under one layout, which has been checked as a whole."""
@@ -87,7 +131,7 @@ class ScatteredData(NamedTuple):
             self.reader.fills = sums / totals
 
     def _rows(self, features: Any) -> tuple[Scattered, Digest]:
-        digests = self._survey(features)
+        digests = self._survey(features).digests
         chosen = np.arange(len(digests)) if self.chosen is None else np.flatnonzero(self.chosen)
         digest = reduce(Digest.merge, (digests[at] for at in chosen))
         layout, terms = digest.layout, digest.layout.terms(fixed_map(features))
@@ -124,19 +168,28 @@ class ScatteredData(NamedTuple):
                 lack = "a class is missing" if self.loss.is_classifier else "y is zero in every row"
                 raise InputError(f"{lack}, so the loss has no minimum")
         design.summary = summary_of(digest, design)
+        if not self.intercept:
+            design.centred = _with_intercept(rows, digest)
         return DigestedDesign(design, digest) if self.loss.is_quadratic else design
 
     def _scaling(self, rows: Scattered, digest: Digest) -> Scaling | None:
         if self.scale is None:
             return None
-        centred, p = Design(rows, True, _mean_of(digest, rows)), digest.inputs
-        R, shift = digest.about(np.append(centred.shift[:p], digest.shift[p:])), centred.shift[:p]
+        design, p = Design(rows, True, _mean_of(digest, rows)), digest.inputs
+        R, shift = digest.about(np.append(design.shift[:p], digest.shift[p:])), design.shift[:p]
         statistics = [R[:, 0] @ R[:, :p], sum_squares(R[:, :p])]
         if self.scale != "zscore":
             if digest.extremes is None:
                 raise InputError('a RowSummary keeps no extremes, so its only scale is "zscore"')
             statistics += [digest.extremes[1, :p] - shift, shift - digest.extremes[0, :p]]
-        return scaling_of(centred, self.scale, self.intercept, np.array(statistics))
+        return scaling_of(design, self.scale, self.intercept, np.array(statistics))
+
+
+def _with_intercept(rows: Scattered, digest: Digest) -> Design:
+    """A design about the mean whose passes read only the digest."""
+    design = Design(rows, True, _mean_of(digest, rows))
+    design.summary = summary_of(digest, design)
+    return DigestedDesign(design, digest)
 
 
 def _mean_of(digest: Digest, rows: Scattered | None) -> ndarray:
@@ -162,30 +215,28 @@ def fixed_map(features: Any) -> FeatureMap | None:
 
 def survey(
     source: Source, reader: Reader, features: FeatureMap | None, deal: Deal, scale: Method | None
-) -> list[Any] | None:
-    """One pass, for a digest of each fold."""
+) -> tuple[list[Any], Gaps]:
+    """One pass, for a digest of each fold, or None for a fold with no rows."""
 
-    def visit(batch: Batch, start: int) -> tuple[list[Any], set[Any]]:
+    def visit(batch: Batch, start: int) -> tuple[list[Any], tuple[str, ...], Gaps]:
         if (found := reader.alone(batch, features)) is None:
-            return [None] * deal.size, reader.blank_columns(batch)
+            return [None] * deal.size, reader.blank_columns(batch), reader.gaps(batch, None)
         (rows, layout), digests = found, []
         folds = deal.folds(start, len(rows.y)) if deal.size > 1 else None
         for fold in range(deal.size):
             own = rows if folds is None else rows.only(folds == fold)
             digests.append(own and digest_of(Design(own, True), layout, scale in ("max", "mean")))
-        return digests, set()
+        return digests, (), reader.gaps(batch, rows)
 
-    def merge(a: Any, b: Any) -> tuple[list[Any], set[Any]]:
-        return list(map(partial(or_other, Digest.merge), a[0], b[0])), a[1] | b[1]
+    def merge(a: Any, b: Any) -> tuple[list[Any], tuple[str, ...], Gaps]:
+        digests = list(map(partial(or_other, Digest.merge), a[0], b[0]))
+        return digests, tuple(sorted({*a[1], *b[1]})), a[2].merge(b[2])
 
-    digests, blank = source.fold(visit, merge) or ([None], set())
-    if (layout := next((each.layout for each in digests if each), None)) is None:
-        return None
-    late: set[str] = blank & {each.name for each in layout.encoding.inputs if each.levels}
-    if late:
-        source.require_repeat(
-            f"{listed(sorted(late))} is all missing in a batch and not in categorical="
-        )
+    digests, blank, gaps = source.fold(visit, merge) or ([None], (), Gaps())
+    layout = next((each.layout for each in digests if each), None)
+    inputs = layout.encoding.inputs if layout else ()
+    if late := [each.name for each in inputs if each.levels and each.name in blank]:
+        source.require_repeat(f"{listed(late)} is all missing in a batch and not in categorical=")
         reader.model = layout  # whose categorical columns every batch is now read with
         return survey(source, reader, features, deal, scale)
-    return digests
+    return digests, gaps

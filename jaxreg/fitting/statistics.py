@@ -30,6 +30,8 @@ class FitSummary:
     level: float
     cov: str
     n_obs: int
+    n_dropped: int  # rows, for missing values
+    n_filled: int  # missing values, by their columns' means
     n_clusters: int | None
     df_model: float
     df_resid: float
@@ -75,14 +77,14 @@ def summarise_fit(inference: Inference, terms: Terms, target: int, level: float)
     rss, tss = found.rss[target], found.tss[target]
     df_resid, df_test = inference.df_resid, inference.df_test
     is_squares, is_joint = found.loss.is_quadratic, found.loss.is_joint
-    df_model = n - lead * (len(found.b) - 1 if is_joint else 1) - df_resid
+    has_constant = int(inference.has_constant)
+    df_model = n - has_constant * (len(found.b) - 1 if is_joint else 1) - df_resid
     identified = inference.identified() | bool(inference.lack)
 
     std_error, f_statistic = np.full(len(estimate), np.nan), math.nan
-    if inference.has_errors:
-        L = inference.root()[identified]
-        size = norms(L.T)  # taken out first, since a variance may overflow where its root does not
-        std_error[identified] = size * np.sqrt(inference.variances(L / size[:, None])[:, target])
+    has_errors = inference.has_errors and not inference.gaps.filled
+    if has_errors:
+        std_error = inference.std_errors(target)
         f_statistic = _f_statistic(inference, target) if is_squares else math.nan
     t_value, margin = estimate / std_error, critical_t(level, df_test) * std_error
     unexplained = rss / tss if tss > 0 else math.nan
@@ -102,11 +104,13 @@ def summarise_fit(inference: Inference, terms: Terms, target: int, level: float)
         level=level,
         cov=inference.cov,
         n_obs=n,
+        n_dropped=inference.gaps.dropped,
+        n_filled=inference.gaps.filled,
         n_clusters=inference.clusters,
         df_model=df_model,
         df_resid=df_resid,
         r_squared=1 - unexplained,
-        adj_r_squared=1 - unexplained * (n - lead) / (df_resid or math.nan),
+        adj_r_squared=1 - unexplained * (n - has_constant) / (df_resid or math.nan),
         f_statistic=f_statistic,
         f_p_value=fdtrc(df_model, df_test, f_statistic),
         residual_sd=np.sqrt(inference.variance[target]) if is_squares else math.nan,
@@ -118,29 +122,33 @@ def summarise_fit(inference: Inference, terms: Terms, target: int, level: float)
         deviance=deviance,
         is_penalised=inference.is_penalised,
         title=found.loss.title + ", penalised," * inference.is_penalised,
-        test="" if not inference.has_errors else "z" if df_test == math.inf else "t",
+        test="" if not has_errors else "z" if df_test == math.inf else "t",
         notes=terms.encoding.notes if terms.encoding else [],
     )
 
 
 def _f_statistic(inference: Inference, target: int) -> float:
-    """Wald's test that every coefficient but the intercept is zero."""
+    """Wald's test that the model is no better than a constant, or with none than zero."""
     found, lead = inference.estimate, inference.lead
-    if not found.rank or not found.tss[target]:
+    count = (found.rank or 0) - (inference.means is not None)
+    if count <= 0 or not found.tss[target]:
         return math.nan
     if inference.middle is None:
         explained = max(found.tss[target] - found.rss[target], 0)
-        return explained / found.rank / inference.variance[target]
+        return explained / count / inference.variance[target]
     # The whitener's first column moves only the intercept, so the rest span the slopes.
-    B = inference.root()[lead:, lead:]
+    B = inference.geometry.whitener[lead:, lead:]
     scale = np.where(B.any(axis=1), norms(B.T), 1)
     white = np.linalg.lstsq(
         B / scale[:, None], inference.geometry.theta[lead:, target] / scale, rcond=1e-15
     )[0]
     middle = inference.middle[target, lead:, lead:]
-    if np.linalg.matrix_rank(middle, hermitian=True, rtol=1e-12) < len(middle):
-        return math.nan  # fewer clusters than coefficients
-    return white @ np.linalg.solve(middle, white) / found.rank
+    if inference.means is not None:  # leave out the direction of the constant
+        rest = np.linalg.qr((inference.means @ B)[:, None], mode="complete")[0][:, 1:]
+        white, middle = white @ rest, rest.T @ middle @ rest
+    if np.linalg.eigvalsh(middle)[0] <= inference.least_variance[target]:
+        return math.nan  # as with fewer clusters than coefficients
+    return white @ np.linalg.solve(middle, white) / count
 
 
 def _condition_number(inference: Inference) -> float:

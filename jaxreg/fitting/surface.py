@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.core.custom import on_host
 from jaxreg.core.model import Params
 from jaxreg.core.scaling import Scaling
@@ -31,6 +32,7 @@ class Surface(NamedTuple):
 
 def cost_surface(fit: Fit, X: Any, y: Any, terms: Any, weights: Any, offset: Any) -> Surface:
     """Around the fit's path and the minimum. The other parameters stay at the minimum."""
+    require_aligned(X=X, y=y, weights=weights, offset=offset)
     lead = fit._inference.lead
     names = ["intercept"] * lead + fit.names
     if fit.coef.ndim > 1 or len(names) < 2:
@@ -41,8 +43,12 @@ def cost_surface(fit: Fit, X: Any, y: Any, terms: Any, weights: Any, offset: Any
     if len(places) != 2 or -1 in places or places[0] == places[1]:
         raise InputError(f"terms must be two of the names {names[:20]}, not {terms!r}")
 
+    own, order = (
+        fit._terms.uncentred(),
+        None if fit.classes is None else tuple(fit.classes.tolist()),
+    )
     setting = check_data(
-        fit._terms.match(X), y, fit.loss, weights, offset, bool(lead), None, terms=fit._terms
+        own.match(X), y, fit.loss, weights, offset, bool(lead), None, terms=own, class_order=order
     ).under(None)
     design, scaling = (
         setting.design,

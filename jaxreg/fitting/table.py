@@ -81,14 +81,25 @@ def _footer(s: Any, most: int = _MOST_TERMS) -> list[str]:
         lines.append(f"Condition number {s.condition_number:.3g}")
 
     lines += map(printable, s.notes)
+    if s.n_dropped:
+        lines.append(f"Rows dropped for missing values: {s.n_dropped:,}")
+    if s.n_filled:
+        lines.append(f"Missing values filled with their columns' means: {s.n_filled:,}")
     if len(s.names) > most:
         lines.append(f"{len(s.names) - most:,} more terms are in .to_dataframe().")
     if not s.identified.all():
         lines.append(
             "* Not identified: other values fit equally well, so it has no standard error."
         )
+    if s.test and any(map(math.isnan, s.std_error[s.identified])):
+        cause = "the rows that determine it fit exactly"
+        if s.n_clusters:
+            cause = "the fit leaves it no variation between clusters, so it needs more of them"
+        lines.append(f"No standard error where the variance is zero by construction: {cause}.")
     if s.is_penalised:
         lines.append("No standard errors or p-values: a penalty makes the classical ones wrong.")
+    elif s.n_filled:
+        lines.append("No standard errors or p-values: filled values would make them wrong.")
     elif not s.test and s.df_resid > 0:
         lines.append("No standard errors: jaxreg has none for this kind of fit.")
     elif not s.test:

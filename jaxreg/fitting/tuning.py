@@ -13,7 +13,8 @@ from jaxreg.core.losses import SQUARED
 from jaxreg.core.penalties import L1, ElasticNet, Penalty
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
-from jaxreg.data.scattered.rows import Deal
+from jaxreg.data.labels import declared_order
+from jaxreg.data.scattered.rows import MOST_DEALT, Deal
 from jaxreg.data.splits import MOST_FOLDS, Folds, dealt_folds, given_folds
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.fitting.fit import fit_setting
@@ -27,7 +28,6 @@ from jaxreg.fitting.validation import Trial, Validator
 from jaxreg.solvers.paths import PathSolver
 
 _LASSO = L1()
-_MOST_DEALT = 100  # each fold of a stream has a digest of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,37 +98,48 @@ def tune(
         )
         folds = _folds(data, 5 if cv is None else cv, seed, has_shortcut, (X, y))
     elif cv is None:
-        count, data = len(data.rows.X), with_validation(data, validation)
+        count, data = len(data.rows.X), with_validation(data, validation, declared_order(y))
         folds = given_folds(data.is_used, [np.split(np.arange(len(data.rows.X)), [count])])
     else:
         raise InputError("give either cv or validation, not both")
     if data.loss.lacks_scale:
         data = _with_one_scale(data, folds, maps, penalties[0])
 
-    trials, settings = [], {}
+    settings, failure = {}, None
     for each in maps:
-        validator = Validator(data, each, folds)
+        validators = {}  # only a fit with no penalty may centre a polynomial
         for one in penalties:
-            trials.append(validator.run(one, 1 if one is None else grid))
-            settings[trials[-1]] = validator.setting, validator.summary
+            if (may_centre := one is None and each is not None) not in validators:
+                validators[may_centre] = Validator(
+                    data._replace(may_centre=may_centre), each, folds
+                )
+            validator = validators[may_centre]
+            trial = validator.run(one, 1 if one is None else grid)
+            settings[trial] = validator.setting, validator.summary
+            failure = failure or validator.failure
+    trials = list(settings)
 
     def refit(trial: Trial, at: int) -> tuple[Fit, float]:
         (setting, summary), lam = settings[trial], float(trial.lambdas[at])
         chosen = trial.penalty and replace(trial.penalty, lam=np.asarray(lam))
         return fit_setting(setting, chosen, summary=summary), lam
 
-    best, simplest = _choose(trials)
+    best, simplest = _choose(trials, failure)
     found = refit(*best)
     return Tuning(*found, *(found if simplest == best else refit(*simplest)), best[0], trials)
 
 
-def _choose(trials: list[Trial]) -> tuple[tuple[Trial, int], tuple[Trial, int]]:
+def _choose(
+    trials: list[Trial], failure: Exception | None
+) -> tuple[tuple[Trial, int], tuple[Trial, int]]:
     """The lowest score; and within its standard error, the fewest terms and then the largest λ."""
     choices = [
         (trial, int(at)) for trial in trials for at in np.flatnonzero(np.isfinite(trial.mean))
     ]
     if not choices:
-        raise ConvergenceError("every choice has an infinite or undefined loss on held-out rows")
+        raise failure or ConvergenceError(
+            "every choice has an infinite or undefined loss on held-out rows"
+        )
     best = trial, at = min(
         choices, key=lambda c: (c[0].mean[c[1]], c[0].terms, -c[0].lambdas[c[1]])
     )
@@ -148,12 +159,14 @@ def _penalties(penalty: Any, data: Any) -> list[Penalty | None]:
 def _dealt_as_they_come(
     data: ScatteredData, cv: Any, validation: Any, seed: int
 ) -> tuple[ScatteredData, Folds]:
-    if validation is not None or not isinstance(cv, Integral) or int(cv) > _MOST_DEALT:
-        raise InputError(f"where no one array holds the rows, cv must be from 2 to {_MOST_DEALT}")
-    require_count("cv", cv, least=2)
+    count = cv.size if isinstance(cv, Deal) else cv
+    if validation is not None or not isinstance(count, Integral) or int(count) > MOST_DEALT:
+        raise InputError(f"where no one array holds the rows, cv must be from 2 to {MOST_DEALT}")
+    require_count("cv", count, least=2)
     require_count("seed", seed, least=0)
-    test = np.eye(int(cv), dtype=bool)
-    return data._replace(deal=Deal(int(cv), int(seed))), Folds(None, ~test, test)
+    deal = cv if isinstance(cv, Deal) else Deal(int(count), int(seed))
+    test = np.eye(deal.size, dtype=bool)
+    return data._replace(deal=deal), Folds(None, ~test, test)
 
 
 def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Folds | None:
@@ -177,7 +190,7 @@ def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Fo
         raise InputError(
             f"cv failed: {error} For groups, pass cv=cv.split(X, y, groups)"
         ) from error
-    return given_folds(data.is_used, pairs)
+    return given_folds(data.is_used, pairs, given[0])
 
 
 def _with_one_scale(

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy import ndarray
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.data.arrays import as_numbers, column_names
 from jaxreg.data.matrices import Chosen, Stacked
 from jaxreg.errors import InputError
@@ -29,6 +30,7 @@ def fitted_curve(
     `kind` is as in `Fit.interval`; for a weighted fit it is "confidence" by default. A logistic fit
     is drawn as the probability of its second class.
     """
+    require_aligned(x=x, y=y)
     matched = fit._terms.match(x)
     if matched.shape[1] != 1 or fit.coef.ndim > 1 or fit._has_offset:
         raise InputError("a fitted curve needs one input, one target and no offset; plot residuals")
@@ -49,7 +51,7 @@ def fitted_curve(
         "data": ax.plot(inputs[shown, 0], values.ravel()[shown], color="0.35", **_DOTS)[0],
         "fit": ax.plot(grid, curve)[0],
     }
-    if kind or (fit.converged and fit._inference.has_errors):
+    if kind or (fit.converged and fit._inference.has_errors and not fit._inference.gaps.filled):
         kind = kind or (
             "confidence" if fit.loss.is_likelihood or fit._inference.log_weights else "prediction"
         )

@@ -118,9 +118,9 @@ class Solver:
 
         signal = factor.norms(squares.lengths[design.lead : p, None] * theta[design.lead :])
         spread = np.sqrt(squares.tss) if loss.is_quadratic else signal
-        shifted = (
-            shifted_model(design, theta, squares.lengths[:p], spread) if signal.all() else None
-        )
+        shifted = None
+        if signal.all() or design.rows.terms.is_centred:
+            shifted = shifted_model(design, theta, squares.lengths[:p], spread)
         rss = squares.rss(theta) if loss.is_quadratic else np.full(theta.shape[1], np.nan)
         rank = self.coordinates and self.coordinates.rank
         found = Estimate(*design.coefficients(theta), rank, rss, squares.tss, shifted=shifted)

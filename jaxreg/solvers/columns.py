@@ -10,7 +10,7 @@ from jaxreg.solvers.design import Design
 
 def measure_scaling(design: Design, method: Method) -> Scaling:
     """The scaling of the terms, from one pass."""
-    centred = design if design.lead else Design(design.rows, intercept=True)
+    centred = design.centred
     found = column_statistics(centred, method)
     centred.check_values(found[1])
     return scaling_of(centred, method, bool(design.lead), found)

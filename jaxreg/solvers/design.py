@@ -30,6 +30,7 @@ class Design:
     """
 
     summary: Any = None  # the cross-products, if a pass has found them already
+    _centred: "Design | None" = None
 
     def __init__(self, rows: Rows, intercept: bool, shift: ndarray | None = None) -> None:
         self.rows = rows
@@ -59,7 +60,21 @@ class Design:
         """Other rows of the same terms, under the same shift."""
         other = copy(self)
         other.rows, other.is_wide = rows, rows.n_obs < self.inputs
+        other.summary = other._centred = None
         return other
+
+    @property
+    def centred(self) -> "Design":
+        """The design of the same rows with an intercept."""
+        if self.lead:
+            return self
+        if self._centred is None:
+            self._centred = Design(self.rows, intercept=True)
+        return self._centred
+
+    @centred.setter
+    def centred(self, design: "Design") -> None:
+        self._centred = design
 
     def suffices_for(self, estimate: Any) -> bool:
         """Whether a least-squares answer is as good as the rows themselves would give."""

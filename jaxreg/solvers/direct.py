@@ -51,7 +51,9 @@ def _solve(design: Design, lam: float, unit: ndarray | None, summary: Summary | 
         spread = design.about_mean(squares, sums)
         whitener = whiten(design, summary, ridge, unit)
         whitener, theta = _start(design, whitener, summary.cross, lam)
-        if found := solve_in_float64(design, summary, whitener, theta, ridge):
+        # Uncentring a polynomial mixes its coefficients, so the small ones need every digit too.
+        is_plain = not design.rows.terms.is_centred
+        if is_plain and (found := solve_in_float64(design, summary, whitener, theta, ridge)):
             return _estimate(design, whitener, *found, spread, ridge)
 
     y_norms = np.sqrt(squares[p:])
@@ -110,7 +112,7 @@ def shifted_model(
     lead, p = design.lead, design.inputs
     theta = solution if isinstance(solution, ndarray) else solution.hi
     sizes = np.abs(design.shift[:p]) * math.sqrt(design.rows.total_weight) + norms
-    if not (sizes @ np.abs(theta) > _CANCELLATION * spread).any():
+    if not (design.rows.terms.is_centred or (sizes @ np.abs(theta) > _CANCELLATION * spread).any()):
         return None
     exact = TwoFloat.of(solution) if isinstance(solution, ndarray) else solution
     level = exact[0] + design.shift[p:] if lead else TwoFloat.of(0 * design.shift[p:])

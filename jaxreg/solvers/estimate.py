@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import SQUARED, Loss
-from jaxreg.core.twofloat import TwoFloat
+from jaxreg.core.twofloat import Sliced, TwoFloat
 
 
 class Dependence(NamedTuple):
@@ -45,6 +45,11 @@ class Shifted(NamedTuple):
     x_shift: ndarray
     w: TwoFloat
     level: TwoFloat
+
+    def coefficients(self) -> TwoFloat:
+        """b with w below it."""
+        b = self.level - Sliced(TwoFloat.of(self.x_shift[None]), extra_bits=53).times(self.w)
+        return TwoFloat(np.vstack([b.hi, self.w.hi]), np.vstack([b.lo, self.w.lo]))
 
 
 class Likelihood(NamedTuple):

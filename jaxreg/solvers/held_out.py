@@ -36,10 +36,13 @@ def mean_losses(design: Design, loss: Loss, thetas: ndarray) -> ndarray:
             predictions = (Z[:, :p] @ np.hstack(list(part))).reshape(len(Z), len(part), k)
             values = loss.value(predictions + offset, y).sum(axis=2)
             sums.append([weights @ values, weights @ values**2])
-        return np.hstack(sums)
+        # A row of a class that the fit lacks has no loss, and does not count.
+        total = weights @ block.y.any(axis=1) if loss.is_joint else weights.sum()
+        return np.vstack([np.hstack(sums), np.full(len(thetas), total)])
 
     with np.errstate(over="ignore", invalid="ignore"):
-        return design.rows.reduce(visit, np.add) / design.rows.total_weight
+        sums = design.rows.reduce(visit, np.add)
+        return sums[:2] / (sums[2] if loss.is_joint else design.rows.total_weight)
 
 
 class Part(NamedTuple):
@@ -83,12 +86,14 @@ class GroupSummaries:
                 np.array([s.gram[0], s.gram.diagonal()])[:, :p] for s in self._summaries
             ]
         elif scale is not None:
-            self._centred = design if design.lead else Design(design.rows, intercept=True)
+            self._centred = design.centred
             self._statistics = [column_statistics(self._centred, scale, each) for each in groups]
 
     @staticmethod
     def suit(design: Design, folds: Folds) -> bool:
         groups = folds.train.shape[1]
+        if design.rows.terms.is_centred:  # its scaling is not that of the design's columns
+            return False
         return not design.is_wide and groups <= min(_MOST_GROUPS, _MOST_CELLS / design.inputs**2)
 
     def scaling(self, counts: ndarray | None, rows: Rows) -> Scaling | None:

@@ -50,8 +50,9 @@ def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[ndar
         def visit(block: Block) -> None:
             Z, start = design.weighted(block), block.numbers[0] if len(block.numbers) else 0
             start = start if is_used is None else int(is_used.searchsorted(start))
-            for at in range(0, len(Z), 1024):  # each row takes a number for every λ
-                part, weights = Z[at : at + 1024], _weights(block, slice(at, at + 1024))
+            size = max(2**17 // len(lambdas), 64)  # each row takes a number for every λ
+            for at in range(0, len(Z), size):
+                part, weights = Z[at : at + size], _weights(block, slice(at, at + size))
                 T, ridge = part[:, :p] @ spectrum.basis, (total - weights) * lambdas[index]
                 leverage, fitted = _sums(T, spectrum, ridge)
                 slack = np.subtract(1, leverage, out=leverage)

@@ -1,5 +1,6 @@
 """The exact weighted median of a size for each row, in bounded memory if the rows are scattered."""
 
+import operator
 from collections.abc import Callable
 from functools import cache
 
@@ -35,7 +36,7 @@ def weighted_median(table: Table, sizes: Callable[[Block], ndarray]) -> float:
 
     @cache
     def gathered(low: int, width: int) -> tuple[ndarray, ndarray]:
-        parts = table.reduce(lambda block: [within(block, low, width)], list.__add__)
+        parts = table.reduce(lambda block: (within(block, low, width),), operator.add)
         values, weights = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(values)
         return values[order], np.cumsum(weights[order])

@@ -5,15 +5,30 @@ import math
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.errors import InputError
 from jaxreg.solvers.choose import Problem, Solver, solve_problem
+from jaxreg.solvers.design import Design
 from jaxreg.solvers.expansion import expand
 from jaxreg.solvers.lasso import Squares
 from jaxreg.solvers.ridge_path import ridge_path
 from jaxreg.solvers.summary import Summary
 
+LARGEST_PATH = 125_000_000  # numbers in a path, or in a table of its scores: 1 GB
+
 _ROWS_PER_TERM = 5  # with fewer, an unpenalised fit's residuals understate the noise
 _UNEQUAL = 30  # columns whose spreads differ by more lengthen the automatic grid
 _LOOK_AHEAD = 16  # values of λ that a lasso tries to reach with no change of signs, at least
+
+
+def blank_path(design: Design, lambdas: ndarray) -> ndarray:
+    """Room for the design's θ at each λ, filled with NaN."""
+    shape = len(lambdas), design.inputs, design.width - design.inputs
+    if math.prod(shape) > LARGEST_PATH:
+        raise InputError(
+            f"{shape[0]:,} values of λ with {shape[1] * shape[2]:,} coefficients each are too "
+            f"many; the limit is {LARGEST_PATH:,} numbers in all"
+        )
+    return np.full(shape, np.nan)
 
 
 class PathSolver:
@@ -47,14 +62,19 @@ class PathSolver:
 
     def solve(self, lambdas: ndarray) -> ndarray:
         """The design's θ, (λ, inputs, targets)."""
+        thetas = blank_path(self.problem.design, lambdas)
+        self.fill(lambdas, thetas)
+        return thetas
+
+    def fill(self, lambdas: ndarray, thetas: ndarray) -> None:
+        """Solve into `thetas` from the largest λ down, so that an error leaves those before it."""
         (design, loss, price, _), order = self.problem, np.argsort(-lambdas, kind="stable")
         is_ridge = loss.is_quadratic and price.is_smooth
-        thetas = np.empty((len(lambdas), design.inputs, design.width - design.inputs))
         is_known = np.zeros(len(lambdas), bool)
         if is_ridge and price.l2.any():
-            thetas, is_known = ridge_path(self.squares, price.l2, lambdas)
+            is_known = ridge_path(self.squares, price.l2, lambdas, thetas)
         elif loss.is_quadratic and not is_ridge and self.squares.is_easy:
-            thetas, is_known = self._at_once(lambdas, order)
+            is_known = self._at_once(lambdas, order, thetas)
         for place, at in enumerate(order):
             lam = float(lambdas[at])
             if is_known[at]:
@@ -72,17 +92,15 @@ class PathSolver:
                     later = later[lambdas[later] > 0]
                     found = self._solver.parts[0].ahead(price, lam, lambdas[later])
                     thetas[later[: len(found)], :, 0], is_known[later[: len(found)]] = found, True
-        return thetas
 
-    def _at_once(self, lambdas: ndarray, order: ndarray) -> tuple[ndarray, ndarray]:
+    def _at_once(self, lambdas: ndarray, order: ndarray, thetas: ndarray) -> ndarray:
         parts, price = self._solver.parts, self.problem.price
-        thetas = np.empty((len(lambdas), len(price.l1), len(parts)))
         is_known = (lambdas > 0) & (lambdas < self._top)
         inside = order[is_known[order]]
         for target, part in enumerate(parts if len(inside) else ()):
             thetas[inside, :, target], is_found = part.at_once(price, lambdas[inside])
             is_known[inside] &= is_found
-        return thetas, is_known
+        return is_known
 
     def _solve_alone(self, lam: float) -> ndarray:
         design, _, price, _ = self.problem
@@ -147,7 +165,8 @@ class PathSolver:
         bend = 1.0
         if not loss.is_quadratic:
             part = self._solver.parts[0]
-            if loss.is_smooth:
+            if loss.is_smooth:  # at the fit with no coefficients, however the rows are held
+                self._solver.solve(math.inf)
                 bend = expand(part.table, part.newton.loss, part.theta).bend / part.table.classes
             if not loss.is_smooth or not bend:
                 bend = 1 / (float(np.mean(abs(part.table.sample(4096).rows.y))) or 1.0)

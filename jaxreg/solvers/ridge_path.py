@@ -9,10 +9,11 @@ from jaxreg.data.arrays import EPS
 from jaxreg.solvers.lasso import Squares
 
 _LARGEST_CONDITION = 1e7  # of the Hessian; cross-products then leave nine digits at the least
+_CELLS = 2**21  # coefficients that are worked on at once
 
 
-def ridge_path(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[ndarray, ndarray]:
-    """θ (λ, inputs, targets) for the penalties λ·l2, and for which λ it is accurate."""
+def ridge_path(squares: Squares, l2: ndarray, lambdas: ndarray, thetas: ndarray) -> ndarray:
+    """Fill `thetas` (λ, inputs, targets) for the penalties λ·l2. Say for which λ it is accurate."""
     p, held = len(l2), l2 > 0
     unit, free = np.sqrt(l2[held]), ~held
     if squares.summary is None:
@@ -26,7 +27,7 @@ def ridge_path(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[ndarray
     own = products[0][:, free]
     scale = np.sqrt(np.where(own.diagonal() > 0, own.diagonal(), 1))
     if len(own) and not np.linalg.cond(own / scale / scale[:, None]) < 1e4:
-        return np.zeros((len(lambdas), p, len(squares.tss))), np.zeros(len(lambdas), bool)
+        return np.zeros(len(lambdas), bool)
     mix, level = np.linalg.solve(own, products[0][:, held]), np.linalg.solve(own, products[1])
     if squares.summary is None:
         X, right = (A[held] - mix.T @ A[free]) / unit[:, None], T - A[free].T @ level
@@ -39,14 +40,17 @@ def ridge_path(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[ndarray
         right = (cross[held] - mix.T @ products[1]) / unit[:, None]
 
     values, V = np.linalg.eigh(matrix)
-    k, ridge = right.shape[1], np.repeat(lambdas, right.shape[1])
-    right, found = np.tile(right, len(lambdas)), np.zeros((len(matrix), len(ridge)))
-    divisor = np.maximum(values[:, None] + ridge, EPS * values[-1] + 1e-300)
-    for _ in range(3):  # refinement gives the small columns their digits back
-        found += V @ (V.T @ (right - matrix @ found - ridge * found) / divisor)
-    w = (found if squares.summary else X @ found) / unit[:, None]
+    k, size = right.shape[1], max(_CELLS // thetas[0].size, 1)
+    for at in range(0, len(lambdas), size):
+        own = lambdas[at : at + size]
+        ridge, targets = np.repeat(own, k), np.tile(right, len(own))
+        divisor = np.maximum(values[:, None] + ridge, EPS * values[-1] + 1e-300)
+        found = np.zeros(targets.shape)
+        for _ in range(3):  # refinement gives the small columns their digits back
+            found += V @ (V.T @ (targets - matrix @ found - ridge * found) / divisor)
+        w = (found if squares.summary else X @ found) / unit[:, None]
 
-    theta = np.empty((p, len(ridge)))
-    theta[held], theta[free] = w, np.tile(level, len(lambdas)) - mix @ w
-    is_accurate = (values[0] + lambdas) * _LARGEST_CONDITION > values[-1]
-    return theta.reshape(p, len(lambdas), k).transpose(1, 0, 2), is_accurate & (lambdas > 0)
+        theta = np.empty((p, len(ridge)))
+        theta[held], theta[free] = w, np.tile(level, len(own)) - mix @ w
+        thetas[at : at + size] = theta.reshape(p, len(own), k).transpose(1, 0, 2)
+    return ((values[0] + lambdas) * _LARGEST_CONDITION > values[-1]) & (lambdas > 0)

@@ -5,7 +5,7 @@ from numpy import ndarray
 
 from jaxreg.core.losses import Loss
 from jaxreg.data.rows import Block
-from jaxreg.errors import ConvergenceError
+from jaxreg.errors import ConvergenceError, NoMinimum
 from jaxreg.solvers.expansion import expand
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.table import Table
@@ -28,7 +28,7 @@ def refuse_separation(table: Table, loss: Loss, price: Price, *directions: ndarr
 
     rise, size = table.reduce(extremes, np.maximum).T
     if ((size > 0) & (rise <= _OVERLAP * size)).any():
-        raise ConvergenceError(f"separation: {_cause(loss)}, {_REMEDY}")
+        raise NoMinimum(f"separation: {_cause(loss)}, {_REMEDY}")
 
 
 def refuse_endless_fall(
@@ -40,7 +40,7 @@ def refuse_endless_fall(
         return
     here, *far = (expand(table, loss, theta + length * ray) for length in (0, 1e2, 1e4))
     if all(each.is_finite and (each.value or 0) < (here.value or 0) for each in far):
-        raise ConvergenceError(f"the loss keeps falling, as it does under separation, {_REMEDY}")
+        raise NoMinimum(f"the loss keeps falling, as it does under separation, {_REMEDY}")
 
 
 def largest_move(table: Table, step: ndarray, or_else: float) -> float:
@@ -64,7 +64,7 @@ def no_minimum(loss: Loss, price: Price) -> ConvergenceError:
     remedy = _REMEDY
     if price.penalised.any():
         remedy = "and the penalty on those columns is too faint to matter; raise it"
-    return ConvergenceError(
+    return NoMinimum(
         f"Newton's method has not converged, most likely by separation: {_cause(loss)}, {remedy}"
     )
 

@@ -67,10 +67,27 @@ def summarise(design: Design) -> Summary:
     """One pass over the rows, which also checks their values."""
     if design.summary is not None:
         return design.summary
+    if not design.lead:  # the statistics ask whether the columns span a constant, at no second pass
+        centred = design.centred
+        centred.summary = summarise(centred)
+        return _without_intercept(centred.summary, centred.shift)
     with np.errstate(invalid="ignore", over="ignore"):
         summary = summarise_rows(design)
     design.check_values(summary.moments[0])
     return summary
+
+
+def _without_intercept(summary: Summary, shift: ndarray) -> Summary:
+    """The cross-products of [X, y], from those of [1, X − shift, y − shift]."""
+    (gram, cross, squares), p = summary, len(summary.gram)
+    weight, x_shift, y_shift = gram[0, 0], shift[1:p], shift[p:]
+    x_part, y_part = gram[0, 1:] + weight * x_shift / 2, cross[0] + weight * y_shift / 2
+    moved = np.outer(x_shift, x_part)
+    return Summary(
+        gram[1:, 1:] + (moved + moved.T),
+        cross[1:] + np.outer(x_shift, y_part) + np.outer(x_part, y_shift),
+        squares + 2 * y_shift * y_part,
+    )
 
 
 def summarise_rows(design: Design, numbers: ndarray | None = None) -> Summary:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.core.compiled import for_jax
 from jaxreg.core.custom import as_loss
 from jaxreg.core.losses import SQUARED, Loss
@@ -17,6 +18,7 @@ from jaxreg.core.model import Params, as_key
 from jaxreg.core.objective import Objective, prepare
 from jaxreg.core.penalties import Penalty, require_penalty
 from jaxreg.core.pytree import register
+from jaxreg.core.subclasses import require_solvable
 from jaxreg.errors import InputError, require_count
 from jaxreg.solvers.descent.options import is_optimizer
 
@@ -50,6 +52,8 @@ def train(
         raise InputError("optimizer must be a rate or a built optimiser, such as optax.adam(0.1)")
     require_penalty(penalty)
     loss = as_loss(loss)
+    require_solvable(loss, penalty)
+    require_aligned(X=X, y=y, weights=weights, offset=offset)
     rule = Optax(optimizer) if is_optimizer(optimizer) else Plain(optimizer)
     data = tuple(map(for_jax, (X, y, weights, offset)))
     return _train(params, rule, data, loss, penalty, key, steps, batch_size)

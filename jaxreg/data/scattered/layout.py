@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from jaxreg.core.features import FeatureMap
 from jaxreg.data.encoding import Encoding, Input, require_categories
-from jaxreg.data.labels import distinct, require_few_classes
+from jaxreg.data.labels import Order, argsort_classes, distinct, require_few_classes
 from jaxreg.data.terms import Terms
 from jaxreg.errors import InputError, listed
 
@@ -26,6 +26,7 @@ class Layout:
     target_names: tuple[str, ...] | None
     has_offset: bool
     classes: ndarray | None
+    class_order: Order = None  # if all the batches declare the same
 
     def merge(self, other: "Layout") -> "Layout":
         for what, own, others in zip(_FACTS, self._facts(), other._facts(), strict=True):
@@ -54,6 +55,7 @@ class Layout:
             orders=orders,
             corners=corners,
             classes=classes,
+            class_order=self.class_order if self.class_order == other.class_order else None,
         )
 
     def settled(self, intercept: bool, rows: int) -> "Layout":
@@ -64,6 +66,13 @@ class Layout:
             require_categories(inputs[at].name, inputs[at].levels, rows if is_text else None)
             inputs[at], intercept = replace(inputs[at], has_reference=intercept), True
         return replace(self, encoding=replace(self.encoding, inputs=tuple(inputs)))
+
+    @property
+    def ordered_classes(self) -> ndarray | None:
+        """`classes`, which is kept sorted, in the order that the fit gives them."""
+        if self.classes is None:
+            return None
+        return self.classes[argsort_classes(self.classes, self.class_order)]
 
     def terms(self, features: FeatureMap | None) -> Terms:
         encoding, rounding = self.encoding, self.rounding.repeat(self.encoding.widths)

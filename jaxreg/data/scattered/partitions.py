@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.core.alignment import has_index, require_aligned
 from jaxreg.data.parallel import merge_pairwise
 from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, or_other, visit_named
 from jaxreg.errors import InputError
@@ -22,6 +23,9 @@ class Partitions(Source):
             if hasattr(whole.X, "chunks") and whole.X.ndim == 2
             else whole.X
         )
+        given = {"y": whole.y, "weights": whole.weights, "offset": whole.offset}
+        if hasattr(X, "index") and any(map(has_index, given.values())):
+            require_aligned(X=X.index.compute().to_series(), **given)
         self._parts = [
             _parts(name, each, X) for name, each in whole._replace(X=X)._asdict().items()
         ]

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.losses import Loss
 from jaxreg.data.arrays import check_weights, column_names, in_order
 from jaxreg.data.encoding import Encoding, Input, Missing, column_sums, learn_encoding, names_of
 from jaxreg.data.frames import Raw, positions, read_inputs
-from jaxreg.data.labels import as_flags, as_labels, distinct, refuse_negative
+from jaxreg.data.labels import as_flags, as_labels, declared_order, distinct, refuse_negative
 from jaxreg.data.maps import Function
-from jaxreg.data.missing import weigh_out
+from jaxreg.data.missing import Gaps, count_gaps, count_wanted, weigh_out
 from jaxreg.data.rows import Block, Rows, check_rows
 from jaxreg.data.scattered.layout import Layout
 from jaxreg.data.scattered.source import Batch
@@ -53,7 +54,9 @@ class Reader:
         (raw, y, weights, offset, _), layout = found, self._layout(found)
         if self.loss.is_classifier:
             labels, used = as_labels(y, weights)
-            layout = replace(layout, classes=distinct(labels[used]))
+            layout = replace(
+                layout, classes=distinct(labels[used]), class_order=declared_order(batch.y)
+            )
             y, offset = np.zeros(len(labels)), None
         self._note(layout)
         terms = layout.terms(None)
@@ -70,15 +73,23 @@ class Reader:
             rows = replace(rows, terms=replace(rows.terms, rounding=0.0, blur=0.0))
         return rows, replace(layout, corners=corners)
 
-    def blank_columns(self, batch: Batch) -> set[Any]:
+    def gaps(self, batch: Batch, rows: Rows | None) -> Gaps:
+        """What `alone` dropped and filled, given the rows that it left."""
+        if self.missing == "raise":
+            return Gaps()
+        if rows is None:
+            return Gaps(count_wanted(batch.weights, len(batch.y)))
+        return count_gaps(rows.X, batch.weights, rows.weights)
+
+    def blank_columns(self, batch: Batch) -> tuple[str, ...]:
         """Those with no value at all, which pass for numbers though they may be text elsewhere."""
         if _is_empty(batch) or not (names := column_names(batch.X)):
-            return set()
+            return ()
         known = (
             self.model.encoding.categorical if self.model else positions(self.categorical, batch.X)
         )
-        raw = read_inputs(batch.X, known, self.model.columns if self.model else None)
-        return set(compress(raw.names or names, column_sums(raw.values, None)[1] == 0))
+        raw = read_inputs(batch.X, known, self.model.columns if self.model else None, self.missing)
+        return tuple(compress(raw.names or names, column_sums(raw.values, None)[1] == 0))
 
     def among_all(self, batch: Batch, layout: Layout, terms: Terms) -> Rows | None:
         if _is_empty(batch):
@@ -86,8 +97,8 @@ class Reader:
         X, y = terms.match(batch.X), in_order("y", batch.y, layout.target_names)
         try:
             y, weights, offset = weigh_out(terms.missing, X, y, *batch[2:])
-            if layout.classes is not None:
-                y = as_flags(*as_labels(y, weights), layout.classes, self.loss)
+            if (classes := layout.ordered_classes) is not None:
+                y = as_flags(*as_labels(y, weights), classes, self.loss)
             return self._rows(X, y, weights, offset, terms)
         except NoRows:
             return None
@@ -105,12 +116,13 @@ class Reader:
     def _raw(self, batch: Batch) -> _Read | None:
         if _is_empty(batch):
             return None
+        require_aligned(**batch._asdict())
         X, y, weights, offset = batch
         if model := self.model:
-            raw = read_inputs(X, model.encoding.categorical, model.columns)
+            raw = read_inputs(X, model.encoding.categorical, model.columns, self.missing)
             y = in_order("y", y, model.target_names)
         else:
-            raw = read_inputs(X, positions(self.categorical, X))
+            raw = read_inputs(X, positions(self.categorical, X), None, self.missing)
         try:
             known, weights, offset = weigh_out(self.missing, raw.values, y, weights, offset)
             weights = None if weights is None else check_weights(weights, len(raw.values))

@@ -1,7 +1,7 @@
 """`Rows` whose one pass is a fold over a source. The solvers cannot tell the difference."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +14,19 @@ from jaxreg.data.scattered.reader import Reader
 from jaxreg.data.scattered.source import Batch, Merge, Source
 from jaxreg.errors import InputError
 
+MOST_DEALT = 100  # folds; each has a digest of its own
+
 
 class Deal(NamedTuple):
     """Folds by a hash of each row's number, since the count of rows is not known beforehand."""
 
     size: int = 1
     seed: int = 0
+    assigned: ndarray | None = None  # each row's fold, if the caller has counted the rows
 
     def folds(self, start: int, rows: int) -> ndarray:
+        if self.assigned is not None:
+            return self.assigned[start : start + rows]
         mixed = np.arange(start, start + rows, dtype=np.uint64)
         mixed += np.uint64((self.seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
         for bits, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # SplitMix64
@@ -61,6 +66,8 @@ class Scattered(Rows):
             rows = self.reader.among_all(batch, self.layout, self.terms)
             if rows is not None and self.chosen is not None:
                 rows = rows.only(self.chosen[self.deal.folds(start, len(rows.y))])
+            if rows is not None and self.kept_classes is not None:
+                rows = rows.with_classes(self.kept_classes)
             return rows and rows.reduce(counted, merge_counted, None, on_device)
 
         def counted(block: Block) -> tuple[Any, ndarray]:
@@ -87,6 +94,9 @@ class Scattered(Rows):
             )
         self.means[:] = sums[1:3]
         return result
+
+    def with_classes(self, kept: ndarray) -> "Scattered":
+        return replace(super().with_classes(kept), means=np.full(2, np.nan))  # type: ignore[return-value, call-arg]
 
     def digested(self) -> "Digested":
         return Digested(**{each.name: getattr(self, each.name) for each in fields(self)})

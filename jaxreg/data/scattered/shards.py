@@ -1,15 +1,16 @@
 """A JAX array whose rows lie on several devices, and perhaps on several hosts."""
 
-import pickle
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreg.core.alignment import require_aligned
 from jaxreg.core.deferred import is_jax, jax
-from jaxreg.data.arrays import as_numbers
 from jaxreg.data.parallel import merge_pairwise
+from jaxreg.data.scattered.hosts import on_every_host
 from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, or_other, visit_named
 from jaxreg.errors import InputError
 
@@ -20,13 +21,21 @@ def is_sharded(value: Any) -> bool:
     )
 
 
+class Codec(NamedTuple):
+    """Turns a pass's result into plain data for the other hosts, and back."""
+
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
 class Shards(Source):
     """Each host visits its own shards, and then all of them merge the same results."""
 
-    def __init__(self, whole: Batch) -> None:
-        X = whole.X
+    def __init__(self, whole: Batch, codec: Codec) -> None:
+        X, self._codec = whole.X, codec
         if X.sharding.shard_shape(X.shape)[1:] != X.shape[1:]:
             raise InputError("X is sharded by columns; shard it by rows, as jaxreg.shard does")
+        require_aligned(**whole._asdict())
         given = {name: each for name, each in whole._asdict().items() if each is not None}
         for name, values in given.items():
             if np.shape(values)[:1] != (len(X),):
@@ -44,17 +53,15 @@ class Shards(Source):
             name = f"the shard that starts at row {start}"
             return visit_named(visit, self._batches[start], start, name)
 
-        merge, found, failure = partial(or_other, merge), None, None
-        try:
+        def own_result() -> Any:
             with ThreadPoolExecutor(self._workers) as pool:
-                found = merge_pairwise(merge, [None, *pool.map(run, self._batches)])
-        except Exception as error:  # the other hosts would wait for this one for ever
-            failure = error
-        results = [(found, failure)] if self._is_local else _from_all_hosts((found, failure))
-        for _, error in results:  # type: ignore[misc]
-            if error is not None:
-                raise failure or error
-        return merge_pairwise(merge, (each for each, _ in results))
+                return merge_pairwise(merge, [None, *pool.map(run, self._batches)])
+
+        merge = partial(or_other, merge)
+        if self._is_local:
+            return own_result()
+        results = on_every_host(lambda: self._codec.encode(own_result()))
+        return merge_pairwise(merge, map(self._codec.decode, results))
 
 
 def _part(name: str, values: Any, rows: slice, n: int) -> Any:
@@ -66,43 +73,3 @@ def _part(name: str, values: Any, rows: slice, n: int) -> Any:
         if each.index[0].indices(n) == rows.indices(n) and each.data.shape[1:] == values.shape[1:]:
             return np.asarray(each.data)
     raise InputError(f"across hosts, {name} must be sharded by rows just as X is")
-
-
-def _from_all_hosts(value: Any) -> list[Any]:
-    from jax.experimental.multihost_utils import process_allgather
-
-    own = np.frombuffer(pickle.dumps(value), np.uint8)
-    sizes = process_allgather(np.array(len(own), np.int32))
-    room = max(1 << int(sizes.max()).bit_length(), 2**12)  # a few sizes, since each compiles
-    everyone = process_allgather(np.pad(own, (0, room - len(own))))
-    return [pickle.loads(each[:size]) for each, size in zip(everyone, sizes, strict=True)]
-
-
-def shard(X: Any, y: Any, weights: Any = None, *, mesh: Any = None) -> tuple[Any, Any, Any]:
-    """X, y and weights, with the rows spread over a mesh: by default, over all devices.
-
-    JAX needs shards of one size, so rows of weight zero fill them up; pass the weights on.
-    Across hosts, each gives its own rows, of any number. The arrays keep their dtypes.
-    """
-    from jax.experimental.multihost_utils import process_allgather
-
-    X, y = as_numbers("X", X), as_numbers("y", y)
-    weights = np.ones(len(X), np.float32) if weights is None else as_numbers("weights", weights)
-    if not len(X) == len(y) == len(weights):
-        raise InputError(f"X has {len(X)} rows, y {len(y)} and weights {len(weights)}")
-    mesh = mesh or jax.sharding.Mesh(jax.devices(), "rows")
-    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(mesh.axis_names))
-    devices = len(mesh.local_devices)
-    size = int(process_allgather(np.array(-(-len(X) // devices), np.int32)).max()) or 1
-
-    def spread(values: Any, mode: Any) -> Any:
-        spare = [(0, size * devices - len(values)), (0, 0)][: values.ndim]
-        padded = (
-            np.pad(values, spare, mode if len(values) else "constant") if spare[0][1] else values
-        )
-        padded = padded.astype(np.float64) if padded.dtype in (np.int64, np.uint64) else padded
-        with jax.enable_x64(True):
-            shape = size * mesh.size, *values.shape[1:]
-            return jax.make_array_from_process_local_data(sharding, padded, shape)
-
-    return spread(X, "edge"), spread(y, "edge"), spread(weights, "constant")

@@ -110,7 +110,7 @@ def try_rates(
 
     start = np.concatenate([theta.ravel(), course.frame.lam[:, 0]])
     numbers = np.column_stack([np.tile(start, (len(rates), 1)), rates, 0 * rates])
-    plan = Plan(solver.optimizer, True, solver.steps or 0, None, theta.shape[1])
+    plan = Plan(solver.optimizer, True, solver.steps or 0, None, theta.shape[1], bool(design.lead))
     take = program(_take_each, plan, course.table, course.terms)
     with jax.enable_x64(True), course.placed():
         results = np.asarray(take(*course.operands, numbers, course.terms))

@@ -116,7 +116,13 @@ def _advance(
     """Take one chunk of steps, and note in the run if they show a wrong gradient."""
     start = done.theta
     plan = Plan(
-        run.optimizer, run.rate is not None, steps, run.batch_size, start.shape[1], keeps_path
+        run.optimizer,
+        run.rate is not None,
+        steps,
+        run.batch_size,
+        start.shape[1],
+        bool(course.frame.lead),
+        keeps_path,
     )
     scalars = [float(run.rate or 0), run.steps + done.steps]
     numbers = np.concatenate([start.ravel(), course.frame.lam[:, 0], scalars])
@@ -178,7 +184,7 @@ def _begin(course: SquaresCourse, solver: GradientDescent) -> Run:
     if solver.is_automatic and earlier.is_plain and earlier.learning_rate is None and course.terms:
         run.rate = earlier.rate
     if solver.optimizer is not None and earlier.state is not None:
-        rule = Plan(solver.optimizer, rate is not None, 0, None, 0).rule(rate)
+        rule = Plan(solver.optimizer, rate is not None, 0, None, 0, bool(frame.lead)).rule(rate)
         with jax.enable_x64(True):
             fresh = jax.eval_shape(
                 rule.init, Params(theta[:, 0] if theta.shape[1] == 1 else theta, None)

@@ -24,11 +24,35 @@ class Plan(NamedTuple):
     steps: int
     batch_size: int | None
     targets: int
+    has_intercept: bool
     keeps_path: bool = False
 
     def rule(self, rate: Any) -> Plain | Optax:
         rate = rate if self.has_rate else None
-        return Plain(rate) if self.optimizer is None else Optax(self.optimizer, rate)
+        if self.optimizer is None:
+            return Plain(rate)
+        return (_WithIntercept if self.has_intercept else Optax)(self.optimizer, rate)
+
+
+class _WithIntercept(Optax):
+    """The steps hold b as the first row of w. An optimiser must see it apart, as in `train`."""
+
+    def init(self, params: Params) -> Any:
+        return super().init(_apart(params))
+
+    def step(self, params: Params, state: Any, slope: Params, **extras: Any) -> tuple[Params, Any]:
+        cost = extras["value_fn"]
+        extras["value_fn"] = lambda apart: cost(_stacked(apart))
+        moved, state = super().step(_apart(params), state, _apart(slope), **extras)
+        return _stacked(moved), state
+
+
+def _apart(params: Params) -> Params:
+    return Params(params.w[1:], params.w[0])
+
+
+def _stacked(params: Params) -> Params:
+    return Params(jnp.concatenate([params.b[None], params.w]), None)
 
 
 def program(function: Callable[..., Any], plan: Plan, table: Any, terms: Any) -> Callable[..., Any]:

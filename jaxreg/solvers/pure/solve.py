@@ -11,12 +11,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreg.core.compiled import compiled
+from jaxreg.core.deferred import is_jax
 from jaxreg.core.likelihoods import Softmax
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.meshes import on_any_mesh
 from jaxreg.core.model import Params, as_floats, full_precision
 from jaxreg.core.objective import Batch, prepare
 from jaxreg.core.penalties import Penalty
+from jaxreg.core.subclasses import require_solvable
 from jaxreg.errors import InputError
 from jaxreg.solvers.price import Price
 from jaxreg.solvers.pure import newton
@@ -48,21 +50,29 @@ class _Found(NamedTuple):
     steps: Any
 
 
-def _count_classes(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+def _before_tracing(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     """Shapes must be known before tracing, so read the number of classes off labels that are."""
+    require_solvable(keywords.get("loss"), keywords.get("penalty"))
     y = arguments[1] if len(arguments) > 1 else keywords.get("y", 0)
     if keywords.get("loss") == Softmax() and not isinstance(y, jax.core.Tracer) and np.ndim(y) == 1:
-        if np.asarray(y).dtype.kind not in "biuf":
-            raise InputError("solve takes class numbers from 0; for other labels, use jaxreg.fit")
-        labels = np.asarray(y, float)
-        if keywords.get("weights") is not None and not isinstance(
-            keywords["weights"], jax.core.Tracer
-        ):
-            labels = labels[np.asarray(keywords["weights"]) > 0]
-        keywords["loss"] = Softmax(int(labels[labels < len(labels)].max(initial=1)) + 1)
+        keywords["loss"] = Softmax(_count_classes(y, keywords.get("weights")))
 
 
-@compiled("intercept", before=_count_classes)
+def _count_classes(y: Any, weights: Any) -> int:
+    # Labels that lie on several hosts cannot be fetched, but their maximum can.
+    xp = jnp if is_jax(y) or is_jax(weights) else np
+    labels = y if is_jax(y) else np.asarray(y)
+    if labels.dtype.kind not in "biuf":
+        raise InputError("solve takes class numbers from 0; for other labels, use jaxreg.fit")
+    with jax.ensure_compile_time_eval():
+        labels = xp.asarray(labels, np.float32)
+        is_counted = labels < len(labels)
+        if np.shape(weights) == labels.shape and not isinstance(weights, jax.core.Tracer):
+            is_counted &= xp.asarray(weights) > 0
+        return int(xp.where(is_counted, labels, 1).max(initial=1)) + 1
+
+
+@compiled("intercept", before=_before_tracing)
 @on_any_mesh
 def solve(
     X: ArrayLike,
