@@ -153,6 +153,7 @@ def coef(result):
     ],
 )
 def test_options_mean_what_the_librarys_keywords_do(run, homes, options, keywords, tmp_path):
+    keywords = {"scale": "zscore" if "penalty" in keywords else None} | keywords
     expected = jaxreg.fit(homes.drop(columns="y"), homes.y, **keywords)
     found = coef(run(homes.to_csv(), "--json", *options.split()))
     assert list(found) == expected.names
@@ -165,7 +166,9 @@ def test_options_mean_what_the_librarys_keywords_do(run, homes, options, keyword
 def test_columns_weights_offset_and_cross_validation(run, homes):
     options = "--columns area,town --weights rooms --penalty l1 --lambda cv --folds 4 --seed 3"
     found = json.loads(run(homes.to_csv(), "--json", *options.split()).stdout)
-    expected = jaxreg.tune(homes[["area", "town"]], homes.y, weights=homes.rooms, cv=4, seed=3)
+    expected = jaxreg.tune(
+        homes[["area", "town"]], homes.y, weights=homes.rooms, cv=4, seed=3, scale="zscore"
+    )
     assert_allclose(found["lambda"], expected.best_lambda)
     assert_allclose(list(found["coef"].values()), expected.best.coef)
     found = coef(run(homes.to_csv(), "--json", "--offset", "rooms", "--exclude", "town"))

@@ -77,7 +77,7 @@ def fit(
     encoding: Encoding = None,
     date_format: DateFormat = None,
     loss: Annotated[LossName, _one_of(LossName)] = "squared",
-    delta: Annotated[float | None, _model("Huber's δ; estimated by default.")] = None,
+    delta: Annotated[float | None, _model("Huber's delta; estimated by default.")] = None,
     quantile: Annotated[float | None, _model("Which quantile; 0.5 by default.")] = None,
     penalty: Annotated[PenaltyName, _one_of(PenaltyName)] = "none",
     lam: Annotated[
@@ -88,7 +88,10 @@ def fit(
     folds: Annotated[str | None, _model("For cv; 5 by default.", metavar="COUNT|loo")] = None,
     seed: Annotated[int, _model("Shuffles the folds.")] = 0,
     degree: Annotated[int, _model("Of the polynomial terms.")] = 1,
-    scale: Annotated[ScaleName, _one_of(ScaleName)] = "none",
+    scale: Annotated[
+        ScaleName | None,
+        _model("One of none, zscore, mean, max; zscore under a penalty.", metavar="NAME"),
+    ] = None,
     intercept: Annotated[bool, _model("Whether to fit one.")] = True,
     cov: Annotated[
         CovName, _model("Standard errors: classical, or HC0 to HC3.", metavar="NAME")

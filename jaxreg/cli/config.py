@@ -68,6 +68,10 @@ def load_config(path: Path) -> Config:
         return _build(Config, tomllib.loads(path.read_text(encoding="utf-8-sig")), "")
     except (tomllib.TOMLDecodeError, UnicodeError, InputError) as error:
         raise InputError(f"in {path}, {error}") from error
+    except RecursionError:
+        raise InputError(f"in {path}, the values are nested too deeply") from None
+    except (ValueError, OverflowError):
+        raise InputError(f"in {path}, a number has too many digits") from None
 
 
 def _build(record: Any, table: dict[str, Any], prefix: str) -> Any:
@@ -105,6 +109,8 @@ def _value(hint: Any, value: Any, key: str) -> Any:
             if isinstance(value, list) and all(isinstance(each, str) for each in value):
                 return value
             wanted.append("a list of texts")
+        elif type(value) is int and abs(value) >= 2**63:  # beyond what TOML allows
+            raise OverflowError
         elif type(value) is choice or (choice, type(value)) == (float, int):
             return choice(value)
         elif choice in _WORDS:

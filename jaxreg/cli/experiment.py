@@ -16,7 +16,7 @@ from jaxreg import metrics
 from jaxreg.atomic import replacing
 from jaxreg.cli import figure, report
 from jaxreg.cli.config import Config, Simulation, load_config
-from jaxreg.cli.fitting import read_whole
+from jaxreg.cli.fitting import keywords, read_whole, with_reading
 from jaxreg.cli.recipe import fit_rows
 from jaxreg.cli.terminal import require_writable, say
 from jaxreg.core.devices import find_device
@@ -33,7 +33,8 @@ def run_experiment(path: Path, out: Path | None) -> None:
     folder = out or (path.parent / config.out if config.out else Path("results", path.stem))
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and the results need a folder")
-    rows, keywords, notes = _read(config, path.parent, folder)
+    rows, dataset = _read(config, path.parent, folder)
+    options, notes = (keywords(dataset), dataset.notes) if dataset else ({}, [])
     parts = {"train": rows}
     if config.data.test:
         classes = rows.y if config.model.loss in CLASSIFIERS else None
@@ -42,7 +43,8 @@ def run_experiment(path: Path, out: Path | None) -> None:
 
     train, start = parts["train"], time.perf_counter()
     say(f"Fitting {len(train.y):,} rows on {device.device_kind}", to_stderr=True)
-    outcome = fit_rows(train, config.model, config.solver, config.seed, device=device, **keywords)
+    outcome = fit_rows(train, config.model, config.solver, config.seed, device=device, **options)
+    outcome = with_reading(outcome, dataset) if dataset else outcome
     say(f"Fitted in {time.perf_counter() - start:.2f} s", to_stderr=True)
 
     measures = {name: _measure(outcome.fit, each, notes) for name, each in parts.items()}
@@ -74,10 +76,10 @@ def run_experiment(path: Path, out: Path | None) -> None:
     say(f"Wrote {folder}", to_stderr=True)
 
 
-def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, dict[str, Any], list[str]]:
+def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, Dataset | None]:
     data = config.data
     if data.simulate:
-        return _simulate(data.simulate, config.model.loss, config.seed), {}, []
+        return _simulate(data.simulate, config.model.loss, config.seed), None
     names = [data.path] if isinstance(data.path, str) else data.path or []
     patterns = [
         str(Path(home if glob.escape(name) == name else glob.escape(str(home)), name))
@@ -86,7 +88,7 @@ def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, dict[str, An
     dataset = Dataset(patterns, data, config.model.loss)
     if folder.exists():
         require_writable([folder / name for name in _OUTPUTS], dataset.table.paths)
-    return *read_whole(dataset, data), dataset.notes
+    return read_whole(dataset), dataset
 
 
 def _simulate(plan: Simulation, loss: str, seed: int) -> Batch:
@@ -115,7 +117,7 @@ def _simulate(plan: Simulation, loss: str, seed: int) -> Batch:
 def _measure(fit: Any, rows: Batch, notes: list[str]) -> dict[str, Any]:
     for each in fit._terms.encoding.inputs if fit._terms.encoding else ():
         if each.levels:
-            cells = rows.X[each.name]
+            cells = rows.X[each.name].alias("cells")
             levels = pl.Series(each.levels, dtype=cells.dtype, strict=False)
             if (is_new := ~cells.is_in(levels.implode(), nulls_equal=True)).any():
                 notes.append(

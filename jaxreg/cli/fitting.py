@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,19 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from jaxreg.cli import report
-from jaxreg.cli.recipe import Model, Solver, fit_rows
+from jaxreg.cli.recipe import Model, Outcome, Solver, fit_rows
 from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.core.devices import find_device
+from jaxreg.data.encoding import Encoding, Input
+from jaxreg.data.missing import Gaps
+from jaxreg.data.scattered.rows import MOST_DEALT, Deal
+from jaxreg.data.splits import dealt_folds
+from jaxreg.errors import require_count
 from jaxreg.files.dataset import Batch, Dataset, joined
-from jaxreg.files.roles import Reading
+from jaxreg.files.roles import CLASSIFIERS, Reading
 
 _STREAMED_CELLS = 2**22  # under squared loss, for which that is no slower
-_HELD_CELLS = 2**27  # under another, whose every pass would parse the file again
+_HELD_CELLS = 2**27  # for a job with several passes, each of which would parse the file again
 _NARROW = 200
 _PLOTTED_ROWS = 50_000
 
@@ -42,17 +48,15 @@ def fit_files(
     batches: Any
     if _is_worth_streaming(dataset, model, solver):
         batches = _Passes(dataset, keeps_sample=bool(plot))
-        missing = "mean" if reading.missing == "mean" else "raise"
-        keywords = {"categorical": dataset.roles.categorical, "missing": missing}
+        cv = _folds_as_in_memory(batches, model, seed) if model.is_tuned else None
         # The parser has the cores, and BLAS's idle threads would spin on them.
         with threadpool_limits(1 if len(dataset.roles.inputs) < _NARROW else None):
-            outcome = fit_rows(batches, model, solver, seed, device=place, **keywords)
+            outcome = fit_rows(batches, model, solver, seed, cv, device=place, **keywords(dataset))
     else:
-        rows, keywords = read_whole(dataset, reading)
-        batches, outcome = (
-            lambda: [rows],
-            fit_rows(rows, model, solver, seed, device=place, **keywords),
-        )
+        rows = read_whole(dataset)
+        outcome = fit_rows(rows, model, solver, seed, device=place, **keywords(dataset))
+        batches = [rows].copy
+    outcome = with_reading(outcome, dataset)
     if out:
         outcome.fit.save(out)
     if plot:
@@ -69,7 +73,9 @@ def _is_worth_streaming(dataset: Dataset, model: Model, solver: Solver) -> bool:
     inputs = len(dataset.roles.inputs)
     if solver.name != "exact" or model.loss == "quantile" or model.folds == "loo":
         return False
-    least = _STREAMED_CELLS if model.loss == "squared" else _HELD_CELLS
+    if int(model.folds or 0) > MOST_DEALT:
+        return False
+    least = _STREAMED_CELLS if model.loss == "squared" and not model.is_tuned else _HELD_CELLS
     return dataset.rows > 4 * inputs and dataset.rows * (inputs + 1) > least
 
 
@@ -90,9 +96,42 @@ class _Passes:
                 yield batch
 
 
-def read_whole(dataset: Dataset, reading: Reading) -> tuple[Batch, dict[str, Any]]:
-    """The rows, and the keywords with which the library is to take them."""
+def _folds_as_in_memory(batches: _Passes, model: Model, seed: int) -> Deal:
+    """The folds that `tune` would deal if it held the rows. They take a pass to count those."""
+    count, classes = 5 if model.folds is None else model.folds, None
+    require_count("cv", count, least=2)
+    require_count("seed", seed, least=0)
+    if model.loss in CLASSIFIERS:
+        labels = joined([Batch(None, each.y, each.weights) for each in batches()])
+        classes = labels.y.rank("dense").to_numpy()
+        is_used = _has_weight(labels)
+    else:
+        is_used = np.concatenate(list(map(_has_weight, batches())))
+    groups = dealt_folds(is_used, int(count), seed, classes).group
+    return Deal(int(count), seed, groups.astype(np.int8) % int(count))
+
+
+def _has_weight(batch: Batch) -> np.ndarray:
+    return np.ones(len(batch.y), bool) if batch.weights is None else batch.weights.to_numpy() > 0
+
+
+def read_whole(dataset: Dataset) -> Batch:
     with progress("Reading", dataset.table.size) as advance:
-        rows = dataset.whole(advance)
-    missing = reading.missing if dataset.dropped or reading.missing == "mean" else "raise"
-    return rows, {"categorical": dataset.roles.categorical, "missing": missing}
+        return dataset.whole(advance)
+
+
+def keywords(dataset: Dataset) -> dict[str, Any]:
+    """How the library is to take the rows. Those that had to go have been dropped already."""
+    missing = "mean" if dataset.missing == "mean" else "raise"
+    return {"categorical": dataset.categorical, "missing": missing}
+
+
+def with_reading(outcome: Outcome, dataset: Dataset) -> Outcome:
+    """The outcome with a fit that knows how the table was written, and what was dropped from it."""
+    fit, terms = outcome.fit, outcome.fit._terms
+    if dataset.dropped and dataset.missing == "drop":  # it goes on dropping rows when it predicts
+        inputs = terms.encoding.inputs if terms.encoding else tuple(map(Input, terms.input_names))
+        terms = replace(terms, encoding=Encoding(inputs, "drop"))
+    inference = replace(fit._inference, gaps=fit._inference.gaps.merge(Gaps(dataset.dropped)))
+    fit = replace(fit, _terms=terms, _inference=inference, _notations=dataset.notations)
+    return outcome._replace(fit=fit)

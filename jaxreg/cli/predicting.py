@@ -16,9 +16,10 @@ from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.data.encoding import Input
 from jaxreg.errors import InputError, listed
 from jaxreg.files.columns import Dates, Labels, Numbers, Reader, any_of
-from jaxreg.files.header import Names
+from jaxreg.files.header import Names, unescaped
 from jaxreg.files.roles import INDEX_NAME
 from jaxreg.files.tables import Chunk, Table
+from jaxreg.text import Notation
 
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _NUMBER = r"^\s*[-+]?[0-9.,]+([eE][-+]?[0-9]+)?\s*$"
@@ -69,14 +70,32 @@ class Predictor:
             raise InputError("this model was fitted with an offset; name its column with --offset")
         inputs = terms.encoding.inputs if terms.encoding else list(map(Input, terms.input_names))
         wanted = [each.name for each in inputs]
-        self.table = Table(patterns, wanted, request.encoding, request.decimal)
+        marks = {each.decimal for each in fit._notations} - {None}
+        decimal = marks.pop() if len(marks) == 1 else None
+        others = [name for each in request.keep for name in each.split(",")]
+        others += filter(None, [request.weights, request.offset])
+        self.table = Table(patterns, wanted, request.encoding, request.decimal, decimal, others)
+        # A typed file has no units to compare.
+        notations = {
+            each.column: each if self.table.is_text else each._replace(unit=None)
+            for each in fit._notations
+        }
+
+        def usual(name: str) -> Notation:
+            return notations.get(name, Notation(name, decimal))
+
         names = Names(self.table.names)
         given = {"weights": request.weights, "offset": request.offset}
-        self._others = {role: Numbers(names.find(name)) for role, name in given.items() if name}
+        self._others = {
+            role: Numbers(names.find(name), usual=usual(name))
+            for role, name in given.items()
+            if name
+        }
         self._kept = names.find_all(request.keep)
         own = self._own_names(names, wanted, is_named=bool(terms.columns))
         self._inputs = {
-            each: _reader(name, each, request) for each, name in zip(inputs, own, strict=True)
+            each: _reader(name, each, request, usual(each.name))
+            for each, name in zip(inputs, own, strict=True)
         }
         labels = (each.name for each in self._inputs.values() if isinstance(each, Labels))
         self.as_text = {*self._kept, *labels}
@@ -90,7 +109,11 @@ class Predictor:
             if len(set(own)) < len(own):
                 raise InputError(f"the model needs each of the columns {listed(wanted)}")
             return own
-        skipped = {*self._kept, *(each.name for each in self._others.values())}
+        skipped = {
+            *self.table.index_names,
+            *self._kept,
+            *(each.name for each in self._others.values()),
+        }
         own = [name for name in self.table.names if name not in skipped]
         own = [name for name in own if not INDEX_NAME.fullmatch(name)]
         if len(own) != len(wanted):
@@ -154,14 +177,14 @@ class Predictor:
         return {f"{name}[{each}]": values[:, at] for at, each in enumerate(targets)}
 
 
-def _reader(name: str, wanted: Input, request: Request) -> Reader:
+def _reader(name: str, wanted: Input, request: Request, usual: Notation) -> Reader:
     if wanted.kind == "date":
-        return Dates(name, request.date_format)
+        return Dates(name, request.date_format, usual=usual)
     if wanted.kind == "duration":
         return Reader(name)
     known = [level for level in wanted.levels if level is not None]
     if wanted.kind == "number" or (known and not any(isinstance(each, str) for each in known)):
-        return Numbers(name)
+        return Numbers(name, usual=usual)
     return Labels(name, known)
 
 
@@ -175,7 +198,7 @@ def _as_csv(frame: pl.DataFrame, has_header: bool) -> str:
         runs = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
         return ("'" + text).zip_with(runs.fill_null(False), text)
 
-    names = guarded(pl.Series(frame.columns))
+    names = guarded(pl.Series(list(map(unescaped, frame.columns))))
     frame = pl.DataFrame(
         [guarded(cells).alias(name) for cells, name in zip(frame, names, strict=True)]
     )

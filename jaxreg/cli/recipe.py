@@ -26,7 +26,7 @@ class Model:
     l1_ratio: float | None = None
     folds: int | Literal["loo"] | None = None
     degree: int = 1
-    scale: ScaleName = "none"
+    scale: ScaleName | None = None
     intercept: bool = True
     cov: CovName = "classical"
 
@@ -46,6 +46,12 @@ class Model:
     @property
     def is_tuned(self) -> bool:
         return self.penalty != "none" and self.lam in (None, "cv")
+
+    @property
+    def scaling(self) -> Any:
+        """`fit`'s scale. Without one, a penalty would treat columns by their units."""
+        name = self.scale or ("none" if self.penalty == "none" else "zscore")
+        return None if name == "none" else name
 
     def make_loss(self) -> Any:
         from jaxreg.core import likelihoods, losses
@@ -92,8 +98,13 @@ class Outcome(NamedTuple):
     tuning: Any = None
 
 
-def fit_rows(rows: Any, model: Model, solver: Solver, seed: int, **shared: Any) -> Outcome:
-    """`rows` is a batch, or a function that yields them. `shared` go to `fit` and `tune`."""
+def fit_rows(
+    rows: Any, model: Model, solver: Solver, seed: int, cv: Any = None, **shared: Any
+) -> Outcome:
+    """`rows` is a batch, or a function that yields them. `shared` go to `fit` and `tune`.
+
+    `cv` takes the place of the model's folds.
+    """
     from jaxreg.core.features import Polynomial
 
     X, y, weights, offset = (rows, None, None, None) if callable(rows) else rows
@@ -103,12 +114,12 @@ def fit_rows(rows: Any, model: Model, solver: Solver, seed: int, **shared: Any) 
         "offset": offset,
         "intercept": model.intercept,
         "features": None if model.degree == 1 else Polynomial(model.degree),
-        "scale": None if model.scale == "none" else model.scale,
+        "scale": model.scaling,
     }
     lam, tuning, descent = model.lam, None, solver.make()
     if model.is_tuned:
         penalty = model.make_penalty(1.0)
-        tuning = jaxreg.tune(X, y, penalty=penalty, cv=model.folds, seed=seed, **shared)
+        tuning = jaxreg.tune(X, y, penalty=penalty, cv=cv or model.folds, seed=seed, **shared)
         if descent is None:
             return Outcome(tuning.best, tuning)
         lam, shared["loss"] = tuning.best_lambda, tuning.best.loss

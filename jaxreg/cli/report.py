@@ -9,6 +9,7 @@ import numpy as np
 from jaxreg.cli.recipe import Outcome
 from jaxreg.cli.terminal import in_options
 from jaxreg.files.dataset import Batch
+from jaxreg.files.header import unescaped
 from jaxreg.fitting.table import as_text
 from jaxreg.text import printable
 
@@ -34,7 +35,7 @@ def as_json(outcome: Outcome, rows: Batches) -> dict[str, Any]:
 
 
 def as_report(outcome: Outcome, rows: Batches, target: str) -> str:
-    fit, lines = outcome.fit, [f"Target: {printable(target)}"]
+    fit, lines = outcome.fit, [f"Target: {printable(unescaped(target))}"]
     if fit.classes is not None and not fit.loss.is_joint:
         lines[0] += ", the log-odds of {1!r} against {0!r}".format(*fit.classes.tolist())
     if not fit.converged:
@@ -47,6 +48,8 @@ def as_report(outcome: Outcome, rows: Batches, target: str) -> str:
     if fit.penalty is not None:
         how = ", chosen by cross-validation" * bool(outcome.tuning)
         lines.append(f"{type(fit.penalty).__name__} penalty, λ = {float(fit.penalty.lam):.6g}{how}")
+        if fit.scaling is not None:
+            lines.append("The penalty is on scaled columns; the estimates are in their own units.")
     return "\n".join(lines)
 
 

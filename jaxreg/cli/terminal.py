@@ -1,5 +1,6 @@
 """Messages, errors and progress. Names come from the user's file, so they are never markup."""
 
+import errno
 import os
 import re
 import sys
@@ -9,10 +10,12 @@ from pathlib import Path
 
 import typer
 
+from jaxreg.atomic import Terminated
 from jaxreg.errors import ConvergenceError, InputError
 from jaxreg.text import printable
 
 _LARGE = 2**25  # bytes; a smaller file is read before a bar could be seen
+_FULL = errno.ENOSPC, errno.EFBIG, errno.EDQUOT
 
 # The library's remedies, in the command's terms.
 _AS_OPTIONS = {
@@ -44,15 +47,26 @@ def one_message() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:  # the reader, such as head, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
+    except Terminated:
+        say("Error: stopped by a signal; the unfinished file was removed", to_stderr=True)
+        raise
     except (InputError, ConvergenceError, OSError, MemoryError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
+        elif isinstance(error, OSError) and error.errno in _FULL:  # files name themselves
+            message = f"standard output: {error.strerror}"
+            _discard_output()
         if isinstance(error, MemoryError):
             message = f"there is not enough memory. {error}"
         say(f"Error: {printable(in_options(message))}", to_stderr=True)
         raise typer.Exit(1) from None
+
+
+def _discard_output() -> None:
+    """Python would otherwise try once more, as it exits, to write what is left."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

@@ -8,10 +8,10 @@ import polars as pl
 
 from jaxreg.errors import InputError, listed
 from jaxreg.files.dates import find_format, to_dates
-from jaxreg.files.header import fold
+from jaxreg.files.header import fold, unescaped
 from jaxreg.files.numbers import find_marks, tidy, to_numbers, unit_of
 from jaxreg.files.tables import Chunk
-from jaxreg.text import disguised
+from jaxreg.text import Notation, disguised
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
@@ -19,8 +19,11 @@ _TRUTHS = {"true": 1.0, "false": 0.0}
 class Reader:
     """Reads a column of a chunk, with null for what is missing. This one leaves it as it is."""
 
-    def __init__(self, name: str, remedy: str = "correct it") -> None:
-        self.name, self._remedy = name, remedy
+    def __init__(
+        self, name: str, remedy: str = "correct it", usual: Notation | None = None
+    ) -> None:
+        """`usual` is how the column was written in the file that a model was fitted on."""
+        self.name, self._remedy, self._usual = name, remedy, usual or Notation(name)
 
     def read(self, chunk: Chunk) -> pl.Series:
         return chunk.frame[self.name]
@@ -29,6 +32,11 @@ class Reader:
     def notes(self) -> list[str]:
         """What the user should know of how the cells were read."""
         return []
+
+    @property
+    def notation(self) -> Notation | None:
+        """How the numbers or dates so far were written."""
+        return None
 
     def _refuse(self, chunk: Chunk, is_bad: pl.Series, why: str) -> None:
         if is_bad.any():
@@ -41,6 +49,7 @@ class Reader:
 
 class Numbers(Reader):
     _mark: str | None = None  # the column's own, for a file that shows none
+    _files_marks: frozenset[str | None] = frozenset()  # of the files that do
     _unit: str | None = None
 
     def read(self, chunk: Chunk) -> pl.Series:
@@ -58,6 +67,8 @@ class Numbers(Reader):
                 truths = text.str.to_lowercase().replace_strict(_TRUTHS, default=None)
                 numbers = truths.cast(pl.Float64) if not numbers.count() else numbers
                 self._refuse(chunk, numbers.is_null() & text.is_not_null(), self._kind)
+        self._files_marks |= {chunk.mark.sign} if chunk.mark.is_certain else set()
+        self._require_usual_unit(chunk, numbers)
         if not math.isfinite(numbers.sum()):  # far quicker than looking at each
             self._refuse(chunk, numbers.is_infinite(), "a finite number")
             return numbers.fill_nan(None)
@@ -68,21 +79,41 @@ class Numbers(Reader):
         return [f"In {self.name!r}, read 1% as 0.01."] * (self._unit == "%")
 
     @property
+    def notation(self) -> Notation:
+        marks = (self._files_marks | {self._mark}) - {None}
+        return Notation(
+            unescaped(self.name), next(iter(marks)) if len(marks) == 1 else None, self._unit
+        )
+
+    def _require_usual_unit(self, chunk: Chunk, numbers: pl.Series) -> None:
+        """A currency sign may be left out or added, but 5 and 5% are not the same."""
+        own, usual = self._unit, self._usual.unit
+        if own is None or usual is None or own == usual:
+            return
+        if "%" in (own, usual) or (own and usual):
+            wanted = f"in {usual}" if usual else "a plain number"
+            self._refuse(chunk, numbers.is_not_null(), f"{wanted}, as it was for the fit")
+
+    @property
     def _kind(self) -> str:
         return f"a number in {self._unit}, as the first is" if self._unit else "a plain number"
 
     def _decimal_mark(self, chunk: Chunk, text: pl.Series) -> str:
+        """The file's mark, or else the column's own, which holds once it has been used."""
         sign, is_certain = chunk.mark
-        if sign and (is_certain or not text.str.contains(",", literal=True).any()):
+        if sign and is_certain:
             return sign
-        proven, doubtful = find_marks(text)
-        if len(proven) == 1:
-            self._mark = proven.pop()
-        if doubtful and not self._mark:
-            raise InputError(
-                f"in column {self.name!r}, {doubtful!r} may hold a decimal mark or a thousands "
-                "mark; say which with --decimal=. or --decimal=,"
-            )
+        if self._mark is None:
+            proven, doubtful = find_marks(text)
+            if len(proven) == 1:
+                self._mark = proven.pop()
+            elif doubtful:
+                self._mark = self._usual.decimal or sign
+            if doubtful and not self._mark:
+                raise InputError(
+                    f"in column {self.name!r}, {doubtful!r} may hold a decimal mark or a thousands "
+                    "mark; say which with --decimal=. or --decimal=,"
+                )
         return self._mark or "."
 
 
@@ -94,8 +125,10 @@ class Amounts(Numbers):
 
 
 class Dates(Reader):
-    def __init__(self, name: str, form: str | None, texts: Sequence[str] = ()) -> None:
-        super().__init__(name, "correct it, or give --date-format")
+    def __init__(
+        self, name: str, form: str | None, texts: Sequence[str] = (), usual: Notation | None = None
+    ) -> None:
+        super().__init__(name, "correct it, or give --date-format", usual)
         self._is_guess = form is None
         self._form = form or (find_format(pl.Series(name, texts)) if texts else None)
 
@@ -103,6 +136,12 @@ class Dates(Reader):
     def notes(self) -> list[str]:
         is_plain = not self._is_guess or (self._form or "%Y").startswith("%Y")
         return [] if is_plain else [f"Read {self.name!r} as dates of the form {self._form}."]
+
+    @property
+    def notation(self) -> Notation:
+        return Notation(
+            unescaped(self.name), date_format=self._form, is_format_given=not self._is_guess
+        )
 
     def read(self, chunk: Chunk) -> pl.Series:
         cells = chunk.frame[self.name]
@@ -113,6 +152,9 @@ class Dates(Reader):
         text = tidy(cells.cast(pl.String))
         if not text.count():
             return text.cast(pl.Datetime("us"), strict=False)
+        usual = self._usual.date_format
+        if not self._form and usual and to_dates(text, usual).count() == text.count():
+            self._form, self._is_guess = usual, not self._usual.is_format_given
         self._form = self._form or find_format(text)
         dates = to_dates(text, self._form)
         why = f"a date of the form {self._form}"

@@ -10,9 +10,11 @@ import polars as pl
 
 from jaxreg.errors import InputError, listed
 from jaxreg.files.columns import any_of
+from jaxreg.files.header import unescaped
 from jaxreg.files.roles import CLASSIFIERS, Reading, Roles
 from jaxreg.files.tables import Chunk, Table
 from jaxreg.files.totals import Totals
+from jaxreg.text import Notation
 
 _SURVEYED_ROWS = 100_000
 _SURVEYED_CELLS = 2**24
@@ -32,19 +34,23 @@ class Dataset:
     """The first rows settle what each column is, and every later row must agree."""
 
     def __init__(self, patterns: Sequence[str], reading: Reading, loss: str = "squared") -> None:
-        self.table = Table(patterns, [reading.target], reading.encoding, reading.decimal)
-        self.roles = Roles(self.table.names, reading, loss)
-        self._missing, self._has_classes = reading.missing, loss in CLASSIFIERS
+        self.table = Table(
+            patterns, [reading.target], reading.encoding, reading.decimal, others=reading.named
+        )
+        self.roles = Roles(self.table, reading, loss)
+        self.missing, self._has_classes = reading.missing, loss in CLASSIFIERS
         self._later: Any = self.table.chunks(self.roles.as_text)
         self._first, rows = list[Chunk](), 0
+        are_all = True
         for chunk in self._later:
             self._first.append(chunk)
             rows += len(chunk.frame)
             if rows >= min(_SURVEYED_ROWS, _SURVEYED_CELLS / len(self.table.names)):
+                are_all = False
                 break
         if not rows:
             raise InputError("the file has no rows of data")
-        self.roles.settle(self._first)
+        self.roles.settle(self._first, are_all)
         self.rows = rows * self.table.size // max(self._first[-1].done, 1)  # an estimate
         self.kept = self.dropped = 0
         self._gaps: Counter[str] = Counter()
@@ -62,7 +68,7 @@ class Dataset:
             advance(chunk.done)
         if not self.kept + self.dropped:
             raise InputError("the file has no rows of data")
-        if self.dropped > (0 if self._missing == "raise" else self.kept):
+        if self.dropped > (0 if self.missing == "raise" else self.kept):
             raise InputError(
                 f"{self._share} have missing values, in {self._places}; fill them, leave those "
                 "columns out with --exclude, or fill the inputs' gaps with --missing mean"
@@ -75,6 +81,15 @@ class Dataset:
             notes.append(f"Dropped {self._share} for missing values in {self._places}.")
         readers = [*self.roles.inputs, *self.roles.others.values()]
         return notes + [note for reader in readers for note in reader.notes]
+
+    @property
+    def categorical(self) -> list[str]:
+        return list(map(unescaped, self.roles.categorical))
+
+    @property
+    def notations(self) -> tuple[Notation, ...]:
+        readers = [*self.roles.inputs, *self.roles.others.values()]
+        return tuple(filter(None, (reader.notation for reader in readers)))
 
     @property
     def _share(self) -> str:
@@ -92,7 +107,7 @@ class Dataset:
         needed = [
             each
             for each in inputs
-            if self._missing != "mean" and each.name not in self.roles.categorical
+            if self.missing != "mean" and each.name not in self.roles.categorical
         ]
         if gaps := {e.name: e.is_null() for e in [*needed, *others.values()] if e.has_nulls()}:
             is_incomplete = any_of(list(gaps.values()))
@@ -106,6 +121,8 @@ class Dataset:
             )
         X, y = batch[:2]
         self.kept += len(y)
+        if X is not None:
+            X.columns = list(map(unescaped, X.columns))
         if self._has_classes and y.dtype.is_float() and ((y % 1 == 0) & (y.abs() < 1e15)).all():
             y = y.cast(pl.Int64)
         return batch._replace(X=np.empty((len(y), 0)) if X is None else X, y=y)

@@ -5,26 +5,33 @@ import gzip
 import io
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from jaxreg.caching import cached_property
 from jaxreg.errors import InputError
 from jaxreg.files.header import find_header, is_value
-from jaxreg.files.numbers import MISSING, Mark, find_marks, tidy
+from jaxreg.files.numbers import MISSING, Mark, Marks, find_marks, tidy
 
 _SAMPLE = 2**18  # bytes, from which the plain columns and the decimal mark are told
 _CHUNK = 2**24
 _LONGEST_LINE = 2**24
 _QUOTED_LINES = 1000  # a quote that stays open for longer is taken for a stray one
+# What a cell with a decimal or thousands mark holds, where commas do and do not separate the cells.
+_MARKED = r"[0-9][.,][0-9]|[\s;|\"][.,][0-9]"
+_MARKED_OR_QUOTED = r"""\.[0-9]|"[^",0-9\n]{0,4}[0-9][0-9.\s'’]*,[0-9]"""
 
 
 class Delimited:
     def __init__(
         self, path: Path, wanted: Sequence[str], encoding: str | None, decimal: str | None
     ) -> None:
+        """`decimal` is the mark that the user gave, or else the one that is expected."""
         self.path, self._encoding, self._has_words = path, encoding, False
+        self._keeps_words = False
         head = next(self._chunks(), (b"", 0))[0].decode("utf-8-sig")
         (self.names, self._separator), rest = find_header(path, head, wanted)
         if decimal == "," and len(self.names) == 1:
@@ -32,12 +39,11 @@ class Delimited:
         self._sample = self._by_rows(rest)
         cells = pl.concat(self._sample.get_columns())
         self._cells = tidy(cells)
-        self.mark = Mark(decimal, True) if decimal else self._decimal_mark()
 
-    def pieces(self, as_text: Collection[str]) -> Iterator[tuple[Any, int]]:
+    def pieces(self, as_text: Collection[str], mark: Mark) -> Iterator[tuple[Any, int]]:
         """A function that parses each chunk, with the bytes of the file that have been read."""
         # Where a point may be a thousands mark, only whole numbers are plain.
-        dtype, rows = pl.Float64 if self.mark.sign == "." else pl.Int64, len(self._sample)
+        dtype, rows = pl.Float64 if mark == Mark(".", True) else pl.Int64, len(self._sample)
         typed = self._cells.cast(dtype, strict=False)
         given, read = (
             each.is_not_null().to_numpy().reshape(len(self.names), rows).sum(axis=1)
@@ -55,12 +61,31 @@ class Delimited:
         for at, (chunk, done) in enumerate(self._chunks()):
             yield partial(self._parse, chunk, schema) if at else partial(pl.DataFrame, first), done
 
-    def _decimal_mark(self) -> Mark:
-        proven, doubtful = find_marks(self._cells)
-        if proven:
-            return Mark(proven.pop(), True) if len(proven) == 1 else Mark()
+    @cached_property
+    def marks(self) -> Marks:
+        """What the cells show of the decimal mark, up to the first chunk that proves it."""
+        found = find_marks(self._cells)
+        if found.proven:
+            return found
+        pattern = _MARKED_OR_QUOTED if self._separator == "," else _MARKED
+        signs = [b".", b'"' if self._separator == "," else b","]
+        for chunk, _ in islice(self._chunks(), 1, None):
+            # Each of these tests is far quicker than the next.
+            if not any(sign in chunk for sign in signs):
+                continue
+            if pl.Series([chunk.decode()]).str.contains(pattern).item():
+                frame = self._parse(chunk, dict.fromkeys(self.names, pl.String))
+                found = found.merge(find_marks(tidy(pl.concat(frame.get_columns()).unique())))
+            if found.proven:
+                break
+        return found
+
+    def mark(self, marks: Marks) -> Mark:
+        """The decimal mark to read this file by, on this evidence."""
+        if marks.proven:
+            return Mark(min(marks.proven), True) if len(marks.proven) == 1 else Mark()
         # Semicolons go with decimal commas, so there even a plain 1.200 needs a second look.
-        return Mark(None if self._separator == ";" or "," in (doubtful or "") else ".")
+        return Mark(None if self._separator == ";" or "," in (marks.doubtful or "") else ".")
 
     def _chunks(self) -> Iterator[tuple[bytes, int]]:
         with self.path.open("rb") as raw:

@@ -44,7 +44,7 @@ def find_header(path: Path, head: str, wanted: Sequence[str]) -> tuple[Header, s
         raise InputError(f"{path} has no header row; put the columns' names above the data")
     if len(header.names) > MAX_COLUMNS:
         raise InputError(f"{path} has {len(header.names):,} columns; the limit is {MAX_COLUMNS:,}")
-    names = [name or f"Unnamed: {at}" for at, name in enumerate(header.names)]
+    names = [escaped(name) or f"Unnamed: {at}" for at, name in enumerate(header.names)]
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{count} columns are named {name!r}; give each its own name")
@@ -103,6 +103,19 @@ class Names:
             name for each in wanted for name in ([each] if self.get(each) else each.split(","))
         ]
         return list(dict.fromkeys(map(self.find, names)))
+
+
+def escaped(name: str) -> str:
+    """A name that Polars would take for a pattern gets a space at its end, which `fold` ignores."""
+    return name + " " * _is_pattern(name)
+
+
+def unescaped(name: str) -> str:
+    return name[:-1] if name.endswith(" ") and _is_pattern(name[:-1]) else name
+
+
+def _is_pattern(name: str) -> bool:
+    return name == "*" or (name.startswith("^") and name.endswith("$"))
 
 
 def fold(text: str) -> str:

@@ -20,7 +20,7 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 class Mark(NamedTuple):
-    """A file's decimal mark. One that is not certain holds until a comma turns up."""
+    """A file's decimal mark. One that is not certain is the usual one, for want of any proof."""
 
     sign: str | None = None
     is_certain: bool = False
@@ -30,7 +30,11 @@ class Marks(NamedTuple):
     """What some cells show of their decimal mark."""
 
     proven: set[str]
-    doubtful: str | None  # a cell such as 1,200, which may be read either way
+    doubtful: str | None  # such as 1,200, which reads either way; with a comma if any has one
+
+    def merge(self, other: "Marks") -> "Marks":
+        cells = filter(None, [self.doubtful, other.doubtful])
+        return Marks(self.proven | other.proven, max(cells, key=_has_comma, default=None))
 
 
 def tidy(cells: pl.Series) -> pl.Series:
@@ -47,7 +51,12 @@ def find_marks(text: pl.Series) -> Marks:
     proofs = {".": point & ~comma, ",": comma & ~point}
     doubtful = marked.filter(point & comma)
     proven = {mark for mark, proof in proofs.items() if proof.any()}
-    return Marks(proven, doubtful[0] if len(doubtful) else None)
+    first = doubtful.str.contains(",", literal=True).arg_max()
+    return Marks(proven, None if first is None else doubtful[first])
+
+
+def _has_comma(cell: str) -> bool:
+    return "," in cell
 
 
 def unit_of(text: pl.Series) -> str:

@@ -10,7 +10,7 @@ import polars as pl
 from jaxreg.errors import InputError
 from jaxreg.files.columns import Amounts, Dates, Labels, Numbers, Reader, Survey, survey
 from jaxreg.files.header import Names
-from jaxreg.files.tables import Chunk
+from jaxreg.files.tables import Chunk, Table
 from jaxreg.text import MOST_LEVELS, is_free_text
 
 CLASSIFIERS = "logistic", "softmax"
@@ -36,11 +36,18 @@ class Reading:
     encoding: str | None = None
     date_format: str | None = None
 
+    @property
+    def named(self) -> list[str]:
+        """The other columns that the user asks for by name."""
+        given = [*self.columns, *self.exclude, *self.categorical, self.weights, self.offset]
+        return [name for each in given if each for name in each.split(",")]
+
 
 class Roles:
     """The user's names, found among the table's. `settle` then looks at its first rows."""
 
-    def __init__(self, names: list[str], reading: Reading, loss: str) -> None:
+    def __init__(self, table: Table, reading: Reading, loss: str) -> None:
+        names, self._table = table.names, table
         has_classes, self._has_counts = loss in CLASSIFIERS, loss == "poisson"
         self._reading, self._has_classes, self._first = reading, has_classes, names[0]
         known = Names(names)
@@ -63,26 +70,54 @@ class Roles:
         self.categorical: list[str] = []
         self.notes: list[str] = []
 
-    def settle(self, chunks: Sequence[Chunk]) -> None:
+    def settle(self, chunks: Sequence[Chunk], are_all: bool) -> None:
+        """Choose each column's reader from these first rows, which may be all the rows."""
+        categories = self._category_readers(chunks, are_all)
         for role, name in self._others.items():
             is_amount = role == "weights" or (role == "y" and self._has_counts)
             self.others[role] = (Amounts if is_amount else Numbers)(name)
         found = survey(self.target, chunks)
         if self.target in self._insisted:
-            self.others["y"] = _categories(self.target, found)
+            self.others["y"] = categories[self.target]
         elif self._has_classes:
             as_codes = Numbers(self.target, "correct it, or name the column in --categorical")
             self.others["y"] = as_codes if found.kind == "numbers" else Labels(self.target)
         elif found.kind == "text":
             self.others["y"] = Numbers(self.target, "for classes, use --loss logistic or softmax")
         for name in self._candidates:
-            if reader := self._input(name, survey(name, chunks), chunks):
+            if name in categories:
+                self.categorical.append(name)
+                self.inputs.append(categories[name])
+            elif reader := self._input(name, survey(name, chunks), chunks):
                 self.inputs.append(reader)
 
+    def _category_readers(self, chunks: Sequence[Chunk], are_all: bool) -> dict[str, Reader]:
+        """Numbers where all the cells can be, so that 10 sorts after 9 and 1.0 is 1."""
+        surveys = {name: survey(name, chunks) for name in self._insisted}
+        codes = [name for name, found in surveys.items() if _may_be_codes(found)]
+        filled = {name for name in codes if surveys[name].cells}
+        is_typed = not self._table.is_text and len(self._table.paths) == 1
+        if codes and not are_all and not is_typed:  # 01 or X9 may yet turn up
+            for chunk in self._table.chunks(self.as_text):
+                distinct = {name: chunk.frame.select(pl.col(name).unique()) for name in codes}
+                surveys = {
+                    name: survey(name, [chunk._replace(frame=distinct[name])]) for name in codes
+                }
+                codes = [name for name in codes if _may_be_codes(surveys[name])]
+                filled |= {name for name in codes if surveys[name].cells}
+                if not codes:
+                    break
+        return {
+            name: Numbers(name)
+            if name in codes and name in filled
+            else Labels(name, is_verbatim=True)
+            for name in self._insisted
+        }
+
     def _input(self, name: str, found: Survey, chunks: Sequence[Chunk]) -> Reader | None:
-        if name in self._insisted:
-            self.categorical.append(name)
-            return _categories(name, found)
+        if name in self._table.index_names and not self._chosen:
+            self.notes.append(f"Left out {name!r}, which the file calls its index.")
+            return None
         if INDEX_NAME.fullmatch(name) and not self._chosen:
             is_index = name == self._first or name != f"Unnamed: {self._places[name]}"
             kind = "an unnamed index column" if is_index else "an unnamed column"
@@ -118,11 +153,8 @@ class Roles:
         return None
 
 
-def _categories(name: str, found: Survey) -> Reader:
-    """Numbers where they can be, so that 10 sorts after 9 and 1.0 is 1."""
-    if found.kind == "numbers" and found.cells and all(map(_CODE.fullmatch, found.texts)):
-        return Numbers(name)
-    return Labels(name, is_verbatim=True)
+def _may_be_codes(found: Survey) -> bool:
+    return found.kind == "numbers" and all(map(_CODE.fullmatch, found.texts))
 
 
 def _has_labels(name: str, chunks: Sequence[Chunk]) -> bool:

@@ -2,27 +2,26 @@
 
 import codecs
 import csv
-import glob
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import polars as pl
 
+from jaxreg.caching import cached_property
 from jaxreg.errors import InputError
 from jaxreg.files.delimited import Delimited
+from jaxreg.files.finding import find_files, is_parquet, partition_keys
 from jaxreg.files.header import Names
-from jaxreg.files.numbers import Mark
+from jaxreg.files.numbers import Mark, Marks
+from jaxreg.files.parquet import Parquet
 
-_NO_KEY = "__HIVE_DEFAULT_PARTITION__"
 _AHEAD = 3  # chunks that are parsed while the caller works
-_PARQUET_CELLS = 2**21
 _ARCHIVES = ".zip", ".bz2", ".xz", ".zst"
 _WORKBOOKS = ".xlsx", ".xlsm", ".xls", ".ods"
 
@@ -40,29 +39,12 @@ class Chunk(NamedTuple):
         return f"data row {self.start + row + 1:,}{self.where}"
 
 
-class Parquet:
-    mark = Mark()
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._scan = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
-        self.names = self._scan.collect_schema().names()
-
-    def pieces(self, as_text: Collection[str]) -> Iterator[tuple[Any, int]]:
-        total, rows = self._scan.select(pl.len()).collect().item(), 0
-        for frame in self._scan.collect_batches(chunk_size=_PARQUET_CELLS // len(self.names) + 1):
-            rows += len(frame)
-            yield partial(_with_codes, frame), self.path.stat().st_size * rows // total
-
-
-def _with_codes(frame: pl.DataFrame) -> pl.DataFrame:
-    """Digits that a typed file holds as text, as postcodes are, stand for categories."""
-    codes = [s.name for s in frame if s.dtype == pl.String and s.str.contains("^[0-9]+$").all()]
-    return frame.cast(dict.fromkeys(codes, pl.Categorical))
-
-
 class Table:
-    """Files that have the same columns, in any order. `wanted` names help to find the header."""
+    """Files that have the same columns, in any order.
+
+    `wanted` names help to find the header, and `others` are further columns that are asked for.
+    `decimal` is the user's mark, and `usual_decimal` that of the file which a model was fitted on.
+    """
 
     def __init__(
         self,
@@ -70,6 +52,8 @@ class Table:
         wanted: Sequence[str],
         encoding: str | None = None,
         decimal: str | None = None,
+        usual_decimal: str | None = None,
+        others: Sequence[str] = (),
     ) -> None:
         if decimal not in (None, ".", ","):
             raise InputError(f"the decimal mark must be . or , and not {decimal!r}")
@@ -79,10 +63,17 @@ class Table:
             raise InputError(f"there is no encoding {encoding!r}; try utf-16 or cp1252") from None
         if encoding and codecs.lookup(encoding).name.startswith("utf-8"):
             encoding = None
-        self.paths, self._options = find_files(patterns), (wanted, encoding, decimal)
+        self.paths, self._options = (
+            find_files(patterns),
+            (wanted, encoding, decimal or usual_decimal),
+        )
+        self._decimal = decimal
         self.size = sum(path.stat().st_size for path in self.paths)
         self._first = self._open(self.paths[0])
-        self._keys = _partition_keys(self.paths, self._first.names)
+        self._keys = partition_keys(self.paths, self._first.names, [*wanted, *others])
+        self.is_text = isinstance(self._first, Delimited)
+        with _reading(self.paths[0]):
+            self.index_names = self._first.index_names() if isinstance(self._first, Parquet) else []
         self.names: list[str] = [*self._first.names, *self._keys]
 
     def chunks(self, as_text: Collection[str] = ()) -> Iterator[Chunk]:
@@ -93,24 +84,41 @@ class Table:
                 own, rows = self._own_names(file), 0
                 where = f" of {path}" * (len(self.paths) > 1)
                 with _reading(path):
-                    pieces = file.pieces({own[name] for name in as_text if name in own})
+                    mark = self._mark_of(file)
+                    pieces = file.pieces({own[name] for name in as_text if name in own}, mark)
                     for frame, done in _ahead(pool, pieces):
                         if list(own.values()) != file.names or file.names != self._first.names:
                             frame = frame.select(frame[old].alias(new) for new, old in own.items())
                         if keys := {key: pl.lit(each[path]) for key, each in self._keys.items()}:
                             frame = frame.with_columns(**keys)
-                        yield Chunk(frame, file.mark, where, rows, before + done)
+                        yield Chunk(frame, mark, where, rows, before + done)
                         rows += len(frame)
                 before += path.stat().st_size
 
+    def _mark_of(self, file: Delimited | Parquet) -> Mark:
+        """The user's decimal mark, or the one that the file proves, or else that the others do."""
+        if self._decimal or isinstance(file, Parquet):
+            return Mark(self._decimal, bool(self._decimal))
+        return file.mark(file.marks if file.marks.proven else self._marks_of_all)
+
+    @cached_property
+    def _marks_of_all(self) -> Marks:
+        def marks(path: Path) -> Marks:
+            file = self._first if path == self.paths[0] else self._open(path)
+            with _reading(path):
+                return Marks(set(), None) if isinstance(file, Parquet) else file.marks
+
+        return reduce(Marks.merge, map(marks, self.paths))
+
     def _open(self, path: Path) -> Delimited | Parquet:
+        if is_parquet(path):
+            with _reading(path):
+                return Parquet(path)
         if path.suffix.lower() in _WORKBOOKS:
             raise InputError(f"{path} is a workbook; save its sheet as a UTF-8 CSV file")
         if path.suffix.lower() in _ARCHIVES:
             raise InputError(f"{path} is compressed, and only .gz is read; unpack it")
         with _reading(path):
-            if path.suffix.lower() in (".parquet", ".pq"):
-                return Parquet(path)
             return Delimited(path, *self._options)
 
     def _own_names(self, file: Delimited | Parquet) -> dict[str, Any]:
@@ -122,37 +130,6 @@ class Table:
                 f"only one of {self.paths[0]} and {file.path} has the column {odd[0]!r}"
             )
         return own
-
-
-def find_files(patterns: Sequence[str]) -> list[Path]:
-    """In the order given, and each pattern's matches by name. A file counts once."""
-    paths: dict[Path, Path] = {}
-    for pattern in patterns:
-        names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
-        if Path(pattern).is_dir():
-            names = sorted(map(str, Path(pattern).rglob("*.parquet")))
-        if not (found := [Path(name) for name in names if Path(name).is_file()]):
-            is_pattern = "*" in pattern or "?" in pattern
-            raise InputError(
-                f"no file matches {pattern}" if is_pattern else f"{pattern} is not a file"
-            )
-        paths |= {path.resolve(): path for path in found}
-    return list(paths.values())
-
-
-def _partition_keys(paths: list[Path], names: list[str]) -> dict[str, dict[Path, str]]:
-    """The columns that a partitioned table keeps in its folders' names, as in year=2024/."""
-    own = {
-        path: dict(part.split("=", 1) for part in path.parent.parts if "=" in part)
-        for path in paths
-    }
-    keys = {
-        key: {path: unquote(each.get(key, "")).replace(_NO_KEY, "") for path, each in own.items()}
-        for key in own[paths[0]]
-    }
-    return {
-        key: each for key, each in keys.items() if key not in names and len({*each.values()}) > 1
-    }
 
 
 def _ahead(
