@@ -2,13 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu clean
+.PHONY: demo test test-oldest lint bench gpu clean
 
 demo: $(VENV)/.sklearn
 	$(BIN)/python examples/diabetes.py
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses 2
+
+# The tests again, with every dependency at the least version that pyproject.toml allows.
+test-oldest: .venv-oldest/.test
+	.venv-oldest/bin/python -m pytest --numprocesses 2 --ignore tests/test_bench.py
+
+.venv-oldest/.test: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	grep -oE '[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' $< | sed -E 's/(\[.*\])?>=/==/' > $(@D)/oldest.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/oldest.txt --editable ".[test]"
+	touch $@
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -27,7 +37,7 @@ gpu: $(VENV)/.cuda
 	$(BIN)/python bench/gpu.py
 
 clean:
-	rm -rf $(VENV) .venv-adelie bench/results
+	rm -rf $(VENV) .venv-adelie .venv-oldest bench/results
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,12 +1,14 @@
 """Count right digits on NIST's linear regression sets: python bench/accuracy.py FOLDER
 
 FOLDER holds the sets as NIST publishes them: Norris.dat, Pontius.dat and so on. Every library
-runs with its default settings, and the table is printed as Markdown.
+runs with its default settings and then with its most accurate ones, and
+ the table is printed as Markdown.
 """
 
 import argparse
 import re
 import warnings
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -50,16 +52,23 @@ def with_jaxreg(problem: Problem):
     return summary.estimate, summary.std_error
 
 
-def with_sklearn(problem: Problem):
+def with_jaxreg_on_powers(problem: Problem):
+    """On the same float64 matrix that the peers get."""
+    terms = problem.design()[:, int(problem.intercept) :]
+    summary = jaxreg.fit(terms, problem.y, intercept=problem.intercept).summary()
+    return summary.estimate, summary.std_error
+
+
+def with_sklearn(problem: Problem, **settings):
     lead = int(problem.intercept)
-    model = LinearRegression(fit_intercept=problem.intercept).fit(
+    model = LinearRegression(fit_intercept=problem.intercept, **settings).fit(
         problem.design()[:, lead:], problem.y
     )
     return np.append([model.intercept_] * lead, model.coef_), None
 
 
-def with_statsmodels(problem: Problem):
-    result = OLS(problem.y, problem.design()).fit()
+def with_statsmodels(problem: Problem, method="pinv"):
+    result = OLS(problem.y, problem.design()).fit(method)
     return result.params, result.bse
 
 
@@ -82,8 +91,11 @@ def main() -> None:
         raise SystemExit(f"Error: {folder} lacks {missing[0]}.dat")
     solvers = {
         "jaxreg": with_jaxreg,
+        "on the powers": with_jaxreg_on_powers,
         f"scikit-learn {version('scikit-learn')}": with_sklearn,
+        "with `tol=1e-16`": partial(with_sklearn, tol=1e-16),
         f"statsmodels {version('statsmodels')}": with_statsmodels,
+        "by QR": partial(with_statsmodels, method="qr"),
         f"NumPy {np.__version__} `lstsq`": with_numpy,
     }
     warnings.simplefilter("ignore")

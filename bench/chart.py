@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parent.parent
-CONFIGS = "least_squares", "inference", "paths", "losses", "tuning", "tables"
+CONFIGS = "real_columns", "least_squares", "inference", "paths", "losses", "tuning", "tables"
 NO_PEERS = {"NumPy normal equations", "Polars' read_csv alone"}  # no checks, and no fit
 
 

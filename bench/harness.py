@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import real_tables
 
 _SHORTEST_SAMPLE = 0.05  # seconds; a faster call is repeated to fill this
 _REST = 0.15  # seconds for the last contender's idle threads to stop spinning
+_TABLES = {"California housing": real_tables.california, "Caravan": real_tables.caravan}
 
 _compile_seconds: list[float] = []
 jax.monitoring.register_event_duration_secs_listener(
@@ -46,6 +48,7 @@ class Case:
     steps: int = 1000
     repeats: int = 5
     seed: int = 0
+    data_kind: str = "centred"  # or "means", "log-normal", or one of the real tables
     tolerance: float = 1e-9
     true_columns: int = 20  # of a path's data, with a weight that is not zero
     problems: int = 1000  # of this size, for batched fits
@@ -55,15 +58,26 @@ class Case:
     must: dict[str, float] = field(default_factory=dict)  # least ratio for each named peer
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
-        """Gaussian columns with pairwise correlation 0.5, and a target with unit noise."""
+        """Rows drawn from a real table, or else `columns_only` and a target with unit noise."""
+        if self.data_kind in _TABLES:
+            X, y = _TABLES[self.data_kind]()
+            drawn = np.random.default_rng(self.seed).integers(len(y), size=self.rows)
+            return np.ascontiguousarray(X[drawn]), y[drawn]
         rng, X = self.columns_only()
         return X, X @ rng.standard_normal(self.columns) + 1 + rng.standard_normal(self.rows)
 
     def columns_only(self) -> tuple[np.random.Generator, np.ndarray]:
+        """Gaussian columns with pairwise correlation 0.5, perhaps moved or made log-normal."""
         rng = np.random.default_rng(self.seed)
         X = rng.standard_normal((self.rows, self.columns))
         X += rng.standard_normal((self.rows, 1))
         X *= 0.5**0.5
+        if self.data_kind == "means":
+            X += rng.uniform(-2, 2, self.columns)
+        elif self.data_kind == "log-normal":
+            np.exp(X, out=X)
+        elif self.data_kind != "centred":
+            raise BenchError(f"{self.job} has no data_kind {self.data_kind!r}")
         return rng, X
 
 
@@ -94,7 +108,9 @@ def run_case(case: Case) -> dict:
     steps = dict.fromkeys(["train", "device train"], f", {case.steps:,} steps")
     details = steps | {"batched": f", {case.problems:,} problems"}
     return {
-        "job": case.job + details.get(case.job, ""),
+        "job": case.job
+        + details.get(case.job, "")
+        + f", {case.data_kind}" * (case.data_kind != "centred"),
         "rows": case.rows,
         "columns": case.columns,
         "subject": subject,

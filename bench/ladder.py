@@ -59,6 +59,7 @@ def train(case: Case):
         _python(case, X.size * steps, loops.train, X, y, rate, steps),
         Contender("NumPy", [lambda: vectorised.train(X, y, rate, steps)]),
         Contender(ROWS, [on_rows], SAME),
+        Contender("NumPy on XᵀX", [lambda: vectorised.train_on_gram(X, y, rate, steps)], BETTER),
         Contender(SUMMARY, [on_summary], f"{BETTER}; all of `fit`", X.nbytes),
     ]
 

@@ -33,6 +33,7 @@ def benchmark(path: Path, out: Path, deadline: float = math.inf) -> None:
     import harness
     import report
     from config import load_config
+    from real_tables import Unavailable
 
     try:
         config, cases = load_config(path)
@@ -41,7 +42,11 @@ def benchmark(path: Path, out: Path, deadline: float = math.inf) -> None:
             if time.monotonic() > deadline:
                 print(f"Out of time, so not run: {case.job}, {case.rows:,}×{case.columns:,}")
                 continue
-            results.append(harness.run_case(case))
+            try:
+                results.append(harness.run_case(case))
+            except Unavailable as why:
+                print(f"Not run: {case.job} on {case.data_kind}, since {why}")
+                continue
             report.print_case(results[-1])
     except harness.BenchError as error:
         raise SystemExit(f"Error: {error}") from None

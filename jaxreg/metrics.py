@@ -90,13 +90,14 @@ def log_loss(y: Any, probabilities: Any, weights: Any = None, classes: Any = Non
         return float(share @ -np.log(chances[matches]))
 
 
-def roc_auc(y: Any, scores: Any, weights: Any = None) -> float:
+def roc_auc(y: Any, scores: Any, weights: Any = None, classes: Any = None) -> float:
     """The chance that a row of the second class outscores one of the first. Ties count half.
 
-    Of two columns of scores, as from `predict_proba`, the second is used.
+    Of two columns of scores, as from `predict_proba`, the second is used. `classes` gives the
+    order, by default y's own.
     """
     labels, scores, share = _scored(y, scores, "scores", weights)
-    classes, codes = _codes(labels, declared_order(y))
+    classes, codes = _codes(labels, declared_order(y) if classes is None else tuple(classes))
     if len(classes) != 2 or scores.shape[1] > 2:
         raise InputError(f"roc_auc needs two classes and their scores, but y holds {len(classes)}")
     rank = np.unique(scores[:, -1], return_inverse=True)[1]

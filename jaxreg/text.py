@@ -31,6 +31,7 @@ class Notation(NamedTuple):
 
     column: str
     decimal: str | None = None  # the mark, if the file or the user showed it
+    separator: str | None = None  # of the file's cells
     unit: str | None = None  # a currency sign, % or nothing; None if the file was not text
     date_format: str | None = None
     is_format_given: bool = False  # by the user, who then vouched for two-digit years too

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
@@ -79,6 +81,10 @@ def test_a_model_keeps_its_files_decimal_mark():
     assert_allclose(predicted("km\n45.000\n2,5\n"), [21_000, 29_999.5])
     assert_allclose(predicted("km\n45.000\n2.5\n"), [29_991, 29_999.5])  # which proves a point
     assert_allclose(predicted("km\n45.000\n", "--decimal=."), 29_991)
+    assert_allclose(predicted("km;litres\n45.000;3\n"), 21_000)
+    assert_allclose(predicted("km,litres\n45.000,1.6\n"), 29_991)
+    for text in "km,litres\n45.000,3\n", "km\tlitres\n45.000\t1.6\n":
+        assert "say which" in command("predict", "model.json", written(text)).stderr
 
 
 def test_a_model_keeps_its_files_dates_and_units():
@@ -104,6 +110,13 @@ def test_a_late_decimal_comma_settles_the_whole_input(separator):
 def test_a_decimal_comma_after_a_decimal_point_is_refused(small_chunks):
     text = "x\ty\n0.5\t1\n" + "45.000\t90\n" * 99 + "0,5\t1\n"
     assert "holds '0,5'" in command("fit", written(text), "--target", "y").stderr
+    files = written("x\ty\n45.000\t1,5\n", "a.tsv"), written("x\ty\n45.000\t1.6\n", "b.tsv")
+    assert "differ in their decimal marks" in command("fit", *files, "--target", "y").stderr
+
+
+def test_a_blank_among_postcodes_does_not_make_them_numbers():
+    pd.DataFrame({"zip": ["", "10115", "80331"] * 2, "y": range(6)}).to_parquet("a.parquet")
+    assert list(fitted("a.parquet")["coef"]) == ["zip[80331]", "zip[(missing)]"]
 
 
 @pytest.mark.parametrize("rare", ["01", "X9", "10", "1.0", "NA"])
@@ -152,18 +165,20 @@ def test_an_index_in_a_parquet_file_is_left_out(homes):
     for name in "dask", "named.parquet":
         assert fitted(name)["coef"] == pytest.approx(expected)
         assert "the file calls its index" in command("fit", name, "--target", "y").stdout
+    pd.read_parquet("named.parquet").reset_index().to_parquet("plain.parquet")
+    assert fitted("plain.parquet", "named.parquet")["coef"] == pytest.approx(expected)
     assert list(fitted("named.parquet", "--columns", "visit")["coef"]) == ["visit"]
 
 
 @pytest.mark.parametrize("pattern", ["_homes", "_homes/**/*.parquet"])
 def test_what_tools_set_aside_is_skipped(homes, tmp_path, pattern):
-    for name in "a", "_temporary/0/a", ".ipynb_checkpoints/a", "_a":
+    for name in "9f/a", "_temporary/0/a", ".ipynb_checkpoints/a", "_a":
         (tmp_path / "_homes" / name).parent.mkdir(parents=True, exist_ok=True)
         homes.to_parquet(f"_homes/{name}.parquet")
     assert fitted(pattern)["n_obs"] == 60
     (tmp_path / "_homes/_delta_log").mkdir()
     assert "is a Delta table" in command("fit", pattern, "--target", "y").stderr
-    assert fitted("_homes/a.parquet")["n_obs"] == 60
+    assert fitted("_homes/9f/a.parquet")["n_obs"] == 60
 
 
 @pytest.mark.parametrize("keys", [["town"], ["town", "rooms"]])
@@ -262,3 +277,8 @@ def test_a_signal_while_writing_leaves_nothing_behind(name):
     )
     assert (result.returncode, result.stderr.count("\n")) == (128 + number, 1)
     assert os.listdir() == ["data.csv"]
+
+
+def test_a_saved_model_of_version_2_keeps_its_notations():
+    shutil.copy(Path(__file__).parent / "models/notations-v2.json", "model.json")
+    assert_allclose(predicted("day\tkm\n01/02/2024\t45.000\n"), 21_000)

@@ -48,6 +48,9 @@ def test_softmax_keeps_the_order_and_the_estimator_sorts():
     assert "Class 's'" in own.summary(target=0).title
     model = estimators.LogisticRegression(C=np.inf).fit(X[:, None], ORDERED[1])
     assert_allclose(model.coef_, -np.log(9))
+    assert (
+        metrics.roc_auc(ORDERED[1], model.predict_proba(X[:, None]), classes=model.classes_) == 0.75
+    )
 
 
 def test_masked_means_missing():
@@ -80,6 +83,9 @@ MONTHS = pd.date_range("2020-01-01", periods=8, freq="MS", name="day")
         MONTHS.to_numpy(),
         MONTHS.to_numpy().astype("M8[M]")[:, None],
         list(MONTHS.date),
+        [[day] for day in MONTHS.date],
+        pa.array(MONTHS),
+        MONTHS.to_period("M").array,
         MONTHS.to_period("M"),
         pd.DataFrame({"day": MONTHS.to_period("M")}),
         MONTHS - dt.datetime(1970, 1, 1),
@@ -104,7 +110,9 @@ def test_integers_of_128_bits(dtype):
 def test_arrows_string_views_and_names_like_patterns():
     expected = jaxreg.fit(pd.DataFrame({"^a.*$": LABELS, "ab": X}), Y)
     views = pa.table({"^a.*$": pa.array(LABELS, pa.string_view()), "ab": X})
-    for table in views, pl.DataFrame({"^a.*$": LABELS, "ab": X}):
+    polars = pl.DataFrame({"^a.*$": pl.Series(LABELS, dtype=pl.Categorical), "ab": X})
+    coded = polars.to_arrow(compat_level=pl.CompatLevel.newest())
+    for table in views, views.to_pandas(types_mapper=pd.ArrowDtype), polars, coded:
         assert_allclose(jaxreg.fit(table, Y).coef, expected.coef)
     reordered = pl.DataFrame({"ab": X, "^a.*$": LABELS})
     assert_allclose(expected.predict(reordered), expected.predict(views))

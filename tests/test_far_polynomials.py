@@ -72,6 +72,13 @@ def test_estimates_and_errors_are_those_of_the_users_own_terms(rng, degree):
     assert_allclose(fit.variance_inflation()[0], inflation, rtol=1e-6)
 
 
+def test_beside_an_input_in_float32(readings):
+    X = pd.DataFrame(readings[0]).astype({1: np.float32})
+    fit = jaxreg.fit(X, readings[1], features=Polynomial(4))
+    assert fit.rank == 14
+    assert abs(fit.residuals(X, readings[1])).max() < 1e-7
+
+
 def test_inputs_that_depend_on_each_other_up_to_rounding_still_do(rng):
     start, duration = 1.7e9 + rng.uniform(0, 1e4, 99), rng.uniform(0, 1e3, 99)
     X = np.column_stack([start, duration, start + duration])

@@ -22,6 +22,7 @@ def test_a_regressor_that_is_one_of_two_clusters(loss, weight):
     assert np.isnan([*summary.std_error, *summary.p_value, summary.f_statistic]).all()
     assert np.isnan([fit.covariance(), fit.interval([0, 1], "confidence")]).all()
     assert "zero by construction" in str(summary)
+    assert loss.is_likelihood or np.isfinite(fit.interval([0, 1])).all()
 
 
 @pytest.mark.parametrize("loss", [jaxreg.Squared(), jaxreg.Poisson()])

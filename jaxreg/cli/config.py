@@ -96,6 +96,8 @@ def _build(record: Any, table: dict[str, Any], prefix: str) -> Any:
 
 def _value(hint: Any, value: Any, key: str) -> Any:
     wanted = []
+    if isinstance(value, str) and "\0" in value:
+        raise InputError(f"{key} holds a null character")
     for choice in get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]:
         if is_dataclass(choice):
             if isinstance(value, dict):

@@ -55,6 +55,8 @@ def predict_files(model: Path, patterns: Sequence[str], request: Request, out: P
                 file.write(text.encode())
             advance(chunk.done)
         file.flush()
+    for note in predictor.notes:
+        say(note, to_stderr=True)
     if predictor.blank:
         say(
             f"{predictor.blank:,} of {predictor.rows:,} rows have no prediction, for a missing or "
@@ -70,11 +72,11 @@ class Predictor:
             raise InputError("this model was fitted with an offset; name its column with --offset")
         inputs = terms.encoding.inputs if terms.encoding else list(map(Input, terms.input_names))
         wanted = [each.name for each in inputs]
-        marks = {each.decimal for each in fit._notations} - {None}
-        decimal = marks.pop() if len(marks) == 1 else None
+        marked = {each.decimal: each for each in fit._notations if each.decimal}
+        common = marked.popitem()[1] if len(marked) == 1 else Notation("")
         others = [name for each in request.keep for name in each.split(",")]
         others += filter(None, [request.weights, request.offset])
-        self.table = Table(patterns, wanted, request.encoding, request.decimal, decimal, others)
+        self.table = Table(patterns, wanted, request.encoding, request.decimal, common, others)
         # A typed file has no units to compare.
         notations = {
             each.column: each if self.table.is_text else each._replace(unit=None)
@@ -82,7 +84,7 @@ class Predictor:
         }
 
         def usual(name: str) -> Notation:
-            return notations.get(name, Notation(name, decimal))
+            return notations.get(name, Notation(name, common.decimal))
 
         names = Names(self.table.names)
         given = {"weights": request.weights, "offset": request.offset}
@@ -101,6 +103,12 @@ class Predictor:
         self.as_text = {*self._kept, *labels}
         self.rows = self.blank = 0
         self.causes: dict[str, None] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """On dates that were read in another form than the model's."""
+        dates = (each for each in self._inputs.values() if isinstance(each, Dates))
+        return [note for each in dates for note in each.notes]
 
     def _own_names(self, names: Names, wanted: list[str], is_named: bool) -> list[str]:
         """A model that was fitted on an array takes the columns in their order."""

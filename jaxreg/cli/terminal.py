@@ -24,6 +24,7 @@ _AS_OPTIONS = {
     r"Use Softmax\(\)": "Use --loss softmax",
     r"(?<![\w'])cv=": "--folds ",
     r"leave out cov and clusters": "leave out --cov",
+    r'with missing="drop"': "with --missing drop",
     r"\binit=fit\b": "more --steps",
 }
 

@@ -23,6 +23,7 @@ class CentredPolynomial(FeatureMap):
 
     map: Polynomial
     origin: tuple[float, ...]
+    spacing: tuple[float, ...]  # the eps of each input's dtype
 
     is_centred = True
 
@@ -46,8 +47,8 @@ class CentredPolynomial(FeatureMap):
             return float(np.finfo(X.dtype).eps), 0.0
         # Inputs may depend on each other up to their rounding, which centring does not lessen.
         size, reach = abs(X).max(axis=0), abs(X - self.origin).max(axis=0)
-        relative = eps * np.divide(size, reach, out=np.ones(len(size)), where=reach > 0)
-        return np.maximum(self.map.expand(1 + relative[None])[0] - 1, eps), 0.0
+        relative = self.spacing * np.divide(size, reach, out=np.ones(len(size)), where=reach > 0)
+        return np.maximum(self.map.expand(1 + relative[None])[0] - 1, min(self.spacing)), 0.0
 
     def uncentre(self, theta: Any) -> None:
         """Expand each (x − origin)ᵏ by Horner's rule, one input at a time."""
@@ -63,19 +64,23 @@ class CentredPolynomial(FeatureMap):
                     theta[lowered[rows]] = theta[lowered[rows]] + theta[rows] * factor
 
 
-def centred(features: FeatureMap, X: ndarray, eps: float) -> FeatureMap:
-    """The map about the middle of these rows, if it is a polynomial whose powers need that."""
+def centred(features: FeatureMap, X: ndarray, eps: ndarray) -> FeatureMap:
+    """The map about the middle of these rows, if it is a polynomial whose powers need that.
+
+    `eps` is that of each input's dtype.
+    """
     if type(features) is not Polynomial or features.degree < 2 or not X.size:
         return features
     low, high = X.min(axis=0), X.max(axis=0)
     size, spread = np.maximum(abs(low), abs(high)), high - low
     # On an interval, the part of xᵏ outside the lower powers is about (length/4)ᵏ.
-    is_lost = 4 * size * (eps / _SAFE_ROUNDING) ** (1 / features.degree) > spread
+    is_lost = 4 * size * (eps.max() / _SAFE_ROUNDING) ** (1 / features.degree) > spread
     # Within a factor of 2 of the origin, the subtraction is exact.
     is_far = (size > 2 * spread) & (spread > 1e3 * eps * size)
     if not (is_far & is_lost).any():
         return features
-    return CentredPolynomial(features, tuple(np.where(is_far, (low + high) / 2, 0).tolist()))
+    origin = np.where(is_far, (low + high) / 2, 0)
+    return CentredPolynomial(features, tuple(origin.tolist()), tuple(eps.tolist()))
 
 
 def _without(term: tuple[int, ...], column: int) -> tuple[int, ...]:

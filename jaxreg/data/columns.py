@@ -3,6 +3,7 @@
 import datetime as dt
 from collections.abc import Sequence
 from decimal import Decimal
+from importlib import import_module
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -33,11 +34,14 @@ def from_series(series: Any, is_categorical: bool) -> Column:
     name = series.name
     series = series.alias("values")  # Polars would take some names for patterns
     dtype, native = series.dtype, series.to_native()
-    if str(getattr(native, "type", "")) == "string_view":  # which few of Arrow's functions take
-        series = nw.from_native(native.cast("large_string"), series_only=True)
+    own_type = str(native.dtype if hasattr(native, "dtype") else getattr(native, "type", ""))
+    if "string_view" in own_type:
+        # Few of Arrow's functions take these.
+        cells = import_module("pyarrow").array(native) if hasattr(native, "dtype") else native
+        return from_array(name, np.array(cells.to_pylist(), object), is_categorical)
     if dtype in (nw.Int128, nw.UInt128):
         return from_array(name, as_array(native), is_categorical)
-    if str(getattr(native, "dtype", "")).startswith("period") and not is_categorical:
+    if own_type.startswith("period") and not is_categorical:
         return from_array(name, native.dt.start_time.to_numpy(), is_categorical)
     if dtype.is_float() or dtype.is_integer():
         if pieces := _pieces(native, most=len(series) // SHORT):
@@ -92,6 +96,8 @@ def from_array(name: str, values: ndarray, is_categorical: bool) -> Column:
     if examples and all_are(dt.date):
         utc = [c.astimezone(dt.UTC).replace(tzinfo=None) if _has_zone(c) else c for c in cells]
         return from_array(name, np.array(utc, "M8[us]"), is_categorical)
+    if examples and all(each.__name__ == "Period" for each in examples) and not is_categorical:
+        return from_array(name, np.array([c and c.start_time for c in cells]), is_categorical)
     if examples and all_are(dt.timedelta):
         return from_array(name, cells.astype("m8[us]"), is_categorical)
     if not (is_categorical or all_are(str)):

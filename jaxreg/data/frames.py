@@ -65,12 +65,11 @@ def read_inputs(
 def _holds_times(X: Any) -> bool:
     """Whether an array holds dates or durations, or a list begins with one."""
     kind = getattr(getattr(X, "dtype", None), "kind", "O")
-    if kind != "O" or not isinstance(X, list | tuple | ndarray):
+    if kind != "O" or not (isinstance(X, list | tuple) or np.ndim(X)):
         return kind in "mM"
-    first = X.flat[:1] if isinstance(X, ndarray) else X[:1]
-    return any(
-        isinstance(each, date | timedelta | np.datetime64 | np.timedelta64) for each in first
-    )
+    times = date | timedelta | np.datetime64 | np.timedelta64
+    first = np.asarray(X[:1], object).flat[:1]
+    return any(isinstance(each, times) or type(each).__name__ == "Period" for each in first)
 
 
 def _read_array(X: Any) -> Raw:

@@ -22,6 +22,9 @@ class Gaps(NamedTuple):
         return Gaps(self.dropped + other.dropped, self.filled + other.filled)
 
 
+NO_GAPS = Gaps()
+
+
 def require_policy(missing: object) -> None:
     if not isinstance(missing, str) or missing not in get_args(Missing):
         raise InputError(f"missing must be one of {get_args(Missing)}, not {missing!r}")

@@ -71,15 +71,14 @@ class Terms:
         self, features: FeatureMap, X: ndarray, weights: ndarray | None, may_centre: bool = False
     ) -> "Terms":
         """These inputs under a feature map, learnt from some checked training rows."""
-        X, eps = X.astype(np.float64), float(np.max(self.rounding, initial=0))
+        X, eps = X.astype(np.float64), np.broadcast_to(self.rounding, self.inputs)
         features = features.learn(X, weights)
         if may_centre and isinstance(features, BesideIndicators):
-            features = replace(
-                features, map=centred(features.map, X[:, ~features.is_indicator], eps)
-            )
+            is_number = ~features.is_indicator
+            features = replace(features, map=centred(features.map, X[:, is_number], eps[is_number]))
         elif may_centre:
             features = centred(features, X, eps)
-        rounding, blur = features.rounding(X, eps)
+        rounding, blur = features.rounding(X, float(eps.max(initial=0)))
         return replace(self, features=features, rounding=rounding, blur=blur)
 
     @property

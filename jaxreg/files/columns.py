@@ -81,18 +81,16 @@ class Numbers(Reader):
     @property
     def notation(self) -> Notation:
         marks = (self._files_marks | {self._mark}) - {None}
-        return Notation(
-            unescaped(self.name), next(iter(marks)) if len(marks) == 1 else None, self._unit
-        )
+        decimal = next(iter(marks)) if len(marks) == 1 else None
+        return Notation(unescaped(self.name), decimal, unit=self._unit)
 
     def _require_usual_unit(self, chunk: Chunk, numbers: pl.Series) -> None:
-        """A currency sign may be left out or added, but 5 and 5% are not the same."""
+        """A currency sign may be left out. In a column that was in %, 5 could be 5% or 500%."""
         own, usual = self._unit, self._usual.unit
         if own is None or usual is None or own == usual:
             return
-        if "%" in (own, usual) or (own and usual):
-            wanted = f"in {usual}" if usual else "a plain number"
-            self._refuse(chunk, numbers.is_not_null(), f"{wanted}, as it was for the fit")
+        if usual == "%" or (own and usual):
+            self._refuse(chunk, numbers.is_not_null(), f"in {usual}, as it was for the fit")
 
     @property
     def _kind(self) -> str:
@@ -100,14 +98,14 @@ class Numbers(Reader):
 
     def _decimal_mark(self, chunk: Chunk, text: pl.Series) -> str:
         """The file's mark, or else the column's own, which holds once it has been used."""
-        sign, is_certain = chunk.mark
+        sign, is_certain, is_contested = chunk.mark
         if sign and is_certain:
             return sign
         if self._mark is None:
             proven, doubtful = find_marks(text)
             if len(proven) == 1:
                 self._mark = proven.pop()
-            elif doubtful:
+            elif doubtful and not is_contested:
                 self._mark = self._usual.decimal or sign
             if doubtful and not self._mark:
                 raise InputError(
@@ -134,7 +132,8 @@ class Dates(Reader):
 
     @property
     def notes(self) -> list[str]:
-        is_plain = not self._is_guess or (self._form or "%Y").startswith("%Y")
+        is_known = not self._is_guess or self._form == self._usual.date_format
+        is_plain = is_known or (self._form or "%Y").startswith("%Y")
         return [] if is_plain else [f"Read {self.name!r} as dates of the form {self._form}."]
 
     @property

@@ -89,7 +89,8 @@ class Dataset:
     @property
     def notations(self) -> tuple[Notation, ...]:
         readers = [*self.roles.inputs, *self.roles.others.values()]
-        return tuple(filter(None, (reader.notation for reader in readers)))
+        found = filter(None, (reader.notation for reader in readers))
+        return tuple(each._replace(separator=self.table.separator) for each in found)
 
     @property
     def _share(self) -> str:

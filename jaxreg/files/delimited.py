@@ -15,6 +15,7 @@ from jaxreg.caching import cached_property
 from jaxreg.errors import InputError
 from jaxreg.files.header import find_header, is_value
 from jaxreg.files.numbers import MISSING, Mark, Marks, find_marks, tidy
+from jaxreg.text import Notation
 
 _SAMPLE = 2**18  # bytes, from which the plain columns and the decimal mark are told
 _CHUNK = 2**24
@@ -33,9 +34,9 @@ class Delimited:
         self.path, self._encoding, self._has_words = path, encoding, False
         self._keeps_words = False
         head = next(self._chunks(), (b"", 0))[0].decode("utf-8-sig")
-        (self.names, self._separator), rest = find_header(path, head, wanted)
+        (self.names, self.separator), rest = find_header(path, head, wanted)
         if decimal == "," and len(self.names) == 1:
-            self._separator = ";"
+            self.separator = ";"
         self._sample = self._by_rows(rest)
         cells = pl.concat(self._sample.get_columns())
         self._cells = tidy(cells)
@@ -67,8 +68,8 @@ class Delimited:
         found = find_marks(self._cells)
         if found.proven:
             return found
-        pattern = _MARKED_OR_QUOTED if self._separator == "," else _MARKED
-        signs = [b".", b'"' if self._separator == "," else b","]
+        pattern = _MARKED_OR_QUOTED if self.separator == "," else _MARKED
+        signs = [b".", b'"' if self.separator == "," else b","]
         for chunk, _ in islice(self._chunks(), 1, None):
             # Each of these tests is far quicker than the next.
             if not any(sign in chunk for sign in signs):
@@ -85,7 +86,16 @@ class Delimited:
         if marks.proven:
             return Mark(min(marks.proven), True) if len(marks.proven) == 1 else Mark()
         # Semicolons go with decimal commas, so there even a plain 1.200 needs a second look.
-        return Mark(None if self._separator == ";" or "," in (marks.doubtful or "") else ".")
+        return Mark(None if self.separator == ";" or "," in (marks.doubtful or "") else ".")
+
+    def mark_beside(self, own: Mark, usual: Notation) -> Mark:
+        """The mark to read by, if a model was fitted on a file that had the `usual` one."""
+        if usual.decimal is None or own == Mark(usual.decimal, True):
+            return own
+        is_other_dialect = len(self.names) > 1 and self.separator != usual.separator
+        implied = {",": ".", ";": ","}.get(self.separator) if is_other_dialect else None
+        is_clear = implied == own.sign if own.is_certain else implied in (None, usual.decimal)
+        return own if is_clear else Mark(is_contested=True)
 
     def _chunks(self) -> Iterator[tuple[bytes, int]]:
         with self.path.open("rb") as raw:
@@ -127,7 +137,7 @@ class Delimited:
                 frame = pl.read_csv(
                     chunk,
                     has_header=False,
-                    separator=self._separator,
+                    separator=self.separator,
                     schema=types,
                     null_values=words,
                 )
@@ -148,13 +158,13 @@ class Delimited:
                 return False
         if not frame[:, -1].has_nulls():
             return True
-        count = pl.all().str.count_matches(self._separator, literal=True).sum()
+        count = pl.all().str.count_matches(self.separator, literal=True).sum()
         quoted = sum(text.select(count).row(0)) if text.width else 0
-        return chunk.count(self._separator.encode()) - quoted == (frame.width - 1) * len(frame)
+        return chunk.count(self.separator.encode()) - quoted == (frame.width - 1) * len(frame)
 
     def _by_rows(self, text: str) -> pl.DataFrame:
         """All cells as text. This is slower, but copes with more and can say what is wrong."""
-        width, separator, rows = len(self.names), self._separator, []
+        width, separator, rows = len(self.names), self.separator, []
         lines = io.StringIO(text.replace("\r\r\n", "\n"), newline="")
         for row in csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"):
             if len(row) != width:
@@ -178,7 +188,7 @@ class Delimited:
         )
 
     def _refuse(self, row: list[str], why: str) -> None:
-        raise InputError(f"in {self.path}, the row {self._separator.join(row)[:80]!r} {why}")
+        raise InputError(f"in {self.path}, the row {self.separator.join(row)[:80]!r} {why}")
 
 
 def _trimmed(end: bytes) -> bytes:

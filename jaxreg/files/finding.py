@@ -39,11 +39,12 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
 def _matches(pattern: str) -> list[Path]:
     given = Path(pattern)
     if given.is_dir():
-        found = filter(is_parquet, given.rglob("*"))
+        # Beside x.parquet, x.parquet.gz is more likely a copy than more rows.
+        found = list(given.rglob("*.parquet")) or list(filter(is_parquet, given.rglob("*")))
     elif given.exists():
         return [given]
     else:
-        found = map(Path, glob.glob(pattern, recursive=True))  # type: ignore[assignment]
+        found = list(map(Path, glob.glob(pattern, recursive=True)))
     return sorted((path for path in found if not _is_hidden(path, given)), key=str)
 
 
@@ -60,13 +61,7 @@ def _is_hidden(path: Path, given: Path) -> bool:
 
 
 def _refuse_logged_tables(files: list[Path]) -> None:
-    folders = set()
-    for path in files:
-        for folder in path.parents:  # up through any partitions, to the table's own folder
-            folders.add(folder)
-            if "=" not in folder.name and folder.name != "data":
-                break
-    for folder in sorted(folders):
+    for folder in sorted({folder for path in files for folder in path.parents}):
         for kind, log in _LOGS.items():
             if any(folder.glob(log)):
                 raise InputError(

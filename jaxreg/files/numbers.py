@@ -24,6 +24,7 @@ class Mark(NamedTuple):
 
     sign: str | None = None
     is_certain: bool = False
+    is_contested: bool = False  # the file and a model disagree, so only a column's own cells count
 
 
 class Marks(NamedTuple):

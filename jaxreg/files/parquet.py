@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from jaxreg.files.header import escaped
-from jaxreg.files.numbers import Mark
+from jaxreg.files.numbers import Mark, tidy
 
 _CELLS = 2**21  # in a chunk
 
@@ -23,17 +23,6 @@ class Parquet:
         self._scan = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
         self.names = list(map(escaped, self._scan.collect_schema().names()))
 
-    def index_names(self) -> list[str]:
-        """The columns that pandas or Dask wrote for a dataframe's index."""
-        with self.path.open("rb") as file:
-            text = pl.read_parquet_metadata(file).get("pandas", "{}")
-        try:
-            return [
-                escaped(each) for each in json.loads(text)["index_columns"] if type(each) is str
-            ]
-        except (ValueError, LookupError, TypeError):  # another program wrote the file
-            return []
-
     def pieces(self, as_text: Collection[str], mark: Mark) -> Iterator[tuple[Any, int]]:
         total, rows = self._scan.select(pl.len()).collect().item(), 0
         for frame in self._scan.collect_batches(chunk_size=_CELLS // len(self.names) + 1):
@@ -41,14 +30,26 @@ class Parquet:
             yield partial(_prepared, frame), self.path.stat().st_size * rows // total
 
 
+def index_names(path: Path) -> set[str]:
+    """The columns that pandas or Dask wrote for a dataframe's index."""
+    with path.open("rb") as file:
+        text = pl.read_parquet_metadata(file).get("pandas", "{}")
+    try:
+        return {escaped(each) for each in json.loads(text)["index_columns"] if type(each) is str}
+    except (ValueError, LookupError, TypeError):  # another program wrote the file
+        return set()
+
+
 def _prepared(frame: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame([_prepared_column(cells) for cells in frame])
 
 
 def _prepared_column(cells: pl.Series) -> pl.Series:
-    if isinstance(cells.dtype, pl.Datetime) and cells.dtype.time_zone:
+    if isinstance(cells.dtype, pl.Datetime) and (cells.dtype.time_zone or "").startswith(
+        ("+", "-")
+    ):
         return cells.to_physical().cast(pl.Datetime(cells.dtype.time_unit, "UTC"))
     # Digits that a typed file holds as text, as postcodes are, stand for categories.
-    if cells.dtype == pl.String and cells.str.contains("^[0-9]+$").all():
+    if cells.dtype == pl.String and tidy(cells).str.contains("^[0-9]+$").all():
         return cells.cast(pl.Categorical)
     return cells

@@ -19,7 +19,8 @@ from jaxreg.files.delimited import Delimited
 from jaxreg.files.finding import find_files, is_parquet, partition_keys
 from jaxreg.files.header import Names
 from jaxreg.files.numbers import Mark, Marks
-from jaxreg.files.parquet import Parquet
+from jaxreg.files.parquet import Parquet, index_names
+from jaxreg.text import Notation
 
 _AHEAD = 3  # chunks that are parsed while the caller works
 _ARCHIVES = ".zip", ".bz2", ".xz", ".zst"
@@ -43,7 +44,7 @@ class Table:
     """Files that have the same columns, in any order.
 
     `wanted` names help to find the header, and `others` are further columns that are asked for.
-    `decimal` is the user's mark, and `usual_decimal` that of the file which a model was fitted on.
+    `decimal` is the user's mark, and `usual` has that of the file which a model was fitted on.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Table:
         wanted: Sequence[str],
         encoding: str | None = None,
         decimal: str | None = None,
-        usual_decimal: str | None = None,
+        usual: Notation | None = None,
         others: Sequence[str] = (),
     ) -> None:
         if decimal not in (None, ".", ","):
@@ -63,17 +64,18 @@ class Table:
             raise InputError(f"there is no encoding {encoding!r}; try utf-16 or cp1252") from None
         if encoding and codecs.lookup(encoding).name.startswith("utf-8"):
             encoding = None
+        self._usual = usual or Notation("")
         self.paths, self._options = (
             find_files(patterns),
-            (wanted, encoding, decimal or usual_decimal),
+            (wanted, encoding, decimal or self._usual.decimal),
         )
         self._decimal = decimal
         self.size = sum(path.stat().st_size for path in self.paths)
         self._first = self._open(self.paths[0])
         self._keys = partition_keys(self.paths, self._first.names, [*wanted, *others])
         self.is_text = isinstance(self._first, Delimited)
-        with _reading(self.paths[0]):
-            self.index_names = self._first.index_names() if isinstance(self._first, Parquet) else []
+        self.separator = self._first.separator if isinstance(self._first, Delimited) else None
+        self._proofs: dict[str, tuple[set[str], Path]] = {}  # the first under each separator
         self.names: list[str] = [*self._first.names, *self._keys]
 
     def chunks(self, as_text: Collection[str] = ()) -> Iterator[Chunk]:
@@ -97,9 +99,28 @@ class Table:
 
     def _mark_of(self, file: Delimited | Parquet) -> Mark:
         """The user's decimal mark, or the one that the file proves, or else that the others do."""
-        if self._decimal or isinstance(file, Parquet):
-            return Mark(self._decimal, bool(self._decimal))
-        return file.mark(file.marks if file.marks.proven else self._marks_of_all)
+        if self._decimal:
+            return Mark(self._decimal, is_certain=True)
+        if isinstance(file, Parquet):
+            return Mark(is_contested=True)
+        if not (proven := file.marks.proven):
+            return file.mark_beside(file.mark(self._marks_of_all), self._usual)
+        earlier, path = self._proofs.setdefault(file.separator, (proven, file.path))
+        if earlier != proven:
+            raise InputError(
+                f"{path} and {file.path} differ in their decimal marks; write them alike, or say "
+                "which is meant with --decimal=. or --decimal=,"
+            )
+        return file.mark_beside(file.mark(file.marks), self._usual)
+
+    @cached_property
+    def index_names(self) -> set[str]:
+        """The columns that any of the files calls its index."""
+        names = set()
+        for path in filter(is_parquet, self.paths):
+            with _reading(path):
+                names |= index_names(path)
+        return names
 
     @cached_property
     def _marks_of_all(self) -> Marks:

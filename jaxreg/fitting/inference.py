@@ -10,7 +10,7 @@ from jaxreg.core.factor import norms
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.losses import Loss
 from jaxreg.core.namespace import invert_upper
-from jaxreg.data.missing import Gaps
+from jaxreg.data.missing import NO_GAPS, Gaps
 from jaxreg.errors import InputError
 from jaxreg.fitting.covariance import Request, sandwich_middle
 from jaxreg.solvers.constant import Constant, find_constant
@@ -33,9 +33,9 @@ class Inference:
     cov: str
     middle: ndarray | None  # of the sandwich; None for classical errors
     clusters: int | None
-    gaps: Gaps
-    means: ndarray | None  # of the columns, if they span a constant in place of an intercept
-    features: FeatureMap | None
+    gaps: Gaps = NO_GAPS
+    means: ndarray | None = None  # of the columns, if they span a constant with no intercept
+    features: FeatureMap | None = None
 
     @staticmethod
     def of(

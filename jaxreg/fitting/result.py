@@ -232,11 +232,14 @@ class Fit:
             inference.require_measured("a confidence interval")
         require_aligned(X=X, weights=weights, offset=offset)
         critical = critical_t(level, inference.df_test)
-        variance = self._map_rows(
-            X,
-            lambda Z: np.where(inference.estimable(Z)[:, None], inference.variances(Z @ B), np.nan),
-            self._targets,
-        )
+
+        def variance_of_mean(Z: ndarray) -> ndarray:
+            variances = inference.variances(Z @ B)
+            if kind == "prediction":  # which has the noise's variance, even where this is zero
+                variances = np.nan_to_num(variances, posinf=np.inf)
+            return np.where(inference.estimable(Z)[:, None], variances, np.nan)
+
+        variance = self._map_rows(X, variance_of_mean, self._targets)
         if kind == "prediction":
             with np.errstate(divide="ignore"):
                 variance += inference.variance / _column_of(weights, len(variance))

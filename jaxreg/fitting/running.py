@@ -1,5 +1,6 @@
 """`RowSummary`: what squared loss needs of the rows so far."""
 
+import os
 import threading
 from copy import copy
 from os import PathLike
@@ -41,13 +42,13 @@ class RowSummary(Source):
         self.features, self.missing, self.categorical = fixed_map(features), missing, categorical
         self.digest: Digest | None = None
         self.dropped = 0  # rows, for missing values
-        self._lock = threading.Lock()
+        self._locks: dict[int, Any] = {}  # by process, since a fork copies a lock that is taken
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).copy().items() if key != "_lock"}
+        return {key: value for key, value in vars(self).copy().items() if key != "_locks"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"dropped": 0} | state, _lock=threading.Lock())
+        vars(self).update({"dropped": 0} | state, _locks={})
 
     def __repr__(self) -> str:
         return f"RowSummary of {self.n_obs:,} rows"
@@ -62,7 +63,7 @@ class RowSummary(Source):
         """Add these rows, in place, from any thread. After an error, none has been added."""
         reader = Reader(SQUARED, self.missing, self.categorical, find_device(device))
         batch = _One(Batch(X, y, weights, offset))
-        with self._lock:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
             reader.model = self.digest and self.digest.layout
             (added,), gaps = survey(batch, reader, self.features, Deal(), None)
             self.digest = or_other(Digest.merge, self.digest, added)

@@ -88,7 +88,9 @@ class ScatteredData(NamedTuple):
         layout, own = self._survey(features).digests[0].layout, fixed_map(features)
         assert own is not None
         assert layout.corners is not None
-        found = centred(own, layout.corners, float(layout.rounding.max(initial=0)))
+        found = centred(
+            own, layout.corners, np.delete(layout.rounding, layout.encoding.categorical)
+        )
         if found is own:
             return features
         if not self.source.can_repeat:

@@ -13,6 +13,7 @@ from jaxreg.fitting import table
 from jaxreg.fitting.inference import Inference, critical_t
 
 _PER_TERM = ("estimate", "std_error", "t_value", "p_value", "ci_lower", "ci_upper")
+_CANCELLING = "An input lies so far from zero that these terms cancel; evaluate them by predict."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +124,7 @@ def summarise_fit(inference: Inference, terms: Terms, target: int, level: float)
         is_penalised=inference.is_penalised,
         title=found.loss.title + ", penalised," * inference.is_penalised,
         test="" if not has_errors else "z" if df_test == math.inf else "t",
-        notes=terms.encoding.notes if terms.encoding else [],
+        notes=(terms.encoding.notes if terms.encoding else []) + [_CANCELLING] * terms.is_centred,
     )
 
 

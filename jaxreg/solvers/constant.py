@@ -1,6 +1,7 @@
 """Whether the columns of a fit without an intercept add up to a constant all the same."""
 
 import math
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,10 @@ from numpy import ndarray
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.direct import whiten
-from jaxreg.solvers.summary import read_whole, summarise
+from jaxreg.solvers.estimate import Dependence
+from jaxreg.solvers.summary import Summary, read_whole, summarise
+
+_CLEARLY_INDEPENDENT = 1e-2  # a column's part outside the earlier ones, relative to its length
 
 
 class Constant(NamedTuple):
@@ -32,10 +36,7 @@ def find_constant(design: Design) -> Constant | None:
     else:
         summary = summarise(centred)
         squares, sums = summary.moments
-        try:
-            dependence = whiten(centred, summary, np.zeros(p), None).dependence
-        except ConvergenceError:  # only a penalised fit gets this far with such columns
-            dependence = None
+        dependence = _find_dependence(centred, summary)
 
     weight, spread = centred.rows.total_weight, centred.about_mean(squares, sums)
     means, noise = (centred.shift + sums / weight)[:p], centred.noise(np.sqrt(squares[:p]))
@@ -48,3 +49,14 @@ def find_constant(design: Design) -> Constant | None:
     if dependence:
         spread[dependence.dependent] = spread[dependence.basis[dependence.mix.any(axis=1)]] = np.nan
     return Constant(means[1:], spread[1:p], spread[p:])
+
+
+def _find_dependence(centred: Design, summary: Summary) -> Dependence | None:
+    """Apply the rank rule, unless a Cholesky factor shows at less cost that it would find none."""
+    with suppress(np.linalg.LinAlgError):
+        pivots = np.linalg.cholesky(summary.gram).diagonal()
+        if (pivots > _CLEARLY_INDEPENDENT * np.sqrt(summary.gram.diagonal())).all():
+            return None
+    with suppress(ConvergenceError):  # only a penalised fit gets this far with such columns
+        return whiten(centred, summary, np.zeros(centred.inputs), None).dependence
+    return None
