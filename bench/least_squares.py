@@ -21,7 +21,9 @@ def least_squares(case: Case):
     orders = [X, np.asfortranarray(X)]
 
     def peer(name, solve, note=""):
-        return Contender(name, [partial(solve, each, y) for each in orders], note)
+        # On real columns a peer may lose digits, which the table shows.
+        calls = [partial(solve, each, y) for each in orders]
+        return Contender(name, calls, note, is_rough=case.data_kind != "centred")
 
     contenders = []
     for name, package, estimator, settings in ESTIMATORS:

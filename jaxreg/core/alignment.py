@@ -11,7 +11,7 @@ def require_aligned(**arguments: Any) -> None:
     """Raise if two of these arguments have the same index labels in different orders."""
     earlier: dict[str, Any] = {}
     for name, values in arguments.items():
-        if not has_index(values):
+        if values is None or not has_index(values):
             continue
         for other, index in earlier.items():
             if _is_reordered(index, values.index):

@@ -8,6 +8,8 @@ from jaxreg.errors import InputError
 
 def require_solvable(loss: Loss | None = None, penalty: Any = None) -> None:
     """The solvers use closed forms of the built-in classes, and would fit those in silence."""
+    if not (_is_users(type(loss)) or _is_users(type(penalty))):
+        return
     for method in "value", "gradient", "shrink", "prox":
         if _is_users(_owner(penalty, method)):
             raise InputError(
@@ -30,4 +32,4 @@ def _owner(instance: Any, method: str) -> type | None:
 
 
 def _is_users(owner: type | None) -> bool:
-    return owner is not None and not owner.__module__.startswith("jaxreg.")
+    return owner is not None and not owner.__module__.startswith(("jaxreg.", "builtins"))

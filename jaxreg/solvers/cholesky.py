@@ -30,7 +30,7 @@ def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> Whitene
     inverse *= scale[:, None]
     lengths = np.sqrt(squares)
     noise, dependence = design.noise(lengths), None
-    if constant.any():
+    if np.count_nonzero(constant):
         inverse, (dependent,) = inverse[:, ~constant], np.nonzero(constant)
         doubt = np.abs(design.shift[dependent]) * EPS
         dependence = Dependence(dependent[:0], dependent, np.zeros((0, len(doubt))), doubt, False)

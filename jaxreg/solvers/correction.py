@@ -42,11 +42,11 @@ def solve_in_float64(
     """
     errors = _Errors(design, summary, whitener, theta, ridge)
     # Near a perfect fit, the residual sum of squares is the small difference of two large sums.
-    rss_error = 2 * EPS * errors.size**2
-    if (rss_error > _ALMOST_PERFECT * errors.rss).any():
-        return None
-    if errors.allow_gram() and (rss_error <= STATISTICS_ERROR * errors.rss).all():
+    rss_error = 2 * EPS * errors.squares
+    if errors.allow_gram() and all(rss_error <= STATISTICS_ERROR * errors.rss):
         return theta, errors.rss
+    if any(rss_error > _ALMOST_PERFECT * errors.rss):
+        return None
 
     # A pass over X as it stands is the quickest, but columns far from zero need their shift.
     blocks = max(len(design.rows.blocks), 1)
@@ -74,25 +74,29 @@ class _Errors:
         self._scaled = whitener.norms[:, None] * B
         self._inverse = self._scaled @ self._scaled.T  # of the Gram matrix of the scaled columns
         # b = ȳ − x̄·w, which may be the small difference of large terms.
-        mean = lead * (design.shift[: design.inputs] + summary.gram[0] / weight)
+        mean = design.shift[: design.inputs] + summary.gram[0] * (lead / weight)
         mean[0] = 0
         self._white_mean = mean @ B
         self._to_intercept = self._scaled @ self._white_mean
 
-        w_squares = sum_squares(whitener.norms[lead:, None] * theta[lead:])
+        w = whitener.norms[lead:] * theta[lead:].T
+        w_squares = np.vecdot(w, w)
         self._y_squares = summary.squares
-        self.size = np.sqrt(w_squares + summary.squares)
+        self.squares = w_squares + summary.squares  # of the terms that cancel in a residual
         self.rss = summary.squares - np.vecdot(theta.T, summary.cross.T + ridge * theta.T)
-        b_size = np.maximum(abs(design.coefficients(theta)[1]), np.sqrt(abs(self.rss) / weight))
-        self._w_limit = _TOLERANCE * np.sqrt(w_squares)
-        self._b_limit = _TOLERANCE * b_size
+        b = design.coefficients(theta)[1]
+        # As Python's floats, on which the few targets of a small fit cost far less.
+        sizes = zip(w_squares.tolist(), b.tolist(), self.rss.tolist(), strict=True)
+        self._limits = [
+            (_TOLERANCE * math.sqrt(w), _TOLERANCE * max(abs(b), math.sqrt(abs(rss) / weight)))
+            for w, b, rss in sizes
+        ]
 
     def allow_gram(self) -> bool:
         """Whether θ is accurate, if each Gram entry is off by eps times its columns' norms."""
-        rounding = EPS * self.size
-        return self._allow(
-            rounding * _length(self._inverse), rounding * _length(self._to_intercept)
-        )
+        rounding = np.sqrt(self.squares)
+        w_gain, b_gain = EPS * _length(self._inverse), EPS * _length(self._to_intercept)
+        return self._allow(rounding * w_gain, rounding * b_gain)
 
     def allow_correction(
         self, in_place: bool, blocks: int, partial_sums: ndarray | None = None
@@ -110,10 +114,11 @@ class _Errors:
         terms = sum_squares(norms[:, None] * theta) + level**2 + self._y_squares
         in_residuals = EPS * np.sqrt(terms / max(self._scaled.shape[1], 1))
 
-        # Each sum in Zᵀr is rounded, by errors that average out over the blocks. They are larger
-        # where the rows are sorted, since the partial sums then grow.
+        # Each sum in Zᵀr is rounded, by errors that average out over the blocks. Where the rows
+        # are sorted the partial sums grow, and runs of like terms are also rounded alike.
         squares = norms[:, None] ** 2 * (self.rss / blocks)
-        squares += squares if partial_sums is None else partial_sums
+        growth = 1.0 if partial_sums is None else partial_sums / (squares + 1e-300)
+        squares *= 1 + growth + growth**2 / 10
         squares *= (EPS / 3 / np.where(self._norms > 0, self._norms, np.inf)[:, None]) ** 2
         w_error = np.sqrt(sum_squares(self._inverse) @ squares)
         b_error = np.sqrt(self._to_intercept**2 @ squares)
@@ -123,7 +128,8 @@ class _Errors:
         return self._allow(w_error, b_error)
 
     def _allow(self, w_error: ndarray, b_error: ndarray) -> bool:
-        return bool(((w_error <= self._w_limit) & (b_error <= self._b_limit)).all())
+        errors = zip(w_error.tolist(), b_error.tolist(), self._limits, strict=True)
+        return all(w <= w_limit and b <= b_limit for w, b, (w_limit, b_limit) in errors)
 
 
 def _residual_sums(design: Design, theta: ndarray, in_place: bool) -> _ResidualSums:

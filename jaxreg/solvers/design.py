@@ -18,7 +18,7 @@ from jaxreg.solvers.price import Price
 
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
 
-_SHIFT_BITS = 6  # which leaves the shift within a hundredth of the spread of where it was
+_SHIFT_BITS = 6  # the shift is rounded to about this many binary places below the spread
 _FEW_ROWS = 32  # in sums this short, rounding errors have no room to build up
 
 
@@ -198,19 +198,13 @@ class Design:
             # Taken about one row, the mean of a constant column is exactly that constant.
             origin = rows[0 if weights is None else weights.argmax()]
             moved = rows - origin
-            if weights is None:
-                mean = origin + np.add.reduce(moved) / len(rows)
-            else:
-                mean = origin + weights @ moved / weights.sum()
-            return _rounded(mean, moved, weights) if self.rows.n_obs > _FEW_ROWS else mean
-
-
-def _rounded(mean: ndarray, deviations: ndarray, weights: ndarray | None) -> ndarray:
-    """Round each mean to a few binary places below its column's spread.
-
-    Less such a number, counts and indicators have products that add up exactly. Otherwise their
-    rounding errors repeat from row to row, and do not average out.
-    """
-    spread = np.average(abs(deviations), axis=0, weights=weights)
-    unit = np.ldexp(1.0, np.frexp(spread)[1] - _SHIFT_BITS)
-    return np.where(spread > 0, np.rint(mean / unit) * unit, mean)
+            share = (
+                np.full(len(rows), 1 / len(rows)) if weights is None else weights / weights.sum()
+            )
+            mean = origin + share @ moved
+            if self.rows.n_obs <= _FEW_ROWS:
+                return mean
+            # Less a round number, counts and indicators have products that add up exactly.
+            # Otherwise their rounding errors repeat from row to row, and do not average out.
+            anchor = (share @ abs(moved)) * 2.0 ** (52 - _SHIFT_BITS)
+            return (mean + anchor) - anchor

@@ -112,7 +112,7 @@ def shifted_model(
     lead, p = design.lead, design.inputs
     theta = solution if isinstance(solution, ndarray) else solution.hi
     sizes = np.abs(design.shift[:p]) * math.sqrt(design.rows.total_weight) + norms
-    if not (design.rows.terms.is_centred or (sizes @ np.abs(theta) > _CANCELLATION * spread).any()):
+    if not (design.rows.terms.is_centred or any(sizes @ np.abs(theta) > _CANCELLATION * spread)):
         return None
     exact = TwoFloat.of(solution) if isinstance(solution, ndarray) else solution
     level = exact[0] + design.shift[p:] if lead else TwoFloat.of(0 * design.shift[p:])
