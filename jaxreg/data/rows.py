@@ -124,7 +124,7 @@ class Rows:
         return numbers, index, self.y[index], weights, offset
 
     def require_room_for_all(self) -> None:
-        if is_compact(self.X) and self.n_obs * self.X.shape[1] > LARGEST_EXPANSION:
+        if self.n_obs * self.X.shape[1] > LARGEST_EXPANSION and is_compact(self.X):
             raise InputError(
                 f"this fit needs a dense copy of all of X in memory, and {self.n_obs:,}×"
                 f"{self.X.shape[1]:,} is over the limit of {LARGEST_EXPANSION:,} numbers"

@@ -165,9 +165,10 @@ class Design:
         The pass has computed those anyway, so good data is never read just to be checked.
         """
         size = np.hypot(np.sqrt(squares / self.rows.total_weight), self.shift)
-        if not size.max() <= LARGEST_VALUE:
+        sizes = size.tolist()  # quicker than NumPy on the few columns of a small fit
+        if not all(each <= LARGEST_VALUE for each in sizes):
             self.rows.reduce(self.rows.refuse_bad_values, lambda *_: None)
-        if size.min() < 1 / LARGEST_VALUE:
+        if min(sizes) < 1 / LARGEST_VALUE:
             (tiny,) = np.nonzero(size < 1 / LARGEST_VALUE)
             used = self.rows.reduce(lambda b: self.unweighted(b)[:, tiny].any(axis=0), np.maximum)
             if used.any():
@@ -198,13 +199,16 @@ class Design:
             # Taken about one row, the mean of a constant column is exactly that constant.
             origin = rows[0 if weights is None else weights.argmax()]
             moved = rows - origin
-            share = (
-                np.full(len(rows), 1 / len(rows)) if weights is None else weights / weights.sum()
-            )
-            mean = origin + share @ moved
+
+            def average(values: ndarray) -> ndarray:
+                if weights is None:
+                    return np.add.reduce(values) / len(values)
+                return weights @ values / weights.sum()
+
+            mean = origin + average(moved)
             if self.rows.n_obs <= _FEW_ROWS:
                 return mean
             # Less a round number, counts and indicators have products that add up exactly.
             # Otherwise their rounding errors repeat from row to row, and do not average out.
-            anchor = (share @ abs(moved)) * 2.0 ** (52 - _SHIFT_BITS)
+            anchor = average(abs(moved)) * 2.0 ** (52 - _SHIFT_BITS)
             return (mean + anchor) - anchor
