@@ -32,10 +32,10 @@ def read_inputs(
     X: Any, categorical: Collection[int], names: tuple[str, ...] | None, missing: str
 ) -> Raw:
     """The columns of X, or of a dataframe those of these `names`. Numbers are not copied."""
-    if isinstance(X, np.ma.MaskedArray) and (categorical or missing != "raise"):
-        X = as_array(X)  # otherwise `as_columns` refuses it, and says which value is masked
     if type(X) is ndarray and not categorical and not _holds_times(X):
         return _read_array(X)
+    if (categorical or missing != "raise") and isinstance(X, np.ma.MaskedArray):
+        X = as_array(X)  # otherwise `as_columns` refuses it, and says which value is masked
     if hasattr(type(X), "get_loc") and X.nlevels == 1:  # a pandas index
         X = X.to_series()
     if hasattr(X, "tocsr"):
@@ -50,9 +50,7 @@ def read_inputs(
         return _read_frame(frame, column_names(X) and (names or column_names(X)), categorical)
     if not categorical and not _holds_times(X):
         return _read_array(X)
-    array = (
-        as_array(X) if hasattr(X, "dtype") else np.asarray(X, None if not categorical else object)
-    )
+    array = np.asarray(X, object) if categorical and not hasattr(X, "dtype") else as_array(X)
     if array.ndim not in (1, 2):
         raise InputError(f"X must be a table of rows of one length, not of shape {array.shape}")
     columns = [
@@ -65,8 +63,10 @@ def read_inputs(
 def _holds_times(X: Any) -> bool:
     """Whether an array holds dates or durations, or a list begins with one."""
     kind = getattr(getattr(X, "dtype", None), "kind", "O")
-    if kind != "O" or not (isinstance(X, list | tuple) or np.ndim(X)):
+    if kind != "O" or not (isinstance(X, list | tuple | ndarray) or hasattr(X, "to_numpy")):
         return kind in "mM"
+    if isinstance(X, ndarray) and not X.ndim:
+        return False
     times = date | timedelta | np.datetime64 | np.timedelta64
     first = np.asarray(X[:1], object).flat[:1]
     return any(isinstance(each, times) or type(each).__name__ == "Period" for each in first)
@@ -146,7 +146,8 @@ def _read_frame(frame: Any, names: Any, categorical: Collection[int]) -> Raw:
         return Raw(np.empty((n, 0)), names, EPS, {})
     distinct = set(dtypes)
     is_numeric = all(each.is_float() or each.is_integer() for each in distinct)
-    if not categorical and is_numeric and not any(str(e).endswith("Int128") for e in distinct):
+    fits_numpy = not any(str(each).endswith("Int128") for each in distinct)
+    if not categorical and is_numeric and fits_numpy:
         is_small = n * d <= _SMALL or n <= SHORT
         if is_small or (len(distinct) == 1 and _is_one_array(frame)):
             short = {"Float32": 2.0**-23, "Float16": 2.0**-10}

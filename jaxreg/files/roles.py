@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 import polars as pl
@@ -93,24 +94,20 @@ class Roles:
 
     def _category_readers(self, chunks: Sequence[Chunk], are_all: bool) -> dict[str, Reader]:
         """Numbers where all the cells can be, so that 10 sorts after 9 and 1.0 is 1."""
-        surveys = {name: survey(name, chunks) for name in self._insisted}
-        codes = [name for name, found in surveys.items() if _may_be_codes(found)]
-        filled = {name for name in codes if surveys[name].cells}
         is_typed = not self._table.is_text and len(self._table.paths) == 1
-        if codes and not are_all and not is_typed:  # 01 or X9 may yet turn up
-            for chunk in self._table.chunks(self.as_text):
-                distinct = {name: chunk.frame.select(pl.col(name).unique()) for name in codes}
-                surveys = {
-                    name: survey(name, [chunk._replace(frame=distinct[name])]) for name in codes
-                }
-                codes = [name for name in codes if _may_be_codes(surveys[name])]
-                filled |= {name for name in codes if surveys[name].cells}
-                if not codes:
-                    break
+        later = () if are_all or is_typed else self._table.chunks(self.as_text)  # 01 may come late
+        codes, filled = set(self._insisted), set()
+        for chunk in chain(chunks, later):
+            for name in list(codes):
+                found = survey(name, [chunk._replace(frame=chunk.frame[name].unique().to_frame())])
+                if found.kind != "numbers" or not all(map(_CODE.fullmatch, found.texts)):
+                    codes.remove(name)
+                elif found.cells:
+                    filled.add(name)
+            if not codes:
+                break
         return {
-            name: Numbers(name)
-            if name in codes and name in filled
-            else Labels(name, is_verbatim=True)
+            name: Numbers(name) if name in codes & filled else Labels(name, is_verbatim=True)
             for name in self._insisted
         }
 
@@ -151,10 +148,6 @@ class Roles:
         ):
             return f"row labels or free text ({count:,} different texts in {found.cells:,} cells)"
         return None
-
-
-def _may_be_codes(found: Survey) -> bool:
-    return found.kind == "numbers" and all(map(_CODE.fullmatch, found.texts))
 
 
 def _has_labels(name: str, chunks: Sequence[Chunk]) -> bool:

@@ -48,10 +48,8 @@ class Data(NamedTuple):
 
     def held_out(self, numbers: ndarray, features: Any, design: Design) -> Design:
         """These rows, under the terms and the shift of a design."""
-        rows, kept = (
-            replace(self.rows.subset(numbers), terms=design.rows.terms),
-            design.rows.kept_classes,
-        )
+        rows = replace(self.rows.subset(numbers), terms=design.rows.terms)
+        kept = design.rows.kept_classes
         return design.on(rows if kept is None else rows.with_classes(kept))
 
     def subset(self, numbers: ndarray) -> "Data":
@@ -70,13 +68,11 @@ class Data(NamedTuple):
         if features is not None:
             rows = rows.with_features(features, self.may_centre and self.intercept)
         design = Design(rows, self.intercept)
-        if self.scale is not None:  # which is of the user's own terms
-            own = (
-                Design(replace(rows, terms=rows.terms.uncentred()), True)
-                if rows.terms.is_centred
-                else design
-            )
-            scaling = measure_scaling(own, self.scale)
+        if self.scale is not None:
+            measured = design
+            if rows.terms.is_centred:  # the scaling is that of the user's own terms
+                measured = Design(replace(rows, terms=rows.terms.uncentred()), intercept=True)
+            scaling = measure_scaling(measured, self.scale)
         if not self.loss.is_quadratic:
             design.shift = shift_for(design, self.loss)
         return Setting(design, self, scaling)

@@ -107,12 +107,12 @@ def tune(
 
     settings, failure = {}, None
     for each in maps:
-        validators = {}  # only a fit with no penalty may centre a polynomial
+        validators: dict[bool, Validator] = {}
         for one in penalties:
-            if (may_centre := one is None and each is not None) not in validators:
-                validators[may_centre] = Validator(
-                    data._replace(may_centre=may_centre), each, folds
-                )
+            may_centre = one is None and each is not None  # a penalty is on the user's own terms
+            if may_centre not in validators:
+                own = data._replace(may_centre=may_centre)
+                validators[may_centre] = Validator(own, each, folds)
             validator = validators[may_centre]
             trial = validator.run(one, 1 if one is None else grid)
             settings[trial] = validator.setting, validator.summary

@@ -181,9 +181,8 @@ class Newton:
     def _needs_damping(self, price: Price, point: Point) -> bool:
         """Whether the cost falls along an entry that has no curvature to give the step a length."""
         request = self._request
-        if point.root is None or request.reweighting or request.radius < math.inf:
-            return False
-        if not len(point.flat):
+        is_damped = request.reweighting or request.radius < math.inf
+        if point.root is None or is_damped or not len(point.flat):
             return False
         is_falling = price.violation(point.theta, point.slope) > _ROUNDING * point.noise()
         return bool(is_falling[point.flat].any())
