@@ -338,9 +338,11 @@ def test_summaries_of_other_targets_do_not_merge(homes):
         first.merge(second)
 
 
-def test_a_summary_of_version_1_resumes():
+@pytest.mark.parametrize(("version", "dropped"), [(1, 0), (2, 1)])
+def test_a_summary_of_every_version_resumes(version, dropped):
     X = pd.DataFrame({"x": [1.0, 2, 3, 4, 5, 7, 8, 9], "town": list("abbaabca")})
     y, weights = [2, 5, 7, 8, 11, 15, 20, 18], [1, 2, 1, 1, 3, 1, 2, 1]
-    summary = RowSummary.load(Path(__file__).parent / "models/summary-v1.json")  # of six rows
+    summary = RowSummary.load(Path(__file__).parent / f"models/summary-v{version}.json")  # six rows
     summary.update(X[6:], y[6:], weights[6:])
     assert_same(fit_batches(summary), fit(X, y, weights=weights))
+    assert fit_batches(summary).summary().n_dropped == dropped
