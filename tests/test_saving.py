@@ -4,7 +4,7 @@ import json
 import os
 import pickle
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxreg
 from jaxreg import InputError
 from jaxreg.data.missing import Gaps
+from jaxreg.fitting import records
 
 MODELS = Path(__file__).parent / "models"
 FIXTURES = MODELS / "v1"
@@ -122,6 +123,12 @@ def test_the_format_changes_only_with_its_version(path, tmp_path):
         old |= {"version": 2, "notations": []}
         old["statistics"] |= {"gaps": {"type": "Gaps", "dropped": 0, "filled": 0}, "means": None}
     assert new | {"written_by": 0, "checksum": 0} == old | {"written_by": 0, "checksum": 0}
+
+
+def test_every_field_of_a_saved_class_has_a_key_in_the_file():
+    for _, cls, attributes in records._RECORDS:
+        own = getattr(cls, "_fields", None) or [each.name for each in fields(cls)]
+        assert sorted(attributes.values()) == sorted(own)
 
 
 def without_points(text):

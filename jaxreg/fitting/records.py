@@ -2,8 +2,7 @@
 
 import base64
 import math
-from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -26,27 +25,67 @@ from jaxreg.solvers.estimate import Dependence, Geometry, Likelihood, Shifted
 from jaxreg.solvers.summary import Summary
 from jaxreg.text import Notation
 
-# These names and their fields are part of the format: a change needs a new version.
-_RECORDS: dict[str, Any] = {
-    each.__name__: each
-    for group in (
-        (Squared, Huber, Quantile, Logistic, Softmax, Poisson, L1, L2, ElasticNet),
-        (Terms, Encoding, Input, Polynomial, Fourier, RadialBasis, BesideIndicators, Scaling),
-        (Geometry, Dependence, Likelihood, Shifted, TwoFloat),
-        (Digest, Layout),
-        (CentredPolynomial, Gaps, Notation),  # since version 2
-        (Summary,),  # which only hosts exchange
-    )
-    for each in group
-}
+
+class _Record(NamedTuple):
+    """How one class is written. The tag and the keys are the format, and must never change."""
+
+    tag: str
+    cls: type
+    attributes: dict[str, str]  # for each key in the file, the attribute that holds its value
+
+
+def _record(tag: str, cls: type, keys: str = "", **renamed: str) -> _Record:
+    """Describe a record. `renamed` gives the attribute for each key that has another name."""
+    return _Record(tag, cls, {key: renamed.get(key, key) for key in keys.split()})
+
+
+_RECORDS = [
+    _record("Squared", Squared),
+    _record("Huber", Huber, "delta"),
+    _record("Quantile", Quantile, "q"),
+    _record("Logistic", Logistic),
+    _record("Softmax", Softmax, "classes"),
+    _record("Poisson", Poisson),
+    _record("L1", L1, "lam factors positive"),
+    _record("L2", L2, "lam factors positive"),
+    _record("ElasticNet", ElasticNet, "lam factors positive l1_ratio"),
+    _record("Terms", Terms, "inputs columns rounding blur features encoding"),
+    _record("Encoding", Encoding, "inputs missing"),
+    _record("Input", Input, "name kind levels has_reference fill"),
+    _record("Polynomial", Polynomial, "degree interactions"),
+    _record("Fourier", Fourier, "order period"),
+    _record("RadialBasis", RadialBasis, "k width seed centres"),
+    _record("BesideIndicators", BesideIndicators, "map is_indicator"),
+    _record("Scaling", Scaling, "centre unit"),
+    _record("Geometry", Geometry, "whitener theta shift spread dependence floor"),
+    _record("Dependence", Dependence, "basis dependent mix doubt involves_intercept"),
+    _record("Likelihood", Likelihood, "log deviance"),
+    _record("Shifted", Shifted, "x_shift w level"),
+    _record("TwoFloat", TwoFloat, "hi lo"),
+    _record("Digest", Digest, "layout R shift n_obs total_weight log_weights extremes"),
+    _record(
+        "Layout",
+        Layout,
+        "columns rounding encoding orders corners targets target_names has_offset classes "
+        "class_order",
+    ),
+    # These came with version 2.
+    _record("CentredPolynomial", CentredPolynomial, "map origin spacing"),
+    _record("Gaps", Gaps, "dropped filled"),
+    _record("Notation", Notation, "column decimal separator unit date_format is_format_given"),
+    # Only the hosts of one run exchange this, so it is in no file.
+    _record("Summary", Summary, "gram cross squares"),
+]
+_BY_CLASS = {record.cls: record for record in _RECORDS}
+_BY_TAG = {record.tag: record for record in _RECORDS}
 _READABLE = 10_000  # numbers; a larger array is written as bytes, which is ten times as fast
 
 
 def encode(value: Any) -> Any:
     """The value as what JSON holds. Every kind of sequence comes back as a tuple."""
-    if _RECORDS.get(name := type(value).__name__) is type(value):
-        keys = getattr(value, "_fields", None) or [each.name for each in fields(value)]
-        return {"type": name} | {key: encode(getattr(value, key)) for key in keys}
+    if record := _BY_CLASS.get(type(value)):
+        content = {key: encode(getattr(value, name)) for key, name in record.attributes.items()}
+        return {"type": record.tag} | content
     if hasattr(value, "shape"):
         array = np.asarray(value)
         return _encode_array(array) if array.ndim else encode(array.item())
@@ -95,5 +134,6 @@ def decode(value: Any) -> Any:
             else:
                 flat = np.array(record["values"], record["dtype"])
             return flat.reshape(record["shape"], order=record["order"])
-        case name:
-            return _RECORDS[name](**record)
+        case tag:
+            _, cls, attributes = _BY_TAG[tag]
+            return cls(**{attributes[key]: each for key, each in record.items()})
