@@ -42,14 +42,14 @@ def model(name, device):
 
 def resident_rows_stay(device):
     X, targets, _ = table(20_000)
-    fetched, fetch = [], resident.Resident.__getitem__
+    fetched, fetch = [], resident.DeviceMatrix.__getitem__
 
     def counted(self, rows):
         fetched.append(len(block := fetch(self, rows)))
         return block
 
     with (
-        patch.object(resident.Resident, "__getitem__", counted),
+        patch.object(resident.DeviceMatrix, "__getitem__", counted),
         patch("jaxreg.solvers.coordinates._HELD_CELLS", 0),
     ):
         for y, loss in (targets["y"], jaxreg.Squared()), (targets["binary"], jaxreg.Logistic()):

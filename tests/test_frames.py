@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxreg
 from jaxreg import InputError
-from jaxreg.data.matrices import Gathered, Stacked
+from jaxreg.data.matrices import SeparateColumns, StackedRows
 
 LIBRARIES = pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
 N = 60
@@ -283,5 +283,5 @@ def test_pieces_give_the_rows_of_the_whole(cuts, data):
     X = np.arange(20.0 * len(cuts)).reshape(20, -1)
     rows = data.draw(st.slices(20) | st.lists(st.integers(0, 19)).map(lambda a: np.array(a, int)))
     columns = [np.split(column, sorted(at)) for column, at in zip(X.T, cuts, strict=True)]
-    assert_array_equal(Gathered(columns)[rows], X[rows])
-    assert_array_equal(Stacked(*np.split(X, sorted(cuts[0])))[rows], X[rows])
+    assert_array_equal(SeparateColumns(columns)[rows], X[rows])
+    assert_array_equal(StackedRows(*np.split(X, sorted(cuts[0])))[rows], X[rows])

@@ -112,8 +112,8 @@ class Capped(jaxreg.L1):
     def value(self, w):
         return self.lam * jnp.minimum(abs(w), 1).sum()
 
-    def shrink(self, w, rate):
-        return jnp.where(abs(w) > 1, w, super().shrink(w, rate))
+    def prox(self, w, rate):
+        return jnp.where(abs(w) > 1, w, super().prox(w, rate))
 
 
 class Halved(jaxreg.Logistic):

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxreg
 from jaxreg import InputError
-from jaxreg.data.missing import Gaps
+from jaxreg.data.missing import MissingCounts
 from jaxreg.fitting import records
 
 MODELS = Path(__file__).parent / "models"
@@ -105,7 +105,7 @@ def test_the_files_of_every_version_open_whole(path):
     inputs, y, options = ALL_KINDS[path.stem]
     fresh = jaxreg.fit(inputs, y, **options)
     if path.parent == FIXTURES:  # which did not count filled values, and so has standard errors
-        fresh = replace(fresh, _inference=replace(fresh._inference, gaps=Gaps()))
+        fresh = replace(fresh, _inference=replace(fresh._inference, gaps=MissingCounts()))
     for found, right in zip(
         *(figures(f, inputs, options) for f in (jaxreg.load(path), fresh)), strict=True
     ):
@@ -121,7 +121,10 @@ def test_the_format_changes_only_with_its_version(path, tmp_path):
     old, new = (json.loads(each.read_text()) for each in (path, tmp_path / "again.json"))
     if old["version"] == 1:
         old |= {"version": 2, "notations": []}
-        old["statistics"] |= {"gaps": {"type": "Gaps", "dropped": 0, "filled": 0}, "means": None}
+        old["statistics"] |= {
+            "gaps": {"type": "MissingCounts", "dropped": 0, "filled": 0},
+            "means": None,
+        }
     assert new | {"written_by": 0, "checksum": 0} == old | {"written_by": 0, "checksum": 0}
 
 

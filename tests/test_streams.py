@@ -13,7 +13,7 @@ from streams import MODELS, assert_same, table
 import jaxreg
 from jaxreg import InputError, RowSummary, fit, fit_batches
 from jaxreg.data.scattered import stream
-from jaxreg.data.scattered.rows import Deal
+from jaxreg.data.scattered.rows import StreamFolds
 from jaxreg.solvers import median
 
 CUTS = [0, 1, 3, 3, 250, 251, 700]
@@ -184,7 +184,7 @@ def test_paths_and_folds(name):
     )
     assert_allclose(found.lambdas, expected.lambdas, rtol=1e-10)
     assert_allclose(found.coef, expected.coef, rtol=1e-10, atol=1e-12)
-    folds = Deal(3, 7).folds(0, len(y))
+    folds = StreamFolds(3, 7).folds(0, len(y))
     assert np.bincount(folds).min() > 300
     pairs = [(folds != fold, folds == fold) for fold in range(3)]
     expected = jaxreg.tune(X, y, weights=weights, cv=pairs, **keywords)

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxreg.core.twofloat import Sliced, exact_sum
+from jaxreg.core.twofloat import SlicedMatrix, exact_sum
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
 
@@ -31,7 +31,7 @@ def test_sliced_products_have_the_bits_asked_for(rng, bits):
     units = 10 ** rng.uniform(-20, 20, 5)
     matrix = random_pairs(rng, (30, 5), units)
     right, left = random_pairs(rng, (5, 2), 1 / units[:, None]), random_pairs(rng, (30, 2), 1.0)
-    sliced, bound = Sliced(matrix, bits), 200 * 2.0 ** (-53 - bits)
+    sliced, bound = SlicedMatrix(matrix, bits), 200 * 2.0 ** (-53 - bits)
     assert abs(rational(sliced.times(right)) - rational(matrix) @ rational(right)).max() < bound
     error = rational(sliced.transposed_times(left)) - rational(matrix).T @ rational(left)
     assert abs(error / units[:, None]).max() < bound

@@ -21,7 +21,7 @@ from jaxreg.cli.recipe import fit_rows
 from jaxreg.cli.terminal import require_writable, say
 from jaxreg.core.devices import find_device
 from jaxreg.errors import InputError
-from jaxreg.files.dataset import Batch, Dataset
+from jaxreg.files.dataset import Batch, FileRows
 from jaxreg.files.roles import CLASSIFIERS
 
 _OUTPUTS = "model.json", "metrics.json", "summary.txt", "config.toml", "plots.png"
@@ -76,7 +76,7 @@ def run_experiment(path: Path, out: Path | None) -> None:
     say(f"Wrote {folder}", to_stderr=True)
 
 
-def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, Dataset | None]:
+def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, FileRows | None]:
     data = config.data
     if data.simulate:
         return _simulate(data.simulate, config.model.loss, config.seed), None
@@ -85,7 +85,7 @@ def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, Dataset | No
         str(Path(home if glob.escape(name) == name else glob.escape(str(home)), name))
         for name in names
     ]
-    dataset = Dataset(patterns, data, config.model.loss)
+    dataset = FileRows(patterns, data, config.model.loss)
     if folder.exists():
         require_writable([folder / name for name in _OUTPUTS], dataset.table.paths)
     return read_whole(dataset), dataset
@@ -115,7 +115,7 @@ def _simulate(plan: Simulation, loss: str, seed: int) -> Batch:
 
 
 def _measure(fit: Any, rows: Batch, notes: list[str]) -> dict[str, Any]:
-    for each in fit._terms.encoding.inputs if fit._terms.encoding else ():
+    for each in fit._schema.encoding.inputs if fit._schema.encoding else ():
         if each.levels:
             cells = rows.X[each.name].alias("cells")
             levels = pl.Series(each.levels, dtype=cells.dtype, strict=False)

@@ -29,7 +29,7 @@ def format_of(path: Path) -> str:
 
 def draw(outcome: Outcome, rows: Batch, path: Path) -> None:
     fit, panels = outcome.fit, list[Callable[..., Any]]()
-    is_curve = rows.X.shape[1] == 1 and rows.X.dtypes[0].is_numeric() and fit._terms.inputs == 1
+    is_curve = rows.X.shape[1] == 1 and rows.X.dtypes[0].is_numeric() and fit._schema.inputs == 1
     if is_curve and fit.coef.ndim == 1 and rows.offset is None:
         panels.append(partial(plot.fitted_curve, fit, rows.X, rows.y))
     if fit.classes is None:

@@ -13,12 +13,12 @@ from jaxreg.cli import report
 from jaxreg.cli.recipe import Model, Outcome, Solver, fit_rows
 from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.core.devices import find_device
-from jaxreg.data.encoding import Encoding, Input
-from jaxreg.data.missing import Gaps
-from jaxreg.data.scattered.rows import MOST_DEALT, Deal
-from jaxreg.data.splits import dealt_folds
+from jaxreg.data.encoding import ColumnEncoding, Encoding
+from jaxreg.data.missing import MissingCounts
+from jaxreg.data.scattered.rows import MOST_STREAM_FOLDS, StreamFolds
+from jaxreg.data.splits import equal_folds
 from jaxreg.errors import require_count
-from jaxreg.files.dataset import Batch, Dataset, joined
+from jaxreg.files.dataset import Batch, FileRows, joined
 from jaxreg.files.roles import CLASSIFIERS, Reading
 
 _STREAMED_CELLS = 2**22  # under squared loss, for which that is no slower
@@ -39,7 +39,7 @@ def fit_files(
     as_json: bool,
 ) -> None:
     place = find_device(device)
-    dataset = Dataset(patterns, reading, model.loss)
+    dataset = FileRows(patterns, reading, model.loss)
     require_writable([out, plot], dataset.table.paths)
     if plot:
         from jaxreg.cli import figure  # matplotlib is slow to import
@@ -69,11 +69,11 @@ def fit_files(
         say(note, to_stderr=as_json)
 
 
-def _is_worth_streaming(dataset: Dataset, model: Model, solver: Solver) -> bool:
+def _is_worth_streaming(dataset: FileRows, model: Model, solver: Solver) -> bool:
     inputs = len(dataset.roles.inputs)
     if solver.name != "exact" or model.loss == "quantile" or model.folds == "loo":
         return False
-    if int(model.folds or 0) > MOST_DEALT:
+    if int(model.folds or 0) > MOST_STREAM_FOLDS:
         return False
     least = _STREAMED_CELLS if model.loss == "squared" and not model.is_tuned else _HELD_CELLS
     return dataset.rows > 4 * inputs and dataset.rows * (inputs + 1) > least
@@ -82,7 +82,7 @@ def _is_worth_streaming(dataset: Dataset, model: Model, solver: Solver) -> bool:
 class _Passes:
     """The table's batches afresh at each call, with a progress bar."""
 
-    def __init__(self, dataset: Dataset, keeps_sample: bool) -> None:
+    def __init__(self, dataset: FileRows, keeps_sample: bool) -> None:
         self._dataset, self._keeps_sample, self._count = dataset, keeps_sample, 0
         self.sample: list[Batch] = []
 
@@ -96,7 +96,7 @@ class _Passes:
                 yield batch
 
 
-def _folds_as_in_memory(batches: _Passes, model: Model, seed: int) -> Deal:
+def _folds_as_in_memory(batches: _Passes, model: Model, seed: int) -> StreamFolds:
     """The folds that `tune` would deal if it held the rows. They take a pass to count those."""
     count, classes = 5 if model.folds is None else model.folds, None
     require_count("cv", count, least=2)
@@ -107,31 +107,37 @@ def _folds_as_in_memory(batches: _Passes, model: Model, seed: int) -> Deal:
         is_used = _has_weight(labels)
     else:
         is_used = np.concatenate(list(map(_has_weight, batches())))
-    groups = dealt_folds(is_used, int(count), seed, classes).group
-    return Deal(int(count), seed, groups.astype(np.int8) % int(count))
+    groups = equal_folds(is_used, int(count), seed, classes).group
+    return StreamFolds(int(count), seed, groups.astype(np.int8) % int(count))
 
 
 def _has_weight(batch: Batch) -> np.ndarray:
     return np.ones(len(batch.y), bool) if batch.weights is None else batch.weights.to_numpy() > 0
 
 
-def read_whole(dataset: Dataset) -> Batch:
+def read_whole(dataset: FileRows) -> Batch:
     with progress("Reading", dataset.table.size) as advance:
         return dataset.whole(advance)
 
 
-def keywords(dataset: Dataset) -> dict[str, Any]:
+def keywords(dataset: FileRows) -> dict[str, Any]:
     """How the library is to take the rows. Those that had to go have been dropped already."""
     missing = "mean" if dataset.missing == "mean" else "raise"
     return {"categorical": dataset.categorical, "missing": missing}
 
 
-def with_reading(outcome: Outcome, dataset: Dataset) -> Outcome:
+def with_reading(outcome: Outcome, dataset: FileRows) -> Outcome:
     """The outcome with a fit that knows how the table was written, and what was dropped from it."""
-    fit, terms = outcome.fit, outcome.fit._terms
+    fit, terms = outcome.fit, outcome.fit._schema
     if dataset.dropped and dataset.missing == "drop":  # it goes on dropping rows when it predicts
-        inputs = terms.encoding.inputs if terms.encoding else tuple(map(Input, terms.input_names))
+        inputs = (
+            terms.encoding.inputs
+            if terms.encoding
+            else tuple(map(ColumnEncoding, terms.input_names))
+        )
         terms = replace(terms, encoding=Encoding(inputs, "drop"))
-    inference = replace(fit._inference, gaps=fit._inference.gaps.merge(Gaps(dataset.dropped)))
-    fit = replace(fit, _terms=terms, _inference=inference, _notations=dataset.notations)
+    inference = replace(
+        fit._inference, gaps=fit._inference.gaps.merge(MissingCounts(dataset.dropped))
+    )
+    fit = replace(fit, _schema=terms, _inference=inference, _notations=dataset.notations)
     return outcome._replace(fit=fit)

@@ -13,7 +13,7 @@ import polars as pl
 import jaxreg
 from jaxreg.atomic import replacing
 from jaxreg.cli.terminal import progress, require_writable, say
-from jaxreg.data.encoding import Input
+from jaxreg.data.encoding import ColumnEncoding
 from jaxreg.errors import InputError, listed
 from jaxreg.files.columns import Dates, Labels, Numbers, Reader, any_of
 from jaxreg.files.header import Names, unescaped
@@ -67,10 +67,14 @@ def predict_files(model: Path, patterns: Sequence[str], request: Request, out: P
 
 class Predictor:
     def __init__(self, fit: Any, patterns: Sequence[str], request: Request) -> None:
-        self._fit, self._request, terms = fit, request, fit._terms
+        self._fit, self._request, terms = fit, request, fit._schema
         if fit._has_offset and request.offset is None:
             raise InputError("this model was fitted with an offset; name its column with --offset")
-        inputs = terms.encoding.inputs if terms.encoding else list(map(Input, terms.input_names))
+        inputs = (
+            terms.encoding.inputs
+            if terms.encoding
+            else list(map(ColumnEncoding, terms.input_names))
+        )
         wanted = [each.name for each in inputs]
         marked = {each.decimal: each for each in fit._notations if each.decimal}
         common = marked.popitem()[1] if len(marked) == 1 else Notation("")
@@ -150,7 +154,7 @@ class Predictor:
             raise InputError(f"cannot keep the column {name!r}, since the output has its own")
         return pl.DataFrame([*(chunk.frame[name] for name in self._kept), *frame])
 
-    def _lacks(self, chunk: Chunk, each: Input, column: pl.Series) -> pl.Series:
+    def _lacks(self, chunk: Chunk, each: ColumnEncoding, column: pl.Series) -> pl.Series:
         if each.kind != "category":
             return column.is_null() & (each.fill is None)
         known = [level for level in each.levels if level is not None]
@@ -185,7 +189,7 @@ class Predictor:
         return {f"{name}[{each}]": values[:, at] for at, each in enumerate(targets)}
 
 
-def _reader(name: str, wanted: Input, request: Request, usual: Notation) -> Reader:
+def _reader(name: str, wanted: ColumnEncoding, request: Request, usual: Notation) -> Reader:
     if wanted.kind == "date":
         return Dates(name, request.date_format, usual=usual)
     if wanted.kind == "duration":

@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.features import FeatureMap, Polynomial
-from jaxreg.core.namespace import Matrix
+from jaxreg.core.namespace import AnyArray
 
 _SAFE_ROUNDING = 1e-6  # of the highest power, relative to its part outside the lower ones
 
@@ -36,7 +36,7 @@ class CentredPolynomial(FeatureMap):
     def names(self, inputs: Sequence[str]) -> list[str]:
         return self.map.names(inputs)
 
-    def expand(self, X: Matrix) -> Matrix:
+    def expand(self, X: AnyArray) -> AnyArray:
         return self.map.expand(X - np.array(self.origin))
 
     def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
@@ -64,7 +64,7 @@ class CentredPolynomial(FeatureMap):
                     theta[lowered[rows]] = theta[lowered[rows]] + theta[rows] * factor
 
 
-def centred(features: FeatureMap, X: ndarray, eps: ndarray) -> FeatureMap:
+def centre_if_needed(features: FeatureMap, X: ndarray, eps: ndarray) -> FeatureMap:
     """The map about the middle of these rows, if it is a polynomial whose powers need that.
 
     `eps` is that of each input's dtype.

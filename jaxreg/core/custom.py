@@ -58,17 +58,17 @@ class CustomLoss(Loss):
         return values.astype(prediction.dtype)
 
     def derivative(self, prediction: Array, y: Array) -> Array:
-        return _slope(self.value, prediction, y)
+        return _differentiate(self.value, prediction, y)
 
     def curvature(self, prediction: Array, y: Array) -> Array:
-        curvature = _slope(self.derivative, prediction, y)
+        curvature = _differentiate(self.derivative, prediction, y)
         return jnp.where(jnp.isfinite(curvature), curvature, 0)  # as |r|^1.5 has at r = 0
 
 
 once_loaded(lambda: jax.tree_util.register_pytree_node_class(CustomLoss))
 
 
-def _slope(function: Callable[[Array, Array], Array], prediction: Array, y: Array) -> Array:
+def _differentiate(function: Callable[[Array, Array], Array], prediction: Array, y: Array) -> Array:
     return jax.jvp(lambda z: function(z, y), (prediction,), (jnp.ones_like(prediction),))[1]
 
 
@@ -79,9 +79,9 @@ class _OnHost(Loss):
     is_convex = False
 
     def value(self, prediction: ndarray, y: ndarray) -> ndarray:
-        return self.expand(prediction, np.broadcast_to(y, prediction.shape))[0]
+        return self.evaluate(prediction, np.broadcast_to(y, prediction.shape))[0]
 
-    def expand(self, prediction: ndarray, y: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+    def evaluate(self, prediction: ndarray, y: ndarray) -> tuple[ndarray, ndarray, ndarray]:
         n = prediction.size
         size = _CHUNKS[n > _CHUNKS[0]]
         pairs = np.zeros((2, -(-n // size) * size))
@@ -89,15 +89,15 @@ class _OnHost(Loss):
         with jax.enable_x64(True), on_cpu():
             parts = [self.program(pairs[:, at : at + size]) for at in range(0, n, size)]
         results = np.concatenate([np.empty((3, 0)), *parts], axis=1)[:, :n]
-        value, slope, curvature = results.reshape(3, *prediction.shape)
-        return value, slope, curvature
+        value, derivative, curvature = results.reshape(3, *prediction.shape)
+        return value, derivative, curvature
 
 
 def on_host(loss: Loss) -> Loss:
-    """The loss, with an `expand` that takes NumPy arrays and is traced afresh."""
+    """The loss, with an `evaluate` that takes NumPy arrays and is traced afresh."""
     if not isinstance(loss, CustomLoss):
         return loss
-    return _OnHost(jax.jit(lambda pairs: jnp.stack(loss.expand(*pairs))))
+    return _OnHost(jax.jit(lambda pairs: jnp.stack(loss.evaluate(*pairs))))
 
 
 def afresh(loss: Loss) -> Loss:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from jaxreg.core.namespace import Matrix, invert_upper, namespace, pivoted_qr, solve_upper
+from jaxreg.core.namespace import AnyArray, invert_upper, namespace, pivoted_qr, solve_upper
 
 _ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed one by a few times it
 
 
-def triangle(Z: Matrix, factor_each: Callable[[Matrix], Matrix] | None = None) -> Matrix:
+def qr_factor(Z: AnyArray, factor_each: Callable[[AnyArray], AnyArray] | None = None) -> AnyArray:
     """R with RᵀR = ZᵀZ, by Householder QR. `factor_each` gives the same for a stack."""
     xp = namespace(Z)
     factor_each = factor_each or partial(xp.linalg.qr, mode="r")
@@ -27,7 +27,7 @@ def triangle(Z: Matrix, factor_each: Callable[[Matrix], Matrix] | None = None) -
     return xp.linalg.qr(Z, mode="r")
 
 
-def column_noise(rounding: Matrix, shifted_norms: Matrix, size: int) -> Matrix:
+def column_noise(rounding: AnyArray, shifted_norms: AnyArray, size: int) -> AnyArray:
     """The rank rule: a direction v is null when ‖Xv‖ ≤ ‖noise∘v‖.
 
     The noise is a few times the input's own `rounding`, which is its eps times the uncentred
@@ -39,17 +39,17 @@ def column_noise(rounding: Matrix, shifted_norms: Matrix, size: int) -> Matrix:
     return xp.where(noise > 0, noise, 1)
 
 
-class Basis(NamedTuple):
+class IndependentColumns(NamedTuple):
     """Independent columns of an (m, d) matrix A, m ≤ d, and how they make up the rest."""
 
-    columns: Matrix  # (m,) indices, the independent ones first
-    kept: Matrix  # (m,) true for those
-    lengths: Matrix  # (m,) their norms
-    inverse: Matrix  # (m, m): A[:, columns] @ inverse has orthonormal columns
-    mix: Matrix  # (m, d): A = A[:, columns] @ mix, up to the noise
+    columns: AnyArray  # (m,) indices, the independent ones first
+    kept: AnyArray  # (m,) true for those
+    lengths: AnyArray  # (m,) their norms
+    inverse: AnyArray  # (m, m): A[:, columns] @ inverse has orthonormal columns
+    mix: AnyArray  # (m, d): A = A[:, columns] @ mix, up to the noise
 
 
-def find_basis(A: Matrix, noise: Matrix) -> Basis:
+def find_independent_columns(A: AnyArray, noise: AnyArray) -> IndependentColumns:
     """Apply the rank rule, by pivoted QR in units of each column's noise."""
     xp = namespace(A)
     m = len(A)
@@ -65,15 +65,19 @@ def find_basis(A: Matrix, noise: Matrix) -> Basis:
     mix = solve_upper(xp.where(kept[None], pivots, identity), R)
     own_noise = noise[columns][:, None]
     inverse = xp.where(kept[None], inverse, 0) / own_noise
-    return Basis(columns, kept, norms(A)[columns], inverse, mix * noise[None] / own_noise)
+    return IndependentColumns(
+        columns, kept, norms(A)[columns], inverse, mix * noise[None] / own_noise
+    )
 
 
-def mix_noise(basis: Basis, noise: Matrix) -> Matrix:
+def mix_noise(basis: IndependentColumns, noise: AnyArray) -> AnyArray:
     """How far each column may be from its mix by rounding alone."""
     return noise + norms(noise[basis.columns][:, None] * basis.mix)
 
 
-def clean_mix(basis: Basis, noise: Matrix, misfit: Matrix | None = None) -> Matrix:
+def clean_mix(
+    basis: IndependentColumns, noise: AnyArray, misfit: AnyArray | None = None
+) -> AnyArray:
     """The mix without the entries that rounding alone explains.
 
     A stray 1e-16 that ties a duplicate to an unrelated column would otherwise move the
@@ -91,7 +95,7 @@ def clean_mix(basis: Basis, noise: Matrix, misfit: Matrix | None = None) -> Matr
     return xp.where(is_own.any(axis=0)[None], is_own.astype(mix.dtype), xp.where(is_real, mix, 0))
 
 
-def row_space(mix: Matrix, kept: Matrix) -> Matrix:
+def row_space(mix: AnyArray, kept: AnyArray) -> AnyArray:
     """E (d, m) whose columns span the rows of `mix`, where the smallest-norm solution lies.
 
     A @ E is a set of A's own columns, so it is no harder to solve for than they are.
@@ -107,7 +111,7 @@ def row_space(mix: Matrix, kept: Matrix) -> Matrix:
     return xp.linalg.solve(xp.where(both_kept, mix @ mix.T, identity), mix).T
 
 
-def norms(A: Matrix) -> Matrix:
+def norms(A: AnyArray) -> AnyArray:
     """The length of each column."""
     return (A * A).sum(axis=0) ** 0.5
 

@@ -18,7 +18,7 @@ from jaxreg.core.deferred import (
 from jaxreg.core.devices import on_cpu
 from jaxreg.core.kmeans import kmeans, squared_distances
 from jaxreg.core.model import as_floats
-from jaxreg.core.namespace import Matrix, namespace
+from jaxreg.core.namespace import AnyArray, namespace
 from jaxreg.core.twofloat import TwoFloat
 from jaxreg.errors import InputError, require_count, require_positive
 
@@ -32,7 +32,7 @@ class FeatureMap(ABC):
     learns = False  # whether its terms depend on those rows
     is_centred = False  # whether its terms stand in for those of `uncentred`
 
-    def __call__(self, X: Any) -> Matrix:
+    def __call__(self, X: Any) -> AnyArray:
         """The (n, terms) expansion of X, of X's own kind of array. A 1-D X is one input."""
         X = as_floats(X)[0] if is_jax(X) else np.ma.filled(np.ma.asarray(X, np.float64), np.nan)
         X = X[:, None] if X.ndim == 1 else X
@@ -54,7 +54,7 @@ class FeatureMap(ABC):
         """A name for each term."""
 
     @abstractmethod
-    def expand(self, X: Matrix) -> Matrix:
+    def expand(self, X: AnyArray) -> AnyArray:
         """The terms of floating, 2-D rows."""
 
     def learn(self, X: ndarray, weights: ndarray | None = None) -> "FeatureMap":
@@ -112,7 +112,7 @@ class Polynomial(FeatureMap):
             return [(column,) * k for k in degrees for column in columns]
         return [term for k in degrees for term in combinations_with_replacement(columns, k)]
 
-    def expand(self, X: Matrix) -> Matrix:
+    def expand(self, X: AnyArray) -> AnyArray:
         xp = namespace(X)
         columns = X.T.copy()
         return xp.concatenate([columns[:0], *self._by_degree(columns, X.shape[1])]).T
@@ -168,7 +168,7 @@ class Fourier(FeatureMap):
             for wave in ("sin", "cos")
         ]
 
-    def expand(self, X: Matrix) -> Matrix:
+    def expand(self, X: AnyArray) -> AnyArray:
         xp = namespace(X)
         period = float(self.period)
         # The remainder is exact, so a large timestamp costs no digits.
@@ -228,7 +228,7 @@ class RadialBasis(FeatureMap):
             width = math.sqrt(np.average(((X - centres) ** 2).sum(axis=1), weights=weights))
         return replace(self, centres=centres, width=self.width or float(width) or 1.0)
 
-    def expand(self, X: Matrix) -> Matrix:
+    def expand(self, X: AnyArray) -> AnyArray:
         if self.centres is None or self.width is None:
             raise InputError("RadialBasis has no centres yet: use its .learn(X), or fit.features")
         xp = namespace(X)

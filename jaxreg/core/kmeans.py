@@ -10,7 +10,7 @@ from jaxreg.core.deferred import (
     jnp,
 )
 from jaxreg.core.model import as_floats, as_key, matmul
-from jaxreg.core.namespace import Matrix, namespace
+from jaxreg.core.namespace import AnyArray, namespace
 from jaxreg.errors import InputError, require_count
 
 _TRIALS = 16  # candidates for each starting centre; the best one is kept
@@ -62,7 +62,7 @@ def kmeans(
     return Clusters(centres + origin, labels, inertia)
 
 
-def squared_distances(rows: Matrix, centres: Matrix) -> Matrix:
+def squared_distances(rows: AnyArray, centres: AnyArray) -> AnyArray:
     """(n, k) squared distances. Centre both near the data first, or they lose digits."""
     xp = namespace(rows)
     cross = matmul(rows, centres.T) if xp is jnp else rows @ centres.T

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxreg.core.losses import Loss
-from jaxreg.core.namespace import Matrix, log_gamma, namespace
+from jaxreg.core.namespace import AnyArray, log_gamma, namespace
 from jaxreg.core.pytree import register
 
 _TINY = 1e-30  # stands in for a probability or a mean of zero, in either precision
@@ -19,40 +19,40 @@ class Logistic(Loss):
     """log(1 + exp(z)) − yz, for the log-odds z = x·w + b and y of 0 or 1."""
 
     title = "Logistic regression"
-    steepest = 0.25
+    max_curvature = 0.25
     domain = (0, 1)
     is_likelihood = is_classifier = True
 
-    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         xp = namespace(prediction)
         return (1 - y) * xp.logaddexp(0, prediction) + y * xp.logaddexp(0, -prediction)
 
-    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         # This is σ(z) − y, which as written would round to zero for a confident prediction.
         xp = namespace(prediction)
         odds = xp.exp(xp.minimum(prediction, math.log(xp.finfo(prediction.dtype).max) / 3))
         return ((1 - y) * odds - y) / (1 + odds)
 
-    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
-        return self.response(prediction) * self.response(-prediction)
+    def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
+        return self.inverse_link(prediction) * self.inverse_link(-prediction)
 
-    def expand(self, prediction: Matrix, y: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    def evaluate(self, prediction: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
         xp = namespace(prediction)
         odds = xp.exp(-abs(prediction))  # of the less likely class; the only exponential
         likely = 1 / (1 + odds)
         unlikely, miss = odds * likely, (~xp.signbit(prediction)).astype(y.dtype) - y
-        slope = miss - xp.copysign(unlikely, prediction)
-        return xp.log1p(odds) + miss * prediction, slope, likely * unlikely
+        derivative = miss - xp.copysign(unlikely, prediction)
+        return xp.log1p(odds) + miss * prediction, derivative, likely * unlikely
 
-    def response(self, prediction: Matrix) -> Matrix:
+    def inverse_link(self, prediction: AnyArray) -> AnyArray:
         xp = namespace(prediction)
         odds = xp.exp(xp.where(prediction < 0, prediction, -prediction))
         return xp.where(prediction < 0, odds, 1) / (1 + odds)
 
-    def link(self, response: Matrix) -> Matrix:
-        return _log(response) - _log(1 - response)
+    def link(self, inverse_link: AnyArray) -> AnyArray:
+        return _log(inverse_link) - _log(1 - inverse_link)
 
-    def rise(self, direction: Matrix, y: Matrix) -> Matrix:
+    def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
         return direction * (1 - 2 * y)
 
 
@@ -68,32 +68,32 @@ class Softmax(Loss):
     classes: int | None = field(default=None, metadata={"static": True})
 
     title = "Softmax regression"
-    steepest = 0.5
+    max_curvature = 0.5
     domain = (0, 1)
     is_likelihood = is_classifier = is_joint = True
 
-    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         xp = namespace(prediction)
         top, odds = _odds(prediction)
         lead = xp.where(top, prediction, 0).sum(axis=-1, keepdims=True)
         return y * (xp.log1p(odds.sum(axis=-1, keepdims=True)) + (lead - prediction))
 
-    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         share, rest = _shares(prediction)
         return share * (y.sum(axis=-1, keepdims=True) - y) - rest * y
 
-    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         """The diagonal of each row's Hessian. Off it stands −response[a]·response[b]."""
         share, rest = _shares(prediction)
         return share * rest
 
-    def response(self, prediction: Matrix) -> Matrix:
+    def inverse_link(self, prediction: AnyArray) -> AnyArray:
         return _shares(prediction)[0]
 
-    def link(self, response: Matrix) -> Matrix:
-        return _log(response)
+    def link(self, inverse_link: AnyArray) -> AnyArray:
+        return _log(inverse_link)
 
-    def rise(self, direction: Matrix, y: Matrix) -> Matrix:
+    def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
         return y * (direction.max(axis=-1, keepdims=True) - direction)
 
 
@@ -106,7 +106,7 @@ class Poisson(Loss):
     domain = (0, math.inf)
     is_likelihood = True
 
-    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         xp = namespace(prediction)
         is_large = y > _STIRLING
         plain = xp.exp(prediction) - y * prediction + log_gamma(xp.where(is_large, 0, y) + 1)
@@ -119,32 +119,32 @@ class Poisson(Loss):
         least = 0.5 * xp.log(2 * math.pi * y) + series
         return xp.where(is_large, y * (xp.expm1(excess) - excess) + least, plain)
 
-    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
-        return self.response(prediction) - y
+    def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
+        return self.inverse_link(prediction) - y
 
-    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
-        return self.response(prediction)
+    def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
+        return self.inverse_link(prediction)
 
-    def expand(self, prediction: Matrix, y: Matrix) -> tuple[Matrix, Matrix, Matrix]:
-        mean = self.response(prediction)
+    def evaluate(self, prediction: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+        mean = self.inverse_link(prediction)
         return mean - y * prediction, mean - y, mean
 
-    def response(self, prediction: Matrix) -> Matrix:
+    def inverse_link(self, prediction: AnyArray) -> AnyArray:
         return namespace(prediction).exp(prediction)
 
-    def link(self, response: Matrix) -> Matrix:
-        return _log(response)
+    def link(self, inverse_link: AnyArray) -> AnyArray:
+        return _log(inverse_link)
 
-    def rise(self, direction: Matrix, y: Matrix) -> Matrix:
+    def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
         return namespace(direction).where(y > 0, abs(direction), direction)
 
 
-def _log(values: Matrix) -> Matrix:
+def _log(values: AnyArray) -> AnyArray:
     xp = namespace(values)
     return xp.log(xp.where(values > 0, values, _TINY))
 
 
-def _odds(scores: Matrix) -> tuple[Matrix, Matrix]:
+def _odds(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Where each row's top class is, and every other class's odds against it."""
     xp = namespace(scores)
     best = scores.argmax(axis=-1, keepdims=True)
@@ -152,7 +152,7 @@ def _odds(scores: Matrix) -> tuple[Matrix, Matrix]:
     return top, xp.where(top, 0, xp.exp(scores - xp.take_along_axis(scores, best, axis=-1)))
 
 
-def _shares(scores: Matrix) -> tuple[Matrix, Matrix]:
+def _shares(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The probabilities p and 1 − p, both accurate when p is nearly 1."""
     xp = namespace(scores)
     top, odds = _odds(scores)

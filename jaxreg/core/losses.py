@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from jaxreg.core.namespace import Matrix, like, namespace
+from jaxreg.core.namespace import AnyArray, like, namespace
 from jaxreg.core.pytree import register
 from jaxreg.errors import InputError
 
@@ -18,7 +18,7 @@ class Box(NamedTuple):
 
 
 class Loss:
-    """The price of each prediction, on NumPy or JAX arrays.
+    """The loss of each prediction, on NumPy or JAX arrays.
 
     A loss is a registered dataclass, so its numbers are traced. It defines `value` and
     `derivative`, and `curvature` if it is smooth. The rest tells the solvers what it can do.
@@ -28,12 +28,12 @@ class Loss:
     rule: ClassVar[str] = ""  # what `is_valid` asks for
     domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # of y
     is_smooth: ClassVar[bool] = True
-    steepest: ClassVar[float | None] = None  # a bound on the curvature, if there is one
+    max_curvature: ClassVar[float | None] = None  # a bound on the curvature, if there is one
     is_convex: ClassVar[bool] = True
     follows_residual: ClassVar[bool] = False  # it depends on y − prediction alone
     is_likelihood: ClassVar[bool] = False  # its minimum may then lie at infinity: see `rise`
     is_classifier: ClassVar[bool] = False
-    is_joint: ClassVar[bool] = False  # a row's predictions, one for each class, share one price
+    is_joint: ClassVar[bool] = False  # a row's predictions, one for each class, share one loss
 
     @property
     def is_quadratic(self) -> bool:
@@ -44,32 +44,32 @@ class Loss:
         """Whether the data have yet to supply the loss's scale."""
         return False
 
-    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         """The loss of each prediction."""
         raise NotImplementedError
 
-    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         """∂value/∂prediction, written out. It is 0 at a kink."""
         raise NotImplementedError
 
-    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         """∂derivative/∂prediction."""
         raise NotImplementedError
 
-    def expand(self, prediction: Matrix, y: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    def evaluate(self, prediction: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
         """All three at once. The value may leave out a term in y alone."""
         arguments = prediction, y
         return self.value(*arguments), self.derivative(*arguments), self.curvature(*arguments)
 
-    def response(self, prediction: Matrix) -> Matrix:
+    def inverse_link(self, prediction: AnyArray) -> AnyArray:
         """What x·w + b says about y."""
         return prediction
 
-    def link(self, response: Matrix) -> Matrix:
-        """The inverse of `response`."""
-        return response
+    def link(self, inverse_link: AnyArray) -> AnyArray:
+        """The inverse of `inverse_link`."""
+        return inverse_link
 
-    def rise(self, direction: Matrix, y: Matrix) -> Matrix:
+    def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
         """How fast each prediction moves in a way that makes its loss grow without end."""
         return abs(direction)
 
@@ -88,20 +88,20 @@ class Squared(Loss):
     """½r², for r = y − ŷ."""
 
     title = "Least squares"
-    steepest = 1.0
+    max_curvature = 1.0
     follows_residual = True
 
     @property
     def is_quadratic(self) -> bool:
         return type(self) is Squared  # a subclass has changed the formula
 
-    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         return 0.5 * (prediction - y) ** 2
 
-    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         return prediction - y
 
-    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         return namespace(prediction).ones_like(prediction)
 
 
@@ -116,7 +116,7 @@ class Huber(Loss):
     delta: Any = None
 
     title = "Huber regression"
-    steepest = 1.0
+    max_curvature = 1.0
     rule = "Huber's delta must be a positive number"
     follows_residual = True
 
@@ -124,11 +124,11 @@ class Huber(Loss):
     def lacks_scale(self) -> bool:
         return self.delta is None
 
-    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
-        slope = self.derivative(prediction, y)
-        return slope * (prediction - y - 0.5 * slope)
+    def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
+        derivative = self.derivative(prediction, y)
+        return derivative * (prediction - y - 0.5 * derivative)
 
-    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         if self.delta is None:
             raise InputError(
                 "Huber() needs a delta here, such as Huber(1.0); only fit and path estimate it"
@@ -136,7 +136,7 @@ class Huber(Loss):
         delta = like(prediction, self.delta)
         return namespace(prediction).clip(prediction - y, -delta, delta)
 
-    def curvature(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         return (abs(prediction - y) <= like(prediction, self.delta)).astype(prediction.dtype)
 
     def box(self) -> Box:
@@ -156,13 +156,13 @@ class Quantile(Loss):
     title = "Quantile regression"
     rule = "Quantile's q must be a number between 0 and 1, such as 0.9"
     is_smooth = False
-    steepest = math.nan
+    max_curvature = math.nan
     follows_residual = True
 
-    def value(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         return (prediction - y) * self.derivative(prediction, y)
 
-    def derivative(self, prediction: Matrix, y: Matrix) -> Matrix:
+    def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         xp, q = namespace(prediction), like(prediction, self.q)
         return xp.where(prediction > y, 1 - q, xp.where(prediction < y, -q, 0 * (prediction - y)))
 

@@ -5,7 +5,7 @@ from functools import partial, wraps
 from typing import Any
 
 from jaxreg.core.deferred import Array, is_jax, jax, jnp
-from jaxreg.core.factor import triangle
+from jaxreg.core.factor import qr_factor
 
 
 def mesh_of(tree: Any) -> Any:
@@ -47,6 +47,6 @@ def shard_triangles(rows: Array, mesh: Any) -> Array:
         # CPU devices share a thread pool, on which a batched QR and a collective deadlock.
         return jax.lax.platform_dependent(stack, cpu=partial(jax.lax.map, qr), default=qr)
 
-    own = partial(triangle, factor_each=factor_each)
+    own = partial(qr_factor, factor_each=factor_each)
     rows = jnp.pad(rows, ((0, -len(rows) % mesh.size), (0, 0)))
     return jax.shard_map(own, mesh=mesh, in_specs=spread, out_specs=spread, check_vma=False)(rows)

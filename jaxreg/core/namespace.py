@@ -13,20 +13,20 @@ from jaxreg.core.deferred import (
     jnp,
 )
 
-Matrix = Any  # a NumPy or a JAX array
+AnyArray = Any  # a NumPy or a JAX array
 
 
-def namespace(array: Matrix) -> Any:
+def namespace(array: AnyArray) -> Any:
     """The `numpy` that goes with this array."""
     return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
-def like(array: Matrix, value: Any) -> Matrix:
+def like(array: AnyArray, value: Any) -> AnyArray:
     """The value as an array of the same kind and dtype."""
     return namespace(array).asarray(value, array.dtype)
 
 
-def log_gamma(values: Matrix) -> Matrix:
+def log_gamma(values: AnyArray) -> AnyArray:
     if is_jax(values):
         return jax_special.gammaln(values)
     from scipy.special import gammaln  # slow to import, and only counts need it
@@ -43,14 +43,14 @@ def repeat_while(condition: Callable[[Any], Any], step: Callable[[Any], Any], st
     return state
 
 
-def apply_if(condition: Matrix, function: Callable[[Any], Any], state: Any) -> Any:
+def apply_if(condition: AnyArray, function: Callable[[Any], Any], state: Any) -> Any:
     """function(state) if the condition holds, and otherwise the state."""
     if is_jax(condition):
         return jax.lax.cond(condition, function, lambda same: same, state)
     return function(state) if condition else state
 
 
-def pivoted_qr(A: Matrix) -> tuple[Matrix, Matrix]:
+def pivoted_qr(A: AnyArray) -> tuple[AnyArray, AnyArray]:
     """R and the order of the columns, largest remainder first."""
     if is_jax(A):
         return jax_linalg.qr(A, mode="r", pivoting=True)  # type: ignore[return-value]
@@ -59,7 +59,7 @@ def pivoted_qr(A: Matrix) -> tuple[Matrix, Matrix]:
     return scipy.linalg.qr(A, mode="r", pivoting=True, check_finite=False)
 
 
-def solve_upper(R: Matrix, B: Matrix) -> Matrix:
+def solve_upper(R: AnyArray, B: AnyArray) -> AnyArray:
     """R⁻¹B for an upper triangular R, by back substitution."""
     if is_jax(R):
         return jax_linalg.solve_triangular(R, B)
@@ -72,7 +72,7 @@ def solve_upper(R: Matrix, B: Matrix) -> Matrix:
     return np.concatenate([solve_upper(R[:half, :half], B[:half] - R[:half, half:] @ lower), lower])
 
 
-def invert_upper(R: Matrix) -> Matrix:
+def invert_upper(R: AnyArray) -> AnyArray:
     """R⁻¹ for an upper triangular R."""
     if is_jax(R):
         return solve_upper(R, jnp.eye(len(R), dtype=R.dtype))

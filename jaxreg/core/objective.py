@@ -62,7 +62,7 @@ def gradient(
     return Objective(batch, loss, penalty).value_and_gradient(params)[1]
 
 
-class Batch(NamedTuple):
+class Examples(NamedTuple):
     """Rows whose shapes have been checked. Every field has the rows on its first axis."""
 
     X: Array
@@ -81,7 +81,7 @@ class Batch(NamedTuple):
 class Objective(NamedTuple):
     """The cost as a function of the parameters alone."""
 
-    batch: Batch
+    batch: Examples
     loss: Loss
     penalty: Penalty | None
 
@@ -99,7 +99,7 @@ class Objective(NamedTuple):
         return value, Params(dw, db)
 
 
-def _loss_and_gradient(model: tuple[Params, Loss], batch: Batch) -> tuple[Array, Params]:
+def _loss_and_gradient(model: tuple[Params, Loss], batch: Examples) -> tuple[Array, Params]:
     """The loss and its gradient, summed over the rows."""
     params, loss = model
     prediction = batch.predict(params)
@@ -118,7 +118,7 @@ def _transposed_times(X: Array, error: Array) -> Array:
 
 def prepare(
     params: Params, X: Any, y: Any, weights: Any, offset: Any, loss: Loss
-) -> tuple[Params, Batch]:
+) -> tuple[Params, Examples]:
     """Bring everything to one dtype, and refuse shapes that would broadcast."""
     w, b, inputs, targets, row_weights, offsets = as_floats(*params, X, y, weights, offset)
     rows = row_shape(w, inputs)
@@ -145,7 +145,7 @@ def prepare(
         row_weights = row_weights.reshape((n, 1)[: targets.ndim]) / row_weights.mean()
         # 0·∞ is NaN. Only such targets are replaced, so ∂J/∂weight stays right for the rest.
         targets = jnp.where((row_weights == 0) & ~jnp.isfinite(targets**2), 0, targets)
-    return Params(w, b), Batch(inputs.reshape(n, *w.shape[:1]), targets, row_weights, offsets)
+    return Params(w, b), Examples(inputs.reshape(n, *w.shape[:1]), targets, row_weights, offsets)
 
 
 def _one_hot(y: Array, rows: tuple[int, ...], w: Array) -> Array:

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from jaxreg.core.namespace import Matrix, like, namespace
+from jaxreg.core.namespace import AnyArray, like, namespace
 from jaxreg.core.pytree import register
 from jaxreg.errors import InputError
 
@@ -31,7 +31,7 @@ class Penalty:
         """Whether it has neither a kink nor a constraint, whatever its numbers are."""
         return False
 
-    def strengths(self, w: Matrix) -> tuple[Matrix, Matrix]:
+    def strengths(self, w: AnyArray) -> tuple[AnyArray, AnyArray]:
         """The multipliers of |w| and of w²/2, each in the shape of w."""
         lam = _per_column("lam", self.lam, w)
         if self.factors is not None:
@@ -39,18 +39,18 @@ class Penalty:
         ratio = like(w, self.ratio)
         return lam * ratio, lam * (1 - ratio)
 
-    def value(self, w: Matrix) -> Matrix:
+    def value(self, w: AnyArray) -> AnyArray:
         l1, l2 = self.strengths(w)
         if self.is_smooth:
             return 0.5 * (l2 * w**2).sum()
         return (l1 * w * namespace(w).sign(w) + 0.5 * l2 * w**2).sum()  # abs has slope 1 at 0
 
-    def gradient(self, w: Matrix) -> Matrix:
+    def gradient(self, w: AnyArray) -> AnyArray:
         """∂value/∂w, written out. |w| has slope 0 at w = 0."""
         l1, l2 = self.strengths(w)
         return l2 * w if self.is_smooth else l1 * namespace(w).sign(w) + l2 * w
 
-    def shrink(self, w: Matrix, rate: Matrix) -> Matrix:
+    def prox(self, w: AnyArray, rate: AnyArray) -> AnyArray:
         """The proximal step for the |w| term and the constraint. It gives exact zeros."""
         xp, reach = namespace(w), rate * self.strengths(w)[0]
         return w - (xp.minimum(w, reach) if self.positive else xp.clip(w, -reach, reach))
@@ -95,7 +95,7 @@ def require_penalty(penalty: Any) -> None:
         )
 
 
-def _per_column(name: str, values: Any, w: Matrix) -> Matrix:
+def _per_column(name: str, values: Any, w: AnyArray) -> AnyArray:
     values, columns = like(w, values), w.shape[:1] or (1,)
     if values.shape not in ((), columns):
         raise InputError(

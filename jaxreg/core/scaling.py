@@ -8,7 +8,7 @@ from jaxreg.core.deferred import (
     jnp,
 )
 from jaxreg.core.model import Params, as_floats
-from jaxreg.core.namespace import Matrix, namespace
+from jaxreg.core.namespace import AnyArray, namespace
 from jaxreg.errors import InputError
 
 Method = Literal["max", "mean", "zscore"]
@@ -17,10 +17,10 @@ Method = Literal["max", "mean", "zscore"]
 class Scaling(NamedTuple):
     """x ↦ (x − centre)/unit, for each column."""
 
-    centre: Matrix
-    unit: Matrix
+    centre: AnyArray
+    unit: AnyArray
 
-    def apply(self, X: Matrix) -> Matrix:
+    def apply(self, X: AnyArray) -> AnyArray:
         xp = namespace(self.unit)
         X = xp.asarray(for_jax(X))
         width = self.unit.size
@@ -68,7 +68,7 @@ def learn_scaling(
 
 
 def from_statistics(
-    method: Method, centre: bool, mean: Matrix, variance: Matrix, low: Any, high: Any, eps: Any
+    method: Method, centre: bool, mean: AnyArray, variance: AnyArray, low: Any, high: Any, eps: Any
 ) -> Scaling:
     """The scaling that goes with these statistics. "zscore" reads neither `low` nor `high`."""
     xp = namespace(mean)

@@ -10,7 +10,7 @@ def require_solvable(loss: Loss | None = None, penalty: Any = None) -> None:
     """The solvers use closed forms of the built-in classes, and would fit those in silence."""
     if not (_is_users(type(loss)) or _is_users(type(penalty))):
         return
-    for method in "value", "gradient", "shrink", "prox":
+    for method in "value", "gradient", "prox":
         if _is_users(_owner(penalty, method)):
             raise InputError(
                 f"{type(penalty).__name__} has its own {method}, which the solvers cannot use; "
@@ -18,7 +18,7 @@ def require_solvable(loss: Loss | None = None, penalty: Any = None) -> None:
             )
     if not _is_users(_owner(loss, "value")):
         return
-    for method in "derivative", "expand", "box":
+    for method in "derivative", "evaluate", "box":
         if (owner := _owner(loss, method)) not in (None, Loss) and not _is_users(owner):
             raise InputError(
                 f"{type(loss).__name__} has its own value, but the solvers would use its parent's "

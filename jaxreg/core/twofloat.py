@@ -56,7 +56,7 @@ def exact_sum(a: ndarray, b: ndarray) -> TwoFloat:
     return TwoFloat(total, error)
 
 
-class Sliced:
+class SlicedMatrix:
     """A matrix prepared for products with `extra_bits` more than float64's precision.
 
     Ozaki's scheme: cut both factors into slices of so few bits, on a common grid, that BLAS

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import as_array, as_columns, is_missing
-from jaxreg.data.matrices import joined
+from jaxreg.data.matrices import join_pieces
 from jaxreg.errors import InputError
 
 Kind = Literal["number", "date", "duration", "text", "category"]
@@ -119,7 +119,7 @@ def _has_zone(cell: Any) -> bool:
 def as_category(column: Column) -> Column:
     if column.labels:
         return column._replace(kind="category")
-    values, codes = np.unique(joined(column.pieces), return_inverse=True)
+    values, codes = np.unique(join_pieces(column.pieces), return_inverse=True)
     if column.kind == "date":
         values = np.datetime_as_string(np.round(values * _DAY).astype("M8[us]"), "auto")
         return _labelled("category", codes, [None if v == "NaT" else v for v in values.tolist()])

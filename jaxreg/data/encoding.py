@@ -10,8 +10,8 @@ from numpy import ndarray
 
 from jaxreg.caching import cached_property
 from jaxreg.data.columns import Column
-from jaxreg.data.frames import Raw
-from jaxreg.data.matrices import Index, Lazy, Source, blocks_of, is_compact, joined
+from jaxreg.data.frames import RawColumns
+from jaxreg.data.matrices import Index, LazyMatrix, Matrix, blocks_of, is_compact, join_pieces
 from jaxreg.errors import InputError, listed
 from jaxreg.text import MOST_LEVELS, disguised, is_free_text
 
@@ -19,7 +19,7 @@ Missing = Literal["raise", "drop", "mean"]
 
 
 @dataclass(frozen=True)
-class Input:
+class ColumnEncoding:
     """How one column becomes numbers."""
 
     name: str
@@ -37,9 +37,9 @@ class Input:
 
 @dataclass(frozen=True)
 class Encoding:
-    """One `Input` for each of the user's columns."""
+    """One `ColumnEncoding` for each of the user's columns."""
 
-    inputs: tuple[Input, ...]
+    inputs: tuple[ColumnEncoding, ...]
     missing: Missing
 
     @cached_property
@@ -73,16 +73,16 @@ class Encoding:
         }
         return [f"{title}: {listed(items, str)}" for title, items in lines.items() if items]
 
-    def apply(self, raw: Raw) -> Source:
+    def apply(self, raw: RawColumns) -> Matrix:
         if self.missing != "mean" and all(each.kind == "number" for each in self.inputs):
             return raw.values
         return Encoded(raw, self)
 
 
-class Encoded(Lazy):
+class Encoded(LazyMatrix):
     """Raw columns with their gaps filled, and indicators in place of their labels."""
 
-    def __init__(self, raw: Raw, encoding: Encoding) -> None:
+    def __init__(self, raw: RawColumns, encoding: Encoding) -> None:
         self._raw, self._encoding = raw, encoding
         self.shape = len(raw.values), int(encoding.widths.sum())
         self.is_compact = bool(encoding.categorical) or is_compact(raw.values)
@@ -128,18 +128,20 @@ class Encoded(Lazy):
 
 
 def learn_encoding(
-    raw: Raw, weights: ndarray | None, missing: Missing, intercept: bool
+    raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
 ) -> Encoding | None:
     """Levels and means from the rows of positive weight. None if there is nothing to learn."""
     if not raw.special and missing == "raise":
         return None
-    inputs = [Input(name) for name in names_of(raw)]
+    inputs = [ColumnEncoding(name) for name in names_of(raw)]
     for at, column in raw.special.items():
         if column.kind in ("date", "duration"):
-            inputs[at] = Input(inputs[at].name, column.kind)  # type: ignore[arg-type]
+            inputs[at] = ColumnEncoding(inputs[at].name, column.kind)  # type: ignore[arg-type]
         else:
             levels = _levels(inputs[at].name, column, weights)
-            inputs[at] = Input(inputs[at].name, "category", levels, has_reference=intercept)
+            inputs[at] = ColumnEncoding(
+                inputs[at].name, "category", levels, has_reference=intercept
+            )
             intercept = True  # without one, the first such column's levels stand in for it
     if missing == "mean":
         sums, totals = column_sums(raw.values, weights)
@@ -150,7 +152,7 @@ def learn_encoding(
     return Encoding(tuple(inputs), missing)
 
 
-def require_kinds(raw: Raw, encoding: Encoding | None) -> None:
+def require_kinds(raw: RawColumns, encoding: Encoding | None) -> None:
     """Refuse a column that is not of the kind that the fit had, unless it is empty."""
     inputs = encoding.inputs if encoding else ()
     for at in {*raw.special, *(at for at, each in enumerate(inputs) if each.kind != "number")}:
@@ -173,16 +175,16 @@ _PLURALS = {
 }
 
 
-def names_of(raw: Raw) -> tuple[str, ...]:
+def names_of(raw: RawColumns) -> tuple[str, ...]:
     return raw.names or tuple(f"x{at}" for at in range(raw.values.shape[1]))
 
 
-def _is_empty(values: Source, at: int) -> bool:
+def _is_empty(values: Matrix, at: int) -> bool:
     return all(np.isnan(block[:, at]).all() for _, block in blocks_of(values))
 
 
 def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Any, ...]:
-    codes = joined(column.pieces)
+    codes = join_pieces(column.pieces)
     codes = codes if weights is None else codes[weights > 0]
     is_seen = np.zeros(len(column.labels), bool)
     is_seen[codes] = True
@@ -212,7 +214,7 @@ def require_categories(name: str, levels: Sequence[Any], rows: int | None) -> No
         )
 
 
-def column_sums(values: Source, weights: ndarray | None) -> ndarray:
+def column_sums(values: Matrix, weights: ndarray | None) -> ndarray:
     """The weighted sum of each column's numbers, and their weight."""
     sums, totals = both = np.zeros((2, values.shape[1]))
     for part, block in blocks_of(values):

@@ -12,17 +12,17 @@ from numpy import ndarray
 
 from jaxreg.data.arrays import EPS, as_array, as_columns, column_names, in_order, rounding_of
 from jaxreg.data.columns import SHORT, Column, as_category, from_array, from_series
-from jaxreg.data.matrices import Gathered, Source, Sparse
-from jaxreg.data.resident import Resident, is_resident
+from jaxreg.data.matrices import Matrix, SeparateColumns, SparseMatrix
+from jaxreg.data.resident import DeviceMatrix, is_on_accelerator
 from jaxreg.errors import InputError, suggestion
 
 _SMALL = 2**16  # cells; up to here, one copy costs less than a call for each column
 
 
-class Raw(NamedTuple):
+class RawColumns(NamedTuple):
     """X before any encoding."""
 
-    values: Source
+    values: Matrix
     names: tuple[str, ...] | None
     rounding: ndarray | float
     special: dict[int, Column]  # the columns that are not plain numbers
@@ -30,7 +30,7 @@ class Raw(NamedTuple):
 
 def read_inputs(
     X: Any, categorical: Collection[int], names: tuple[str, ...] | None, missing: str
-) -> Raw:
+) -> RawColumns:
     """The columns of X, or of a dataframe those of these `names`. Numbers are not copied."""
     if type(X) is ndarray and not categorical and not _holds_times(X):
         return _read_array(X)
@@ -41,9 +41,9 @@ def read_inputs(
     if hasattr(X, "tocsr"):
         if categorical or X.dtype.kind not in "biuf" or X.ndim > 2:
             raise InputError("a sparse X must be a matrix of real numbers, with no categorical=")
-        return Raw(Sparse(X), None, rounding_of(X.dtype), {})
-    if is_resident(X) and not categorical:
-        return Raw(Resident(X), None, rounding_of(X.dtype), {})
+        return RawColumns(SparseMatrix(X), None, rounding_of(X.dtype), {})
+    if is_on_accelerator(X) and not categorical:
+        return RawColumns(DeviceMatrix(X), None, rounding_of(X.dtype), {})
     if not categorical and (raw := _as_one_array(X, names)):
         return raw
     if (frame := _as_frame(X, names)) is not None:
@@ -72,9 +72,9 @@ def _holds_times(X: Any) -> bool:
     return any(isinstance(each, times) or type(each).__name__ == "Period" for each in first)
 
 
-def _read_array(X: Any) -> Raw:
+def _read_array(X: Any) -> RawColumns:
     array = as_columns("X", X)
-    return Raw(array, None, rounding_of(array.dtype), {})
+    return RawColumns(array, None, rounding_of(array.dtype), {})
 
 
 def positions(categorical: Any, X: Any) -> list[int]:
@@ -104,7 +104,7 @@ def positions(categorical: Any, X: Any) -> list[int]:
     return found
 
 
-def _as_one_array(X: Any, names: tuple[str, ...] | None) -> Raw | None:
+def _as_one_array(X: Any, names: tuple[str, ...] | None) -> RawColumns | None:
     """A small pandas frame of one numeric dtype, where narwhals would take most of the time."""
     if (
         not hasattr(X, "iloc")
@@ -118,7 +118,7 @@ def _as_one_array(X: Any, names: tuple[str, ...] | None) -> Raw | None:
         return None
     if not isinstance(dtype := dtypes.pop(), np.dtype) or dtype.kind not in "fiu":
         return None
-    return Raw(X.to_numpy(), own, np.full(X.shape[1], rounding_of(dtype)), {})
+    return RawColumns(X.to_numpy(), own, np.full(X.shape[1], rounding_of(dtype)), {})
 
 
 def _as_frame(X: Any, names: tuple[str, ...] | None) -> Any:
@@ -140,10 +140,10 @@ def _as_frame(X: Any, names: tuple[str, ...] | None) -> Any:
     return frame if isinstance(frame, nw.DataFrame) else None
 
 
-def _read_frame(frame: Any, names: Any, categorical: Collection[int]) -> Raw:
+def _read_frame(frame: Any, names: Any, categorical: Collection[int]) -> RawColumns:
     dtypes, (n, d) = list(frame.schema.values()), frame.shape
     if not d:
-        return Raw(np.empty((n, 0)), names, EPS, {})
+        return RawColumns(np.empty((n, 0)), names, EPS, {})
     distinct = set(dtypes)
     is_numeric = all(each.is_float() or each.is_integer() for each in distinct)
     fits_numpy = not any(str(each).endswith("Int128") for each in distinct)
@@ -154,7 +154,7 @@ def _read_frame(frame: Any, names: Any, categorical: Collection[int]) -> Raw:
             rounding = {each: short.get(str(each), EPS) for each in distinct}
             values = frame.to_numpy()
             if values.dtype.kind != "O":
-                return Raw(values, names, np.array([rounding[each] for each in dtypes]), {})
+                return RawColumns(values, names, np.array([rounding[each] for each in dtypes]), {})
     series = enumerate(frame.iter_columns())
     return _gathered(
         [from_series(each, at in categorical) for at, each in series], names, categorical
@@ -165,10 +165,10 @@ def _is_one_array(frame: Any) -> bool:
     return np.may_share_memory(frame[:2].to_numpy(), frame[:, 0].to_numpy())
 
 
-def _gathered(columns: list[Column], names: Any, categorical: Collection[int]) -> Raw:
+def _gathered(columns: list[Column], names: Any, categorical: Collection[int]) -> RawColumns:
     for at in categorical:
         if at < len(columns):
             columns[at] = as_category(columns[at])
     rounding = np.array([rounding_of(each.pieces[0].dtype) for each in columns])
     special = {at: each for at, each in enumerate(columns) if each.kind != "number"}
-    return Raw(Gathered([each.pieces for each in columns]), names, rounding, special)
+    return RawColumns(SeparateColumns([each.pieces for each in columns]), names, rounding, special)

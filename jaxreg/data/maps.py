@@ -12,7 +12,7 @@ from jaxreg.core.deferred import (
     jax,
 )
 from jaxreg.core.features import FeatureMap
-from jaxreg.core.namespace import Matrix, namespace
+from jaxreg.core.namespace import AnyArray, namespace
 from jaxreg.data.arrays import as_columns, column_names, rounding_of
 from jaxreg.errors import InputError
 
@@ -24,11 +24,11 @@ def as_feature_map(features: Any) -> FeatureMap:
         raise InputError(
             f"features must be a map such as Polynomial(2), or a function of X, not {features!r}"
         )
-    return Function(features)
+    return UserFunction(features)
 
 
 @dataclass(frozen=True)
-class Function(FeatureMap):
+class UserFunction(FeatureMap):
     """A user's own map. It is given float64 NumPy blocks of shape (rows, d)."""
 
     function: Callable[[Any], Any]
@@ -44,10 +44,10 @@ class Function(FeatureMap):
         stem = name if name.isidentifier() else "feature"
         return list(self.labels or (f"{stem}[{index}]" for index in range(self.width)))
 
-    def learn(self, X: ndarray, weights: ndarray | None = None) -> "Function":
+    def learn(self, X: ndarray, weights: ndarray | None = None) -> "UserFunction":
         with np.errstate(all="ignore"):
             first, labels = self._call(X[:1].copy())
-            learnt = Function(self.function, first.shape[1], labels, rounding_of(first.dtype))
+            learnt = UserFunction(self.function, first.shape[1], labels, rounding_of(first.dtype))
             learnt.require_room(X.shape[1])
             apart = np.vstack([first, learnt.expand(X[1:].copy())]) if len(X) > 1 else first
             together = learnt.expand(X.copy()).astype(np.float64)
@@ -60,7 +60,7 @@ class Function(FeatureMap):
             )
         return learnt
 
-    def expand(self, X: Matrix) -> Matrix:
+    def expand(self, X: AnyArray) -> AnyArray:
         terms, _ = self._call(X)
         if terms.shape[1] != self.width:
             raise InputError(
@@ -119,7 +119,7 @@ class BesideIndicators(FeatureMap):
     def learn(self, X: ndarray, weights: ndarray | None = None) -> "BesideIndicators":
         return replace(self, map=self.map.learn(X[:, ~self.is_indicator], weights))
 
-    def expand(self, X: Matrix) -> Matrix:
+    def expand(self, X: AnyArray) -> AnyArray:
         terms = self.map.expand(X[:, ~self.is_indicator])
         return namespace(X).hstack([terms, X[:, self.is_indicator]])
 

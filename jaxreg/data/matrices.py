@@ -10,7 +10,7 @@ from numpy import ndarray
 Index: TypeAlias = slice | ndarray
 
 
-class Lazy(ABC):
+class LazyMatrix(ABC):
     """Indexing by rows gives a new float64 array, which the caller is free to change."""
 
     shape: tuple[int, int]
@@ -23,10 +23,10 @@ class Lazy(ABC):
     def __getitem__(self, rows: Index) -> ndarray: ...
 
 
-Source: TypeAlias = ndarray | Lazy
+Matrix: TypeAlias = ndarray | LazyMatrix
 
 
-class Sparse(Lazy):
+class SparseMatrix(LazyMatrix):
     is_compact = True
 
     def __init__(self, matrix: Any) -> None:
@@ -37,7 +37,7 @@ class Sparse(Lazy):
         return self.matrix[rows].astype(np.float64, copy=False).toarray()
 
 
-class Gathered(Lazy):
+class SeparateColumns(LazyMatrix):
     """Columns that lie apart in memory, each in one piece or in several."""
 
     def __init__(self, columns: Sequence[Sequence[ndarray]]) -> None:
@@ -45,7 +45,7 @@ class Gathered(Lazy):
         self._ends = np.unique(np.concatenate([np.cumsum(each) for each in set(lengths)]))
         aligned = tuple(np.diff(self._ends, prepend=0))
         self._columns = [
-            pieces if own == aligned else np.split(joined(pieces), self._ends[:-1])
+            pieces if own == aligned else np.split(join_pieces(pieces), self._ends[:-1])
             for pieces, own in zip(columns, lengths, strict=True)
         ]
         self.shape = int(self._ends[-1]), len(columns)
@@ -58,10 +58,10 @@ class Gathered(Lazy):
         return _across(self._ends, rows, gather)
 
 
-class Stacked(Lazy):
+class StackedRows(LazyMatrix):
     """One matrix below another."""
 
-    def __init__(self, *parts: Source) -> None:
+    def __init__(self, *parts: Matrix) -> None:
         self._parts, self._ends = parts, np.cumsum([len(part) for part in parts])
         self.shape = int(self._ends[-1]), parts[0].shape[1]
         self.is_compact = any(map(is_compact, parts))
@@ -73,10 +73,10 @@ class Stacked(Lazy):
         return _across(self._ends, rows, gather)
 
 
-class Chosen(Lazy):
+class SelectedRows(LazyMatrix):
     """Some rows of a matrix."""
 
-    def __init__(self, source: Source, numbers: ndarray) -> None:
+    def __init__(self, source: Matrix, numbers: ndarray) -> None:
         self._source, self._numbers = source, numbers
         self.shape, self.is_compact = (len(numbers), source.shape[1]), is_compact(source)
 
@@ -84,27 +84,27 @@ class Chosen(Lazy):
         return self._source[self._numbers[rows]].astype(np.float64, copy=False)
 
 
-def is_compact(X: Source) -> bool:
+def is_compact(X: Matrix) -> bool:
     """Whether a dense copy would take far more of the host's memory than X does."""
-    if isinstance(X, Lazy):
+    if isinstance(X, LazyMatrix):
         return X.is_compact
     return isinstance(X, np.memmap) or (isinstance(X.base, ndarray) and is_compact(X.base))
 
 
-def joined(pieces: Sequence[ndarray]) -> ndarray:
+def join_pieces(pieces: Sequence[ndarray]) -> ndarray:
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
-def split(n: int, width: int, least: int = 1) -> list[range]:
+def block_ranges(n: int, width: int, least: int = 1) -> list[range]:
     """Row ranges of 0.5 to 2 MB: small enough for a cache, and a small part of the whole."""
     cells = min(max(n * width // 64, 2**16), 2**18)
     size = max(cells // (width + 1), least, 1)
     return [range(start, min(start + size, n)) for start in range(0, n, size)]
 
 
-def blocks_of(X: Source, width: int = 0) -> Iterator[tuple[slice, ndarray]]:
+def blocks_of(X: Matrix, width: int = 0) -> Iterator[tuple[slice, ndarray]]:
     """Each block with its place, sized for rows that may grow to `width`."""
-    for numbers in split(len(X), max(X.shape[1], width)):
+    for numbers in block_ranges(len(X), max(X.shape[1], width)):
         part = slice(numbers.start, numbers.stop)
         yield part, X[part]
 

@@ -8,21 +8,21 @@ from numpy import ndarray
 
 from jaxreg.data.arrays import as_array, check_weights, is_missing, per_row
 from jaxreg.data.encoding import Encoded, Missing
-from jaxreg.data.matrices import Source, blocks_of
+from jaxreg.data.matrices import Matrix, blocks_of
 from jaxreg.errors import InputError, NoRows, listed
 
 
-class Gaps(NamedTuple):
+class MissingCounts(NamedTuple):
     """What `missing=` did to the rows of a fit."""
 
     dropped: int = 0  # rows
     filled: int = 0  # values, in the rows that are left
 
-    def merge(self, other: "Gaps") -> "Gaps":
-        return Gaps(self.dropped + other.dropped, self.filled + other.filled)
+    def merge(self, other: "MissingCounts") -> "MissingCounts":
+        return MissingCounts(self.dropped + other.dropped, self.filled + other.filled)
 
 
-NO_GAPS = Gaps()
+NONE_MISSING = MissingCounts()
 
 
 def require_policy(missing: object) -> None:
@@ -30,8 +30,8 @@ def require_policy(missing: object) -> None:
         raise InputError(f"missing must be one of {get_args(Missing)}, not {missing!r}")
 
 
-def weigh_out(
-    missing: Missing, X: Source, y: Any, weights: Any, offset: Any
+def drop_incomplete_rows(
+    missing: Missing, X: Matrix, y: Any, weights: Any, offset: Any
 ) -> tuple[Any, Any, Any]:
     """y, the weights and the offset, with no weight on a row that lacks what cannot be filled."""
     if missing == "raise":
@@ -57,10 +57,12 @@ def weigh_out(
     raise NoRows("every row has a missing value, which leaves nothing to use")
 
 
-def count_gaps(X: Source, given_weights: Any, weights: ndarray | None) -> Gaps:
-    """Count what was dropped and filled, from the weights before and after `weigh_out`."""
+def count_missing(X: Matrix, given_weights: Any, weights: ndarray | None) -> MissingCounts:
+    """Count what was dropped and filled, from the weights before and after dropping."""
     filled = X.count_filled(weights) if isinstance(X, Encoded) else 0
-    return Gaps(count_wanted(given_weights, len(X)) - count_wanted(weights, len(X)), filled)
+    return MissingCounts(
+        count_wanted(given_weights, len(X)) - count_wanted(weights, len(X)), filled
+    )
 
 
 def count_wanted(weights: Any, n: int) -> int:
@@ -75,7 +77,7 @@ def _cells(values: Any) -> ndarray:
     return np.asarray(values, object) if isinstance(values, list | tuple) else as_array(values)
 
 
-def describe_gaps(X: Source, weights: ndarray | None, names: Sequence[str]) -> str:
+def describe_missing(X: Matrix, weights: ndarray | None, names: Sequence[str]) -> str:
     """Every column that lacks a number in a row of positive weight, with its count."""
     counts = np.zeros(X.shape[1], int)
     for part, block in blocks_of(X):

@@ -8,14 +8,14 @@ from numpy import ndarray
 
 from jaxreg.core import devices
 from jaxreg.core.deferred import is_jax, jax, jnp
-from jaxreg.data.matrices import Index, Lazy, Source
+from jaxreg.data.matrices import Index, LazyMatrix, Matrix
 
 LEAST_CELLS = 2**21  # the host finishes a smaller X before a device's programs are compiled
 _MOST_CELLS = 2**25  # in a block: 256 MB
 _LEAST_ROWS = 256
 
 
-class Resident(Lazy):
+class DeviceMatrix(LazyMatrix):
     """A device's array. Indexing copies a block to the host."""
 
     is_compact = True
@@ -31,21 +31,21 @@ class Resident(Lazy):
             return np.array(self.array[padded], np.float64)[: len(numbers)]
 
 
-def is_resident(X: Any) -> bool:
+def is_on_accelerator(X: Any) -> bool:
     if not is_jax(X) or X.ndim != 2 or X.size < LEAST_CELLS or len(X.devices()) > 1:
         return False
     return X.dtype.kind != "c" and devices.is_accelerator(*X.devices())
 
 
-class Windows:
+class DeviceWindows:
     """X in blocks that are sized for a device. Those sent from the host stay there if all fit."""
 
-    def __init__(self, X: Source, device: Any) -> None:
+    def __init__(self, X: Matrix, device: Any) -> None:
         self._X, self._device, (n, d) = X, device, X.shape
         memory = device.memory_stats() or {}
         free = (memory.get("bytes_limit", 2**32) - memory.get("bytes_in_use", 0)) // 8
         most = _size_class(max(min(_MOST_CELLS, free // 32) // d, _LEAST_ROWS) + 1) // 2
-        self._is_there = isinstance(X, Resident) and X.device == device
+        self._is_there = isinstance(X, DeviceMatrix) and X.device == device
         self._size = min(most, n if self._is_there else _size_class(n))
         self._sent: dict[int, Any] | None = {} if n * d < free // 3 else None
         self.ranges = [range(at, min(at + self._size, n)) for at in range(0, n, self._size)]

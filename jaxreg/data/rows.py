@@ -14,11 +14,11 @@ from jaxreg.core.features import FeatureMap
 from jaxreg.data import resident
 from jaxreg.data.arrays import as_columns, check_weights, per_row, refuse_bad_values
 from jaxreg.data.maps import as_feature_map
-from jaxreg.data.matrices import Chosen, Lazy, Source, is_compact, split
-from jaxreg.data.missing import describe_gaps
+from jaxreg.data.matrices import LazyMatrix, Matrix, SelectedRows, block_ranges, is_compact
+from jaxreg.data.missing import describe_missing
 from jaxreg.data.parallel import map_reduce
-from jaxreg.data.resident import Resident, Windows
-from jaxreg.data.terms import Terms
+from jaxreg.data.resident import DeviceMatrix, DeviceWindows
+from jaxreg.data.terms import Schema
 from jaxreg.errors import InputError
 
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 LARGEST_EXPANSION = 250_000_000  # cells that a fit may hold beyond what X itself does: 2 GB
 
 
-class Block(NamedTuple):
+class Chunk(NamedTuple):
     """Some rows of positive weight, in the user's dtype."""
 
     numbers: Sequence[int]  # where each row stands in the input
@@ -40,13 +40,13 @@ class Block(NamedTuple):
 class Rows:
     """Views of the caller's arrays. Their values are checked by the pass that reads them."""
 
-    X: Source  # (n, d)
+    X: Matrix  # (n, d)
     y: ndarray  # (n, k)
     weights: ndarray | None  # (n,)
     offset: ndarray | None  # (n, k)
     n_obs: int
     total_weight: float
-    terms: Terms
+    terms: Schema
     device: Any = None  # for the products with X, and for gradient steps
     kept_classes: ndarray | None = None  # a mask, if y's columns are only some of the classes
 
@@ -88,11 +88,11 @@ class Rows:
                 raise InputError(
                     f"X holds NaN at row {block.numbers[row]}, column {column}"
                     + f" ({names[column]!r})" * bool(self.terms.columns)
-                    + f"; values are missing in {describe_gaps(self.X, self.weights, names)}. "
+                    + f"; values are missing in {describe_missing(self.X, self.weights, names)}. "
                     'Fill them, or pass missing="drop" or missing="mean"'
                 )
 
-    def refuse_bad_values(self, block: Block) -> None:
+    def refuse_bad_values(self, block: Chunk) -> None:
         if np.isnan(block.X).any():
             self._refuse_gaps()
         self.terms.refuse_bad_values(block.X, block.numbers)
@@ -104,13 +104,13 @@ class Rows:
         """The sum of the logarithms of the positive weights."""
         if self.weights is None:
             return 0.0
-        parts = (self.weights[part.start : part.stop] for part in split(len(self.X), 1))
+        parts = (self.weights[part.start : part.stop] for part in block_ranges(len(self.X), 1))
         return math.fsum(np.log(part + (part == 0), dtype=np.float64).sum() for part in parts)
 
-    def take(self, numbers: range | ndarray) -> Block:
+    def take(self, numbers: range | ndarray) -> Chunk:
         """These rows, less those of weight zero."""
         numbers, index, y, weights, offset = self.select(numbers)
-        return Block(numbers, self.X[index], y, weights, offset)
+        return Chunk(numbers, self.X[index], y, weights, offset)
 
     def select(self, numbers: range | ndarray) -> tuple[Any, Any, ndarray, Any, Any]:
         """The same with an index in place of X, which is not read."""
@@ -130,11 +130,11 @@ class Rows:
                 f"{self.X.shape[1]:,} is over the limit of {LARGEST_EXPANSION:,} numbers"
             )
 
-    def whole(self) -> Block:
+    def whole(self) -> Chunk:
         self.require_room_for_all()
         return self.take(range(len(self.X)))
 
-    def sample(self, size: int) -> Block:
+    def sample(self, size: int) -> Chunk:
         """About `size` rows from all over the input, the heaviest one among them."""
         numbers = range(0, len(self.X), -(-len(self.X) // size))
         if self.weights is None:
@@ -146,8 +146,8 @@ class Rows:
     def subset(self, numbers: ndarray) -> "Rows":
         """These rows, less those of weight zero: a copy, unless that would be far larger."""
         numbers, _, *rest = self.select(numbers)
-        X: Any = Chosen(self.X, numbers) if is_compact(self.X) else self.X[numbers]
-        return replace(Rows.of(Block(numbers, X, *rest), self.terms), device=self.device)
+        X: Any = SelectedRows(self.X, numbers) if is_compact(self.X) else self.X[numbers]
+        return replace(Rows.of(Chunk(numbers, X, *rest), self.terms), device=self.device)
 
     def only(self, is_kept: ndarray) -> "Rows | None":
         """With no weight on the other rows, which keep their numbers. None if that leaves none."""
@@ -161,14 +161,14 @@ class Rows:
         return replace(self, y=self.y[:, kept], offset=offset, kept_classes=kept)
 
     @staticmethod
-    def of(block: Block, terms: Terms) -> "Rows":
+    def of(block: Chunk, terms: Schema) -> "Rows":
         _, X, y, weights, offset = block
         total = float(len(X) if weights is None else weights.sum())
         return Rows(X, y, weights, offset, len(X), total, terms)
 
     def reduce(
         self,
-        function: Callable[[Block], Result],
+        function: Callable[[Chunk], Result],
         merge: Callable[..., Any],
         among: ndarray | None = None,
         on_device: bool = False,
@@ -184,7 +184,7 @@ class Rows:
             )
             numbers, _, *rest = self.select(own)
             with np.errstate(invalid="ignore", over="ignore"):
-                return function(Block(numbers, windows.block(window, numbers), *rest))  # type: ignore[union-attr, arg-type]
+                return function(Chunk(numbers, windows.block(window, numbers), *rest))  # type: ignore[union-attr, arg-type]
 
         def visit(numbers: range | ndarray) -> Result:
             with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
@@ -198,28 +198,30 @@ class Rows:
         return map_reduce(visit, merge, np.split(among, range(size, len(among), size)))
 
     @cached_property
-    def _windows(self) -> Windows | None:
+    def _windows(self) -> DeviceWindows | None:
         is_large = len(self.X) * self.X.shape[1] >= resident.LEAST_CELLS
         if is_large and self.terms.features is None and devices.is_accelerator(self.device):
-            return Windows(self.X, self.device)
+            return DeviceWindows(self.X, self.device)
         return None
 
     @cached_property
     def blocks(self) -> list[range]:
         d = self.terms.count
         width = max(d, self.terms.inputs) + self.y.shape[1]
-        if isinstance(self.X, Lazy):  # gathering holds Python's lock, so its blocks are larger
+        if isinstance(
+            self.X, LazyMatrix
+        ):  # gathering holds Python's lock, so its blocks are larger
             width //= 2
         # With fewer than 2d rows, merging d×d results would cost as much as making them.
-        return split(len(self.X), width, least=2 * d)
+        return block_ranges(len(self.X), width, least=2 * d)
 
 
 def check_rows(
-    X: Source, y: Any, weights: Any, offset: Any, terms: Terms, device: Any = None
+    X: Matrix, y: Any, weights: Any, offset: Any, terms: Schema, device: Any = None
 ) -> Rows:
     """Check the types and shapes of what goes with X, and the weights. A 1-D y is one target."""
     y = as_columns("y", y)
-    n, device = len(X), device or (X.device if isinstance(X, Resident) else None)
+    n, device = len(X), device or (X.device if isinstance(X, DeviceMatrix) else None)
     if n == 0:
         raise InputError("X has no rows")
     if len(y) != n:

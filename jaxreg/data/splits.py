@@ -70,7 +70,7 @@ class Folds(NamedTuple):
         return np.repeat(np.arange(len(self.group)), counts[self.group])
 
 
-def dealt_folds(is_used: ndarray, count: int, seed: int | None, classes: ndarray | None) -> Folds:
+def equal_folds(is_used: ndarray, count: int, seed: int | None, classes: ndarray | None) -> Folds:
     """Equal folds of the rows in use: shuffled and stratified, or with no seed dealt in turn."""
     (used,) = np.nonzero(is_used)
     if count > len(used):

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.centred import centred
+from jaxreg.core.centred import centre_if_needed
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import EPS, refuse_bad_values
 from jaxreg.data.encoding import Encoding, Missing, learn_encoding, require_kinds
-from jaxreg.data.frames import Raw, read_inputs
-from jaxreg.data.maps import BesideIndicators, Function
-from jaxreg.data.matrices import Lazy, Source
+from jaxreg.data.frames import RawColumns, read_inputs
+from jaxreg.data.maps import BesideIndicators, UserFunction
+from jaxreg.data.matrices import LazyMatrix, Matrix
 from jaxreg.errors import InputError
 
 
 @dataclass(frozen=True)
-class Terms:
+class Schema:
     """What a fit remembers about its columns, so that new rows get the same treatment."""
 
     inputs: int  # once the columns are encoded
@@ -30,12 +30,14 @@ class Terms:
     encoding: Encoding | None = None
 
     @staticmethod
-    def learn(raw: Raw, weights: ndarray | None, missing: Missing, intercept: bool) -> "Terms":
+    def learn(
+        raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
+    ) -> "Schema":
         encoding = learn_encoding(raw, weights, missing, intercept)
         if encoding is None:
-            return Terms(raw.values.shape[1], raw.names, raw.rounding)
+            return Schema(raw.values.shape[1], raw.names, raw.rounding)
         rounding = np.broadcast_to(raw.rounding, len(encoding.inputs)).repeat(encoding.widths)
-        return Terms(len(rounding), raw.names, rounding, encoding=encoding)
+        return Schema(len(rounding), raw.names, rounding, encoding=encoding)
 
     @property
     def missing(self) -> Missing:
@@ -62,22 +64,24 @@ class Terms:
 
     def beside_indicators(self, features: FeatureMap) -> FeatureMap:
         """The map, kept off any indicators unless it is the user's own function."""
-        if isinstance(features, Function | BesideIndicators) or not self.encoding:
+        if isinstance(features, UserFunction | BesideIndicators) or not self.encoding:
             return features
         is_indicator = self.encoding.is_indicator
         return BesideIndicators(features, is_indicator) if is_indicator.any() else features
 
     def with_features(
         self, features: FeatureMap, X: ndarray, weights: ndarray | None, may_centre: bool = False
-    ) -> "Terms":
+    ) -> "Schema":
         """These inputs under a feature map, learnt from some checked training rows."""
         X, eps = X.astype(np.float64), np.broadcast_to(self.rounding, self.inputs)
         features = features.learn(X, weights)
         if may_centre and isinstance(features, BesideIndicators):
             is_number = ~features.is_indicator
-            features = replace(features, map=centred(features.map, X[:, is_number], eps[is_number]))
+            features = replace(
+                features, map=centre_if_needed(features.map, X[:, is_number], eps[is_number])
+            )
         elif may_centre:
-            features = centred(features, X, eps)
+            features = centre_if_needed(features, X, eps)
         rounding, blur = features.rounding(X, float(eps.max(initial=0)))
         return replace(self, features=features, rounding=rounding, blur=blur)
 
@@ -86,15 +90,15 @@ class Terms:
         """Whether the terms are powers about another origin than the user's."""
         return self.features is not None and self.features.is_centred
 
-    def uncentred(self) -> "Terms":
+    def uncentred(self) -> "Schema":
         """The terms that the user asked for, and that the coefficients go with."""
         if self.features is None or not self.is_centred:
             return self
         return replace(self, features=self.features.uncentred(), rounding=EPS)
 
-    def match(self, X: Any) -> Source:
+    def match(self, X: Any) -> Matrix:
         """New rows, with their columns in the order of the fit and encoded as it had them."""
-        if isinstance(X, Lazy):
+        if isinstance(X, LazyMatrix):
             return X
         encoding = self.encoding
         raw = read_inputs(X, encoding.categorical if encoding else (), self.columns, self.missing)
@@ -107,7 +111,7 @@ class Terms:
         require_kinds(raw, encoding)
         return self.encode(raw)
 
-    def encode(self, raw: Raw) -> Source:
+    def encode(self, raw: RawColumns) -> Matrix:
         return self.encoding.apply(raw) if self.encoding else raw.values
 
     def expand(self, X: ndarray, numbers: Sequence[int]) -> ndarray:

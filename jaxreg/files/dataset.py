@@ -30,7 +30,7 @@ class Batch(NamedTuple):
         return Batch(*(None if each is None else each[rows] for each in self))
 
 
-class Dataset:
+class FileRows:
     """The first rows settle what each column is, and every later row must agree."""
 
     def __init__(self, patterns: Sequence[str], reading: Reading, loss: str = "squared") -> None:

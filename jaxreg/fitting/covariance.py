@@ -1,6 +1,6 @@
 """Sandwich covariances: heteroskedasticity-consistent and clustered.
 
-Each is B·M·Bᵀ for the whitener B. This module finds M, in one more pass over the rows.
+Each is B·M·Bᵀ for the inverse factor B. This module finds M, in one more pass over the rows.
 """
 
 from typing import Any, NamedTuple
@@ -9,9 +9,9 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import as_array, is_missing
-from jaxreg.data.matrices import split
+from jaxreg.data.matrices import block_ranges
 from jaxreg.data.parallel import map_reduce
-from jaxreg.data.rows import Block, Rows
+from jaxreg.data.rows import Chunk, Rows
 from jaxreg.errors import InputError
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate
@@ -22,7 +22,7 @@ KINDS = ("classical", *_LEVERAGE_POWERS, "cluster")
 _SPELLINGS = {kind.lower(): kind for kind in KINDS} | {"clustered": "cluster"}
 
 
-class Request(NamedTuple):
+class CovarianceChoice(NamedTuple):
     """A checked choice of covariance."""
 
     kind: str
@@ -30,10 +30,10 @@ class Request(NamedTuple):
     starts: ndarray | None = None  # where each cluster begins in that order
 
 
-CLASSICAL = Request("classical")
+CLASSICAL = CovarianceChoice("classical")
 
 
-def check_request(cov: Any, clusters: Any, rows: Rows | None) -> Request:
+def check_covariance(cov: Any, clusters: Any, rows: Rows | None) -> CovarianceChoice:
     """`rows` is None if they are scattered."""
     kind = _SPELLINGS.get(cov.lower()) if isinstance(cov, str) else None
     if kind is None:
@@ -41,7 +41,7 @@ def check_request(cov: Any, clusters: Any, rows: Rows | None) -> Request:
     if clusters is None:
         if kind == "cluster":
             raise InputError('cov="cluster" needs clusters=, a label for each row')
-        return Request(kind)
+        return CovarianceChoice(kind)
     if rows is None:
         raise InputError("clustered errors need all the rows in one array")
     if kind in _LEVERAGE_POWERS:
@@ -62,29 +62,29 @@ def check_request(cov: Any, clusters: Any, rows: Rows | None) -> Request:
     starts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
     if len(starts) < 2:
         raise InputError("clusters holds one label; clustered errors need at least two")
-    return Request("cluster", order, starts)
+    return CovarianceChoice("cluster", order, starts)
 
 
-def sandwich_middle(design: Design, estimate: Estimate, request: Request) -> ndarray:
+def sandwich_meat(design: Design, estimate: Estimate, request: CovarianceChoice) -> ndarray:
     """M for each target, (k, r, r), with the usual small-sample corrections."""
-    assert estimate.geometry is not None
-    B, p, n = estimate.geometry.whitener, design.inputs, design.rows.n_obs
+    assert estimate.covariance_factor is not None
+    B, p, n = estimate.covariance_factor.inverse_factor, design.inputs, design.rows.n_obs
     df_resid = n - B.shape[1]
-    theta = estimate.geometry.theta
+    theta = estimate.covariance_factor.theta
 
-    def inputs_and_residuals(block: Block) -> tuple[ndarray, ndarray]:
+    def inputs_and_residuals(block: Chunk) -> tuple[ndarray, ndarray]:
         if estimate.loss.is_quadratic:
             Z = design.weighted(block)
             return Z[:, :p], Z[:, p:] - Z[:, :p] @ theta
         # At the optimum, a likelihood is least squares on rows weighted by their curvature.
         A = design.unweighted(block)[:, :p]
         prediction = A @ theta + (0 if block.offset is None else block.offset)
-        _, slope, curvature = estimate.loss.expand(prediction, block.y.astype(np.float64))
+        _, derivative, curvature = estimate.loss.evaluate(prediction, block.y.astype(np.float64))
         weights = 1 if block.weights is None else block.weights[:, None]
         curvature = np.maximum(curvature, 1e-200)
-        return A * np.sqrt(weights * curvature), -slope * np.sqrt(weights / curvature)
+        return A * np.sqrt(weights * curvature), -derivative * np.sqrt(weights / curvature)
 
-    def by_row(block: Block) -> ndarray:
+    def by_row(block: Chunk) -> ndarray:
         A, residuals = inputs_and_residuals(block)
         white = A @ B
         if power := _LEVERAGE_POWERS[request.kind]:
@@ -104,7 +104,7 @@ def sandwich_middle(design: Design, estimate: Estimate, request: Request) -> nda
     def by_cluster(group: range) -> ndarray:
         first, end = starts[group.start], starts[group.stop] if group.stop < len(starts) else n
         scores = np.zeros((len(estimate.b), len(group), p))
-        for part in split(end - first, design.width):
+        for part in block_ranges(end - first, design.width):
             places = np.arange(first + part.start, first + part.stop)
             A, residuals = inputs_and_residuals(design.rows.take(order[places]))
             cluster = np.searchsorted(starts, places, side="right") - 1 - group.start
@@ -115,9 +115,11 @@ def sandwich_middle(design: Design, estimate: Estimate, request: Request) -> nda
 
     # Groups of whole clusters, about a block's rows each, so that no n×d array of scores forms.
     count = len(starts)
-    cuts = np.unique(np.searchsorted(starts, [*(part.start for part in split(n, design.width)), n]))
-    middle = map_reduce(by_cluster, np.add, list(map(range, cuts[:-1], cuts[1:])))
-    return middle * count / (count - 1) * (n - 1) / df_resid
+    cuts = np.unique(
+        np.searchsorted(starts, [*(part.start for part in block_ranges(n, design.width)), n])
+    )
+    meat = map_reduce(by_cluster, np.add, list(map(range, cuts[:-1], cuts[1:])))
+    return meat * count / (count - 1) * (n - 1) / df_resid
 
 
 def _gram(matrix: ndarray) -> ndarray:

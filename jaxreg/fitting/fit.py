@@ -8,7 +8,7 @@ from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
 from jaxreg.errors import InputError
-from jaxreg.fitting.covariance import CLASSICAL, Request, check_request
+from jaxreg.fitting.covariance import CLASSICAL, CovarianceChoice, check_covariance
 from jaxreg.fitting.inference import Inference, lack_of_errors
 from jaxreg.fitting.opening import open_data, with_summary
 from jaxreg.fitting.options import check_penalty, is_void
@@ -59,7 +59,7 @@ def fit(
         data = data._replace(may_centre=is_void(penalty))
     if clusters is not None:
         require_aligned(X=X, y=y, weights=weights, offset=offset, clusters=clusters)
-    request = check_request(cov, clusters, data.rows if isinstance(data, Data) else None)
+    request = check_covariance(cov, clusters, data.rows if isinstance(data, Data) else None)
     if request.kind != "classical" and not isinstance(data, Data):
         data.source.require_repeat("robust errors take a second pass")
     return fit_setting(data.under(features), penalty, solver, request)
@@ -79,12 +79,12 @@ def fit_setting(
     setting: Setting,
     penalty: Penalty | None,
     solver: GradientDescent | None = None,
-    request: Request = CLASSICAL,
+    request: CovarianceChoice = CLASSICAL,
     summary: Summary | None = None,
 ) -> Fit:
     """`fit`, once its arguments are checked. A `summary` spares the first pass."""
     problem, rows, loss = setting.problem(penalty), setting.design.rows, setting.data.loss
-    is_penalised = penalty is not None and not problem.price.is_nothing
+    is_penalised = penalty is not None and not problem.penalty.is_nothing
     if request.kind != "classical" and (why := lack_of_errors(loss, is_penalised, rows.y.shape[1])):
         raise InputError(f"{why} has no standard errors, so leave out cov and clusters")
 
@@ -92,7 +92,7 @@ def fit_setting(
         from jaxreg.solvers.descent.driver import solve_by_descent  # which imports JAX
         from jaxreg.solvers.descent.run import Interrupted
 
-        earlier = getattr(solver.init, "_terms", rows.terms)
+        earlier = getattr(solver.init, "_schema", rows.terms)
         if earlier.columns and rows.terms.columns and earlier.input_names != rows.terms.input_names:
             raise InputError(
                 f"init was fitted on the columns {earlier.input_names}; give X the same, in order"
@@ -117,7 +117,7 @@ def _wrap(
     penalty: Penalty | None,
     estimate: Estimate,
     is_penalised: bool,
-    request: Request,
+    request: CovarianceChoice,
 ) -> Fit:
     (design, data, scaling), rows = setting, setting.design.rows
     if estimate.shifted and rows.terms.features and rows.terms.is_centred:
@@ -135,7 +135,7 @@ def _wrap(
         loss=estimate.loss,
         penalty=penalty,
         classes=data.classes,
-        _terms=rows.terms,
+        _schema=rows.terms,
         _inference=Inference.of(design, estimate, is_penalised, request, data.gaps),
         _target_names=data.target_names,
         _has_offset=rows.offset is not None,

@@ -41,7 +41,7 @@ def check_gradient(
 ) -> GradientCheck:
     """Compare `gradient` with `jax.grad(cost)` and with finite differences, in float64.
 
-    Errors are relative to the cost's slope around `params`, so they do not depend on the units
+    Errors are relative to the cost's derivative around `params`, so they do not depend on the units
     and stay meaningful at the minimum. The differences leave out rows that are next to a kink.
     Shapes are those of `cost`.
     """
@@ -133,9 +133,11 @@ def _away_from_kinks(objective: Objective, params: Params, steps: Params, shared
     columns = abs(batch.X).reshape(n, -1)
     moves = (columns[:, :, None] * steps.w.reshape(1, columns.shape[1], -1)).max(axis=1)
     reach = shared * jnp.maximum(moves, 0 if steps.b is None else steps.b).reshape(prediction.shape)
-    slope = jax.grad(lambda z: loss.value(z, batch.y).sum())
-    slopes = jnp.stack([slope(prediction + t * reach) for t in (-2.1, -1.0, 0.1, 1.2, 2.3)])
-    # Where the loss is smooth, the fourth difference of its slope is next to nothing.
-    is_smooth = abs(jnp.diff(slopes, 4, axis=0)[0]) <= 1e-7 * abs(slopes).max(axis=0)
+    derivative = jax.grad(lambda z: loss.value(z, batch.y).sum())
+    derivatives = jnp.stack(
+        [derivative(prediction + t * reach) for t in (-2.1, -1.0, 0.1, 1.2, 2.3)]
+    )
+    # Where the loss is smooth, the fourth difference of its derivative is next to nothing.
+    is_smooth = abs(jnp.diff(derivatives, 4, axis=0)[0]) <= 1e-7 * abs(derivatives).max(axis=0)
     kept = is_smooth.reshape(n, -1).all(axis=1).reshape((n, 1)[: prediction.ndim])
     return objective._replace(batch=batch._replace(weights=batch.weigh(kept.astype(float))))

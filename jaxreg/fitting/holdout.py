@@ -7,8 +7,8 @@ import numpy as np
 from jaxreg.core.alignment import require_aligned
 from jaxreg.data.arrays import in_order
 from jaxreg.data.labels import Order, as_labels
-from jaxreg.data.matrices import Stacked
-from jaxreg.data.missing import count_gaps, weigh_out
+from jaxreg.data.matrices import StackedRows
+from jaxreg.data.missing import count_missing, drop_incomplete_rows
 from jaxreg.data.rows import check_rows
 from jaxreg.errors import InputError
 from jaxreg.fitting.problem import Data, check_data
@@ -27,7 +27,7 @@ def with_validation(train: Data, validation: Any, class_order: Order) -> Data:
         require_aligned(X=X_held, y=y_held, weights=held_weights, offset=held_offset)
         given_weights = held_weights
         X_held = rows.terms.match(X_held)
-        y_held, held_weights, held_offset = weigh_out(
+        y_held, held_weights, held_offset = drop_incomplete_rows(
             rows.terms.missing, X_held, y_held, held_weights, held_offset
         )
         if train.classes is not None:
@@ -53,7 +53,7 @@ def with_validation(train: Data, validation: Any, class_order: Order) -> Data:
                 for each in (rows, held)
             ]
         )
-    X = Stacked(rows.X, held.X)
+    X = StackedRows(rows.X, held.X)
     y = np.concatenate([y, held.y if train.classes is None else y_held])
     offset = None if offset is None else np.concatenate([rows.offset, held.offset])  # type: ignore[arg-type]
     both = check_data(
@@ -68,5 +68,5 @@ def with_validation(train: Data, validation: Any, class_order: Order) -> Data:
         device=rows.device,
         class_order=class_order,
     )
-    gaps = train.gaps.merge(count_gaps(held.X, given_weights, held.weights))
+    gaps = train.gaps.merge(count_missing(held.X, given_weights, held.weights))
     return both._replace(target_names=train.target_names, gaps=gaps)

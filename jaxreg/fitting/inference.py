@@ -10,12 +10,12 @@ from jaxreg.core.factor import norms
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.losses import Loss
 from jaxreg.core.namespace import invert_upper
-from jaxreg.data.missing import NO_GAPS, Gaps
+from jaxreg.data.missing import NONE_MISSING, MissingCounts
 from jaxreg.errors import InputError
-from jaxreg.fitting.covariance import Request, sandwich_middle
+from jaxreg.fitting.covariance import CovarianceChoice, sandwich_meat
 from jaxreg.solvers.constant import Constant, find_constant
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.estimate import Estimate, Geometry
+from jaxreg.solvers.estimate import CovarianceFactor, Estimate
 from jaxreg.solvers.summary import sum_squares
 
 _ZERO_VARIANCE = 1e-12  # relative to a usual one; rounding leaves about 1e-16 of an exact zero
@@ -31,20 +31,28 @@ class Inference:
     log_weights: float  # their sum, for the likelihood
     is_penalised: bool
     cov: str
-    middle: ndarray | None  # of the sandwich; None for classical errors
+    meat: ndarray | None  # of the sandwich; None for classical errors
     clusters: int | None
-    gaps: Gaps = NO_GAPS
+    gaps: MissingCounts = NONE_MISSING
     means: ndarray | None = None  # of the columns, if they span a constant with no intercept
     features: FeatureMap | None = None
 
     @staticmethod
     def of(
-        design: Design, estimate: Estimate, is_penalised: bool, request: Request, gaps: Gaps
+        design: Design,
+        estimate: Estimate,
+        is_penalised: bool,
+        request: CovarianceChoice,
+        gaps: MissingCounts,
     ) -> "Inference":
-        rows, geometry = design.rows, estimate.geometry
-        middle = None
-        if request.kind != "classical" and geometry and geometry.whitener.shape[1] < rows.n_obs:
-            middle = sandwich_middle(
+        rows, covariance_factor = design.rows, estimate.covariance_factor
+        meat = None
+        if (
+            request.kind != "classical"
+            and covariance_factor
+            and covariance_factor.inverse_factor.shape[1] < rows.n_obs
+        ):
+            meat = sandwich_meat(
                 design.in_full("robust errors take a second pass"), estimate, request
             )
         clusters = None if request.starts is None else len(request.starts)
@@ -57,7 +65,7 @@ class Inference:
             rows.log_weights(),
             is_penalised,
             request.kind,
-            middle,
+            meat,
             clusters,
             gaps,
             None if constant is None else constant.means,
@@ -70,9 +78,11 @@ class Inference:
         return bool(self.lead) or self.means is not None
 
     @property
-    def geometry(self) -> Geometry:
-        assert self.estimate.geometry is not None, "callers go through `require` or `has_errors`"
-        return self.estimate.geometry
+    def covariance_factor(self) -> CovarianceFactor:
+        assert self.estimate.covariance_factor is not None, (
+            "callers go through `require` or `has_errors`"
+        )
+        return self.estimate.covariance_factor
 
     @property
     def df_resid(self) -> float:
@@ -96,7 +106,7 @@ class Inference:
     @property
     def has_errors(self) -> bool:
         if self.estimate.loss.is_likelihood:
-            return self.estimate.geometry is not None
+            return self.estimate.covariance_factor is not None
         return self.df_resid > 0 and not self.lack
 
     @property
@@ -113,18 +123,18 @@ class Inference:
                 "allow more steps, or use the exact solver"
             )
 
-    def require(self, what: str, errors: bool = True) -> Geometry:
-        """The geometry, or an error that says why this fit cannot give `what`."""
+    def require(self, what: str, errors: bool = True) -> CovarianceFactor:
+        """The covariance factor, or an error that says why this fit cannot give `what`."""
         self.require_converged(what)
         if self.is_penalised and errors:
             raise InputError(f"{what} would be wrong for a penalised fit; fit without the penalty")
         if self.lack and not self.estimate.loss.is_quadratic:
             raise InputError(f"{what} is not available for {self.lack}")
-        if self.estimate.geometry is None and self.is_penalised:
+        if self.estimate.covariance_factor is None and self.is_penalised:
             raise InputError(f"{what} needs a ridge on every column, and more rows than columns")
-        if self.estimate.geometry is None or (errors and not self.has_errors):
+        if self.estimate.covariance_factor is None or (errors and not self.has_errors):
             raise InputError(f"{what} needs more rows than coefficients")
-        return self.estimate.geometry
+        return self.estimate.covariance_factor
 
     def require_measured(self, what: str) -> None:
         if self.gaps.filled:
@@ -133,38 +143,36 @@ class Inference:
                 'fit with missing="drop"'
             )
 
-    def require_squares(self, what: str, errors: bool = True) -> Geometry:
+    def require_squares(self, what: str, errors: bool = True) -> CovarianceFactor:
         if not self.estimate.loss.is_quadratic:
             raise InputError(f"{what} is available only for squared loss")
         return self.require(what, errors)
 
     def root(self) -> ndarray:
         """L with LLᵀ = (XᵀWX)⁻¹ in the user's units, intercept first."""
-        geometry = self.geometry
-        L = geometry.whitener.copy()
-        L[: self.lead] -= geometry.shift @ geometry.whitener
+        covariance_factor = self.covariance_factor
+        L = covariance_factor.inverse_factor.copy()
+        L[: self.lead] -= covariance_factor.shift @ covariance_factor.inverse_factor
         if self.features is not None:
             self.features.uncentre(L)
         return L
 
     def spread(self) -> ndarray:
-        """`geometry.spread`, for the user's own terms."""
-        geometry = self.geometry
+        """`covariance factor.spread`, for the user's own terms."""
+        covariance_factor = self.covariance_factor
         if self.features is None or not self.features.is_centred:
-            return geometry.spread
-        conversion = np.eye(len(geometry.spread))
+            return covariance_factor.spread
+        conversion = np.eye(len(covariance_factor.spread))
         self.features.uncentre(conversion)
         # A root of the centred terms' Gram matrix, turned into one of the user's terms.
-        scale = norms(geometry.whitener[1:].T) + 1e-300
-        root = np.linalg.pinv(geometry.whitener[1:] / scale[:, None], 1e-15) / scale
+        scale = norms(covariance_factor.inverse_factor[1:].T) + 1e-300
+        root = np.linalg.pinv(covariance_factor.inverse_factor[1:] / scale[:, None], 1e-15) / scale
         return np.append(0, sum_squares(root @ invert_upper(conversion)[1:, 1:]))
 
     def covariance(self, target: int) -> ndarray:
         L = self.root()
         return (
-            self.variance[target] * (L @ L.T)
-            if self.middle is None
-            else L @ self.middle[target] @ L.T
+            self.variance[target] * (L @ L.T) if self.meat is None else L @ self.meat[target] @ L.T
         )
 
     def variances(self, white: ndarray) -> ndarray:
@@ -173,23 +181,26 @@ class Inference:
         A sandwich variance is NaN where it is zero by construction, and so only rounding.
         """
         lengths = sum_squares(white.T)[:, None]
-        if self.middle is None:
+        if self.meat is None:
             return lengths * self.variance
-        variances = np.transpose([((white @ M) * white).sum(axis=1) for M in self.middle])
+        variances = np.transpose([((white @ M) * white).sum(axis=1) for M in self.meat])
         return np.where(variances >= lengths * self.least_variance, variances, np.nan)
 
     @property
     def least_variance(self) -> ndarray:
         """For each target, the sandwich variance of a whitened direction that counts as zero."""
-        assert self.middle is not None
+        assert self.meat is not None
         likelihood = self.estimate.likelihood
         usual = (self.estimate.rss if likelihood is None else likelihood.deviance) / self.n_obs
-        largest = self.middle.diagonal(axis1=1, axis2=2).max(axis=1, initial=0)
+        largest = self.meat.diagonal(axis1=1, axis2=2).max(axis=1, initial=0)
         return _ZERO_VARIANCE * np.maximum(usual, largest)
 
     def std_errors(self, target: int) -> ndarray:
         """Intercept first. They are NaN for what is not identified, or has no variance."""
-        is_known, errors = self.identified(), np.full(len(self.geometry.whitener), np.nan)
+        is_known, errors = (
+            self.identified(),
+            np.full(len(self.covariance_factor.inverse_factor), np.nan),
+        )
         L = self.root()[is_known]
         size = norms(L.T)  # taken out first, since a variance may overflow where its root does not
         errors[is_known] = size * np.sqrt(self.variances(L / size[:, None])[:, target])
@@ -197,16 +208,18 @@ class Inference:
 
     def identified(self) -> ndarray:
         """Whether the rows alone determine each parameter, intercept first."""
-        geometry, size = self.estimate.geometry, self.lead + len(self.estimate.w)
-        if geometry is None:
+        covariance_factor, size = self.estimate.covariance_factor, self.lead + len(self.estimate.w)
+        if covariance_factor is None:
             return np.full(size, self.estimate.rank == len(self.estimate.w))
         known = np.ones(size, bool)
-        if dependence := geometry.dependence:
+        if dependence := covariance_factor.dependence:
             known[dependence.dependent] = False
             known[dependence.basis] = ~dependence.mix.any(axis=1)
             # Gradient descent may have given part of the intercept to a constant column.
             constant = dependence.dependent[~dependence.mix[self.lead :].any(axis=0)]
-            shared = (geometry.shift[constant, None] * self.estimate.w[constant - self.lead]).any()
+            shared = (
+                covariance_factor.shift[constant, None] * self.estimate.w[constant - self.lead]
+            ).any()
             known[: self.lead] = not (dependence.involves_intercept or shared)
             if self.features is not None:  # the user's terms draw on the centred ones
                 marks = np.where(known, 0.0, np.nan)
@@ -216,7 +229,7 @@ class Inference:
 
     def estimable(self, Z: ndarray) -> ndarray:
         """Whether each shifted row obeys the dependences of the training rows."""
-        dependence = self.geometry.dependence
+        dependence = self.covariance_factor.dependence
         if dependence is None:
             return np.ones(len(Z), bool)
         basis, dependent = Z[:, dependence.basis], Z[:, dependence.dependent]
@@ -225,11 +238,11 @@ class Inference:
 
 
 def _about_the_mean(estimate: Estimate, constant: Constant) -> Estimate:
-    geometry = estimate.geometry
-    if geometry is not None:
-        spread = np.where(np.isnan(constant.spread), geometry.spread, constant.spread)
-        geometry = geometry._replace(spread=spread)
-    return estimate._replace(tss=constant.tss, geometry=geometry)
+    covariance_factor = estimate.covariance_factor
+    if covariance_factor is not None:
+        spread = np.where(np.isnan(constant.spread), covariance_factor.spread, constant.spread)
+        covariance_factor = covariance_factor._replace(spread=spread)
+    return estimate._replace(tss=constant.tss, covariance_factor=covariance_factor)
 
 
 def lack_of_errors(loss: Loss, is_penalised: bool, targets: int) -> str | None:

@@ -7,9 +7,9 @@ from numpy import ndarray
 from jaxreg.core.devices import find_device
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
-from jaxreg.data.missing import Gaps
+from jaxreg.data.missing import MissingCounts
 from jaxreg.data.scattered.partitions import Partitions, is_dask
-from jaxreg.data.scattered.reader import Reader
+from jaxreg.data.scattered.reader import BatchReader
 from jaxreg.data.scattered.shards import Codec, Shards, is_sharded
 from jaxreg.data.scattered.source import Batch, Source
 from jaxreg.data.scattered.stream import Stream
@@ -49,7 +49,7 @@ def open_data(
         source.require_repeat(f"{type(loss).__name__} takes several passes")
     if missing == "mean":
         source.require_repeat('missing="mean" takes a pass of its own')
-    reader = Reader(loss, missing, categorical, device)
+    reader = BatchReader(loss, missing, categorical, device)
     return ScatteredData(source, reader, loss, bool(intercept), scale, [])
 
 
@@ -61,7 +61,7 @@ def with_summary(data: Data | ScatteredData, features: Any) -> tuple[Data | Scat
         raise InputError("features, missing and categorical are given to the RowSummary itself")
     if summary.digest is None:
         raise InputError("this RowSummary has no rows yet")
-    found = Survey(summary.features, data.settled([summary.digest]), Gaps(summary.dropped))
+    found = Survey(summary.features, data.settled([summary.digest]), MissingCounts(summary.dropped))
     return data._replace(surveys=[found]), summary.features
 
 

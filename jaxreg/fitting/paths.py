@@ -66,7 +66,7 @@ def path(
     penalty, grid = unit_penalty(penalty, data), check_lambdas(lambdas)
     setting = data.under(features)
     design, problem = setting.design, setting.problem(penalty)
-    if not problem.price.penalised.any():
+    if not problem.penalty.penalised.any():
         raise InputError("no column is penalised, so λ would change nothing")
 
     solver = PathSolver(problem)

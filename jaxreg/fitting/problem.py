@@ -14,9 +14,9 @@ from jaxreg.data.arrays import check_weights, column_names
 from jaxreg.data.encoding import Missing
 from jaxreg.data.frames import positions, read_inputs
 from jaxreg.data.labels import Order, declared_order, encode_labels, require_counts
-from jaxreg.data.missing import Gaps, count_gaps, weigh_out
+from jaxreg.data.missing import MissingCounts, count_missing, drop_incomplete_rows
 from jaxreg.data.rows import Rows, check_rows
-from jaxreg.data.terms import Terms
+from jaxreg.data.terms import Schema
 from jaxreg.errors import InputError
 from jaxreg.fitting.options import check_options
 from jaxreg.solvers.choose import Problem
@@ -34,7 +34,7 @@ class Data(NamedTuple):
     scale: Method | None
     classes: ndarray | None
     target_names: tuple[str, ...] | None
-    gaps: Gaps = Gaps()
+    gaps: MissingCounts = MissingCounts()
     may_centre: bool = False  # whether a polynomial may be fitted about another origin
 
     @property
@@ -43,7 +43,7 @@ class Data(NamedTuple):
         return np.ones(len(self.rows.X), bool) if weights is None else weights > 0
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> Schema:
         return self.rows.terms
 
     def held_out(self, numbers: ndarray, features: Any, design: Design) -> Design:
@@ -91,7 +91,9 @@ class Setting(NamedTuple):
 
     def problem(self, penalty: Penalty | None, unit: ndarray | None = None) -> Problem:
         unit = self.unit if unit is None else unit
-        return Problem(self.design, self.data.loss, self.design.price(penalty, unit), unit)
+        return Problem(
+            self.design, self.data.loss, self.design.penalty_weights(penalty, unit), unit
+        )
 
 
 def check_data(
@@ -104,7 +106,7 @@ def check_data(
     scale: Method | None,
     missing: Missing = "raise",
     categorical: Any = (),
-    terms: Terms | None = None,
+    terms: Schema | None = None,
     device: Any = None,
     class_order: Order = None,
 ) -> Data:
@@ -115,13 +117,13 @@ def check_data(
         raw = read_inputs(X, positions(categorical, X), None, missing)
         if not len(raw.values):
             raise InputError("X has no rows")
-        y, weights, offset = weigh_out(missing, raw.values, y, weights, offset)
+        y, weights, offset = drop_incomplete_rows(missing, raw.values, y, weights, offset)
         is_plain = weights is None or (missing == "raise" and not raw.special)
         checked = None if is_plain else check_weights(weights, len(raw.values))
-        terms = Terms.learn(raw, checked, missing, bool(intercept))
+        terms = Schema.learn(raw, checked, missing, bool(intercept))
         X = terms.encode(raw)
     else:
-        y, weights, offset = weigh_out(terms.missing, X, y, weights, offset)
+        y, weights, offset = drop_incomplete_rows(terms.missing, X, y, weights, offset)
     classes = None
     if loss.is_classifier:
         y, classes = encode_labels(y, weights, loss, class_order or declared_order(given))
@@ -131,5 +133,5 @@ def check_data(
     if loss.is_likelihood and not loss.is_classifier:
         require_counts(rows)
     names = column_names(given) if rows.y.shape[1] > 1 and not loss.is_joint else None
-    gaps = Gaps() if missing == "raise" else count_gaps(X, given_weights, rows.weights)
+    gaps = MissingCounts() if missing == "raise" else count_missing(X, given_weights, rows.weights)
     return Data(rows, loss, bool(intercept), scale, classes, names, gaps)

@@ -14,14 +14,14 @@ from jaxreg.core.losses import Huber, Quantile, Squared
 from jaxreg.core.penalties import L1, L2, ElasticNet
 from jaxreg.core.scaling import Scaling
 from jaxreg.core.twofloat import TwoFloat
-from jaxreg.data.encoding import Encoding, Input
+from jaxreg.data.encoding import ColumnEncoding, Encoding
 from jaxreg.data.maps import BesideIndicators
-from jaxreg.data.missing import Gaps
-from jaxreg.data.scattered.layout import Layout
-from jaxreg.data.terms import Terms
+from jaxreg.data.missing import MissingCounts
+from jaxreg.data.scattered.layout import BatchSchema
+from jaxreg.data.terms import Schema
 from jaxreg.errors import InputError
 from jaxreg.solvers.digest import Digest
-from jaxreg.solvers.estimate import Dependence, Geometry, Likelihood, Shifted
+from jaxreg.solvers.estimate import CovarianceFactor, Dependence, LikelihoodSums, ShiftedModel
 from jaxreg.solvers.summary import Summary
 from jaxreg.text import Notation
 
@@ -49,29 +49,34 @@ _RECORDS = [
     _record("L1", L1, "lam factors positive"),
     _record("L2", L2, "lam factors positive"),
     _record("ElasticNet", ElasticNet, "lam factors positive l1_ratio"),
-    _record("Terms", Terms, "inputs columns rounding blur features encoding"),
+    _record("Terms", Schema, "inputs columns rounding blur features encoding"),
     _record("Encoding", Encoding, "inputs missing"),
-    _record("Input", Input, "name kind levels has_reference fill"),
+    _record("Input", ColumnEncoding, "name kind levels has_reference fill"),
     _record("Polynomial", Polynomial, "degree interactions"),
     _record("Fourier", Fourier, "order period"),
     _record("RadialBasis", RadialBasis, "k width seed centres"),
     _record("BesideIndicators", BesideIndicators, "map is_indicator"),
     _record("Scaling", Scaling, "centre unit"),
-    _record("Geometry", Geometry, "whitener theta shift spread dependence floor"),
+    _record(
+        "Geometry",
+        CovarianceFactor,
+        "whitener theta shift spread dependence floor",
+        whitener="inverse_factor",
+    ),
     _record("Dependence", Dependence, "basis dependent mix doubt involves_intercept"),
-    _record("Likelihood", Likelihood, "log deviance"),
-    _record("Shifted", Shifted, "x_shift w level"),
+    _record("Likelihood", LikelihoodSums, "log deviance"),
+    _record("Shifted", ShiftedModel, "x_shift w level"),
     _record("TwoFloat", TwoFloat, "hi lo"),
     _record("Digest", Digest, "layout R shift n_obs total_weight log_weights extremes"),
     _record(
         "Layout",
-        Layout,
+        BatchSchema,
         "columns rounding encoding orders corners targets target_names has_offset classes "
         "class_order",
     ),
     # These came with version 2.
     _record("CentredPolynomial", CentredPolynomial, "map origin spacing"),
-    _record("Gaps", Gaps, "dropped filled"),
+    _record("Gaps", MissingCounts, "dropped filled"),
     _record("Notation", Notation, "column decimal separator unit date_format is_format_given"),
     # Only the hosts of one run exchange this, so it is in no file.
     _record("Summary", Summary, "gram cross squares"),

@@ -15,13 +15,13 @@ from jaxreg.core.losses import Loss
 from jaxreg.core.model import Params
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.scaling import Scaling
-from jaxreg.core.twofloat import Sliced
+from jaxreg.core.twofloat import SlicedMatrix
 from jaxreg.data.arrays import check_weights, in_order, per_row, refuse_bad_values
 from jaxreg.data.labels import as_labels
-from jaxreg.data.matrices import Chosen, Source, blocks_of
-from jaxreg.data.missing import weigh_out
-from jaxreg.data.rows import Block, Rows, check_rows
-from jaxreg.data.terms import Terms
+from jaxreg.data.matrices import Matrix, SelectedRows, blocks_of
+from jaxreg.data.missing import drop_incomplete_rows
+from jaxreg.data.rows import Chunk, Rows, check_rows
+from jaxreg.data.terms import Schema
 from jaxreg.errors import InputError
 from jaxreg.fitting.inference import Inference, critical_t
 from jaxreg.fitting.statistics import FitSummary, summarise_fit
@@ -58,7 +58,7 @@ class Fit:
     loss: Loss = field(repr=False)
     penalty: Penalty | None = field(repr=False)
     classes: ndarray | None = field(repr=False)
-    _terms: Terms = field(repr=False)
+    _schema: Schema = field(repr=False)
     _inference: Inference = field(repr=False)
     _target_names: tuple[str, ...] | None = field(repr=False)
     _has_offset: bool = field(repr=False)
@@ -67,7 +67,7 @@ class Fit:
     @property
     def names(self) -> list[str]:
         """A name for each coefficient, from a dataframe's columns or else x0, x1, …"""
-        return self._terms.names
+        return self._schema.names
 
     @cached_property
     def rank(self) -> int | None:
@@ -76,9 +76,9 @@ class Fit:
         None where a penalty or gradient descent let the solver finish without finding it.
         """
         found = self._inference.estimate
-        if found.rank is not None or found.geometry is None:
+        if found.rank is not None or found.covariance_factor is None:
             return found.rank
-        rank = found.geometry.evident_rank()
+        rank = found.covariance_factor.evident_rank()
         return None if rank is None else rank - self._inference.lead
 
     @cached_property
@@ -102,7 +102,7 @@ class Fit:
     @property
     def features(self) -> FeatureMap | None:
         """The feature map, with what it learnt from the training rows."""
-        return self._terms.uncentred().features
+        return self._schema.uncentred().features
 
     @property
     def params(self) -> Params:
@@ -113,7 +113,7 @@ class Fit:
         """y as predicted: a number, a Poisson fit's mean, or a classifier's likeliest label."""
         linear = self.linear_predictor(X, offset)
         if self.classes is None:
-            return self.loss.response(linear)
+            return self.loss.inverse_link(linear)
         labels = self.classes[
             linear.argmax(axis=1) if self.loss.is_joint else (linear > 0).astype(int)
         ]
@@ -127,15 +127,17 @@ class Fit:
         """A classifier's probabilities, with the last axis in the order of `classes`."""
         self._require_classifier("predict_proba")
         linear = self.linear_predictor(X, offset)
-        return self.loss.response(linear if self.loss.is_joint else np.stack([-linear, linear], -1))
+        return self.loss.inverse_link(
+            linear if self.loss.is_joint else np.stack([-linear, linear], -1)
+        )
 
     def zero_one_loss(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> float:
         """The weighted share of labels that a classifier gets wrong."""
         self._require_classifier("zero_one_loss")
         require_aligned(X=X, y=y, weights=weights, offset=offset)
-        X = self._terms.match(X)
+        X = self._schema.match(X)
         y = in_order("y", y, self._target_names)
-        y, weights, offset = weigh_out(self._terms.missing, X, y, weights, offset)
+        y, weights, offset = drop_incomplete_rows(self._schema.missing, X, y, weights, offset)
         labels, used = as_labels(y, weights)
         shape = len(X), 1 if self.loss.is_joint else self._targets
         if labels.shape != shape:
@@ -144,7 +146,7 @@ class Fit:
         if not (labels[used][..., None] == self.classes).any():
             raise InputError(f"y holds none of the fit's classes, {self.classes[:9].tolist()}")
         offset = self._check_offset(offset, len(X))
-        X_used = X if weights is None else Chosen(X, np.flatnonzero(used))
+        X_used = X if weights is None else SelectedRows(X, np.flatnonzero(used))
         predicted = self.predict(X_used, None if offset is None else offset[used])
         is_wrong = predicted.reshape(len(predicted), -1) != labels[used]
         return float(
@@ -154,7 +156,7 @@ class Fit:
     def linear_predictor(self, X: Any, offset: Any = None) -> ndarray:
         """features(X)·w + b + offset, of shape (n,), or (n, k) for k targets or classes."""
         require_aligned(X=X, offset=offset)
-        X = self._terms.match(X)
+        X = self._schema.match(X)
         offset = self._check_offset(offset, len(X))
 
         def predict(block: ndarray, numbers: Any) -> ndarray:
@@ -172,13 +174,13 @@ class Fit:
         rows = self._check_rows(X, y, weights, offset)
         origin = rows.y[0 if rows.weights is None else rows.weights.argmax()].astype(np.float64)
 
-        def total(block: Block, values: ndarray) -> ndarray:
+        def total(block: Chunk, values: ndarray) -> ndarray:
             refuse_bad_values("y", block.y, block.numbers)
             return (np.ones(len(values)) if block.weights is None else block.weights) @ values
 
-        def squares(block: Block) -> ndarray:
+        def squares(block: Chunk) -> ndarray:
             linear = self._predict(block.X, block.offset, block.numbers)
-            residual = block.y - self.loss.response(linear)
+            residual = block.y - self.loss.inverse_link(linear)
             return total(block, np.hstack([residual, block.y - origin - mean]) ** 2)
 
         mean = rows.reduce(lambda block: total(block, block.y - origin), np.add) / rows.total_weight
@@ -190,14 +192,14 @@ class Fit:
         self._inference.require_converged("summary")
         labels: list[Any] = [] if self.classes is None else self.classes.tolist()
         if not self.loss.is_joint:
-            found = summarise_fit(self._inference, self._terms, self._check_target(target), level)
+            found = summarise_fit(self._inference, self._schema, self._check_target(target), level)
             if labels:
                 found.notes.insert(0, f"Log-odds of {labels[1]!r} against {labels[0]!r}")
             return found
         at = self._check_target(
             labels.index(target) if isinstance(target, str) and target in labels else target
         )
-        found = summarise_fit(self._inference, self._terms, at, level)
+        found = summarise_fit(self._inference, self._schema, at, level)
         return replace(found, title=f"Class {labels[at]!r}: {found.title}")
 
     def covariance(self, target: int | None = None) -> ndarray:
@@ -223,7 +225,7 @@ class Fit:
         has only "confidence", for the probability of the second class or the mean count.
         """
         inference = self._inference
-        B = inference.require("an interval").whitener
+        B = inference.require("an interval").inverse_factor
         if kind not in ("prediction", "confidence"):
             raise InputError(f'kind must be "prediction" or "confidence", not {kind!r}')
         if kind == "prediction" and self.loss.is_likelihood:
@@ -247,7 +249,9 @@ class Fit:
             self.linear_predictor(X, offset),
             critical * self._shaped(np.sqrt(variance)),
         )
-        return Interval(self.loss.response(centre - margin), self.loss.response(centre + margin))
+        return Interval(
+            self.loss.inverse_link(centre - margin), self.loss.inverse_link(centre + margin)
+        )
 
     def residuals(self, X: Any, y: Any, offset: Any = None) -> ndarray:
         """y − predict(X)."""
@@ -263,14 +267,14 @@ class Fit:
 
     def leverage(self, X: Any, weights: Any = None) -> ndarray:
         """weight·xᵀ(XᵀWX + penalty)⁻¹x: for the training rows, the hat matrix's diagonal."""
-        B = self._inference.require_squares("leverage", errors=False).whitener
+        B = self._inference.require_squares("leverage", errors=False).inverse_factor
         require_aligned(X=X, weights=weights)
         lengths = self._map_rows(X, lambda Z: sum_squares((Z @ B).T)[:, None], 1)
         return (lengths * _column_of(weights, len(lengths)))[:, 0]
 
     def cooks_distance(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> ndarray:
         """How far the fit moves without each training row. NaN for a row of leverage 1."""
-        parameters = self._inference.require_squares("Cook's distance").whitener.shape[1]
+        parameters = self._inference.require_squares("Cook's distance").inverse_factor.shape[1]
         require_aligned(X=X, y=y, weights=weights, offset=offset)
         leverage = self.leverage(X, weights)[:, None]
         weights = _column_of(weights, len(leverage))
@@ -319,9 +323,9 @@ class Fit:
 
     def _check_rows(self, X: Any, y: Any, weights: Any, offset: Any) -> Rows:
         require_aligned(X=X, y=y, weights=weights, offset=offset)
-        X, y = self._terms.match(X), in_order("y", y, self._target_names)
-        y, weights, offset = weigh_out(self._terms.missing, X, y, weights, offset)
-        rows = check_rows(X, y, weights, offset, self._terms)
+        X, y = self._schema.match(X), in_order("y", y, self._target_names)
+        y, weights, offset = drop_incomplete_rows(self._schema.missing, X, y, weights, offset)
+        rows = check_rows(X, y, weights, offset, self._schema)
         if rows.y.shape[1] != self._targets:
             raise InputError(f"y has {rows.y.shape[1]} columns, but the fit has {self._targets}")
         self._check_offset(offset, len(rows.y))
@@ -329,23 +333,23 @@ class Fit:
 
     def _map_rows(self, X: Any, function: Callable[[ndarray], ndarray], width: int) -> ndarray:
         """A function of the design's rows."""
-        lead, shift = self._inference.lead, self._inference.geometry.shift
+        lead, shift = self._inference.lead, self._inference.covariance_factor.shift
 
         def visit(block: ndarray, numbers: Any) -> ndarray:
-            Z = self._terms.shifted(block, numbers, shift[lead:]).hi
+            Z = self._schema.shifted(block, numbers, shift[lead:]).hi
             return function(np.hstack([np.ones((len(Z), lead)), Z]))
 
-        return self._map_blocks(self._terms.match(X), visit, width)
+        return self._map_blocks(self._schema.match(X), visit, width)
 
     def _map_blocks(
         self,
-        X: Source,
+        X: Matrix,
         function: Callable[[ndarray, Any], ndarray],
         width: int,
         offset: ndarray | None = None,
     ) -> ndarray:
         """function(rows, their numbers), a block at a time. A row that is dropped gets NaN."""
-        results, missing = np.empty((len(X), width)), self._terms.missing
+        results, missing = np.empty((len(X), width)), self._schema.missing
         for part, block in blocks_of(X, len(self.coef)):
             numbers = np.arange(part.start, part.stop)
             if missing != "raise":
@@ -359,15 +363,15 @@ class Fit:
 
     def _predict(self, X: ndarray, offset: ndarray | None, numbers: Sequence[int]) -> ndarray:
         if shifted := self._inference.estimate.shifted:
-            exact = Sliced(self._terms.shifted(X, numbers, shifted.x_shift), extra_bits=36)
+            exact = SlicedMatrix(self._schema.shifted(X, numbers, shifted.x_shift), extra_bits=36)
             predictions = (exact.times(shifted.w) + shifted.level).hi
         else:
             with np.errstate(invalid="ignore", over="ignore"):
-                terms = self._terms.expand(X, numbers).astype(np.float64, copy=False)
+                terms = self._schema.expand(X, numbers).astype(np.float64, copy=False)
                 predictions = (terms @ self.coef).reshape(len(X), self._targets) + self.intercept
             # BLAS may skip a column whose coefficient is zero, and any NaN in it.
             if not np.isfinite(predictions if self.coef.all() else terms).all():
-                self._terms.refuse_bad_values(X, numbers)
+                self._schema.refuse_bad_values(X, numbers)
         if offset is None:
             return predictions
         refuse_bad_values("offset", offset, numbers)

@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxreg.core.devices import find_device
 from jaxreg.core.losses import SQUARED
-from jaxreg.data.encoding import Encoding, Input
-from jaxreg.data.scattered.layout import Layout
-from jaxreg.data.scattered.reader import Reader
-from jaxreg.data.scattered.rows import Deal
-from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, or_other
+from jaxreg.data.encoding import ColumnEncoding, Encoding
+from jaxreg.data.scattered.layout import BatchSchema
+from jaxreg.data.scattered.reader import BatchReader
+from jaxreg.data.scattered.rows import StreamFolds
+from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, merge_optional
 from jaxreg.errors import InputError
 from jaxreg.fitting.documents import read_document, write_document
 from jaxreg.fitting.result import Fit
@@ -61,12 +61,12 @@ class RowSummary(Source):
         self, X: Any, y: Any, weights: Any = None, offset: Any = None, *, device: Any = None
     ) -> Self:
         """Add these rows, in place, from any thread. After an error, none has been added."""
-        reader = Reader(SQUARED, self.missing, self.categorical, find_device(device))
+        reader = BatchReader(SQUARED, self.missing, self.categorical, find_device(device))
         batch = _One(Batch(X, y, weights, offset))
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             reader.model = self.digest and self.digest.layout
-            (added,), gaps = survey(batch, reader, self.features, Deal(), None)
-            self.digest = or_other(Digest.merge, self.digest, added)
+            (added,), gaps = survey(batch, reader, self.features, StreamFolds(), None)
+            self.digest = merge_optional(Digest.merge, self.digest, added)
             self.dropped += gaps.dropped
         return self
 
@@ -77,7 +77,7 @@ class RowSummary(Source):
         if (repr(self.features), self.missing) != (repr(other.features), other.missing):
             raise InputError("these summaries differ in their features or in missing=")
         both = copy(self)
-        both.digest = or_other(Digest.merge, self.digest, other.digest)
+        both.digest = merge_optional(Digest.merge, self.digest, other.digest)
         both.dropped += other.dropped
         return both
 
@@ -109,13 +109,13 @@ def summary_after_fit(fit: Fit, products: Summary | None, shift: Any, weight: An
             "the rows of that fit are too few, or its columns too close to dependent, to go on "
             "from it exactly; add them again, by partial_fit from the start"
         )
-    (R, theta), inference, terms = found, fit._inference, fit._terms
+    (R, theta), inference, terms = found, fit._inference, fit._schema
     R[-1, len(theta) :] = np.sqrt(np.maximum(products.rss(theta)[0], 0))
     if not inference.lead:  # a column of ones that is all zero moves nothing
         R, shift = np.pad(R, ((0, 0), (1, 0))), np.append(0, shift)
     summary, rounding = RowSummary(), np.broadcast_to(terms.rounding, terms.inputs)
-    encoding = Encoding(tuple(Input(f"x{at}") for at in range(terms.inputs)), "raise")
-    layout = Layout(
+    encoding = Encoding(tuple(ColumnEncoding(f"x{at}") for at in range(terms.inputs)), "raise")
+    layout = BatchSchema(
         None, rounding, encoding, (None,) * terms.inputs, None, theta.shape[1], None, False, None
     )
     summary.digest = Digest(layout, R, shift, fit.n_obs, weight, inference.log_weights, None)

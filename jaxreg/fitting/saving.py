@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.data.maps import Function
-from jaxreg.data.missing import Gaps
+from jaxreg.data.maps import UserFunction
+from jaxreg.data.missing import MissingCounts
 from jaxreg.errors import InputError
 from jaxreg.fitting.documents import read_document, write_document
 from jaxreg.fitting.inference import Inference
@@ -16,12 +16,13 @@ from jaxreg.solvers.estimate import Estimate
 
 _OF_FIT = "n_obs", "converged", "loss", "penalty", "classes", "scaling", "history"
 _OF_ESTIMATE = "rank", "rss", "tss", "likelihood", "geometry", "shifted"
+_ATTRIBUTES = {"geometry": "covariance_factor", "middle": "meat"}  # where they differ from the keys
 _OF_INFERENCE = "lead", "log_weights", "is_penalised", "cov", "clusters", "middle", "gaps", "means"
-_LACKED_BY_VERSION_1 = {"gaps": Gaps(), "means": None}
+_LACKED_BY_VERSION_1 = {"gaps": MissingCounts(), "means": None}
 
 
 def save(fit: Fit, path: str | PathLike[str]) -> None:
-    if isinstance(fit.features, Function):
+    if isinstance(fit.features, UserFunction):
         raise InputError(
             "this model's features are your own function, and a saved model holds no code; "
             "apply the function to X yourself, and fit on the result"
@@ -34,7 +35,7 @@ def save(fit: Fit, path: str | PathLike[str]) -> None:
         **_attributes(fit, _OF_FIT),
         "targets": fit._target_names,
         "has_offset": fit._has_offset,
-        "terms": fit._terms,
+        "terms": fit._schema,
         "notations": fit._notations,
         "diagnosis": None if fit.history is None else {"text": str(diagnosis), **vars(diagnosis)},
         "statistics": _attributes(inference.estimate, _OF_ESTIMATE)
@@ -59,7 +60,7 @@ def _build(content: dict[str, Any]) -> Fit:
     estimate = Estimate(
         coef.reshape(len(coef), b.size).copy(),
         b.flatten(),
-        **{key: statistics[key] for key in _OF_ESTIMATE},
+        **{_ATTRIBUTES.get(key, key): statistics[key] for key in _OF_ESTIMATE},
         **{key: content[key] for key in ("converged", "history", "loss")},
         run=diagnosis,
     )
@@ -67,12 +68,12 @@ def _build(content: dict[str, Any]) -> Fit:
         coef=coef,
         intercept=b if b.ndim else float(b),
         **{key: content[key] for key in _OF_FIT},
-        _terms=terms,
+        _schema=terms,
         _inference=Inference(
             estimate,
             n_obs=content["n_obs"],
             features=terms.features,
-            **{key: statistics[key] for key in _OF_INFERENCE},
+            **{_ATTRIBUTES.get(key, key): statistics[key] for key in _OF_INFERENCE},
         ),
         _target_names=content["targets"],
         _has_offset=content["has_offset"],
@@ -81,4 +82,4 @@ def _build(content: dict[str, Any]) -> Fit:
 
 
 def _attributes(source: Any, keys: tuple[str, ...]) -> dict[str, Any]:
-    return {key: getattr(source, key) for key in keys}
+    return {key: getattr(source, _ATTRIBUTES.get(key, key)) for key in keys}

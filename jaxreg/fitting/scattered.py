@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.centred import centred
+from jaxreg.core.centred import centre_if_needed
 from jaxreg.core.features import FeatureMap
 from jaxreg.core.losses import Loss
 from jaxreg.core.scaling import Method, Scaling
 from jaxreg.data.labels import require_classes
 from jaxreg.data.maps import BesideIndicators, as_feature_map
-from jaxreg.data.missing import Gaps
-from jaxreg.data.scattered.reader import Reader
-from jaxreg.data.scattered.rows import Deal, Scattered
-from jaxreg.data.scattered.source import Batch, Source, or_other
-from jaxreg.data.terms import Terms
+from jaxreg.data.missing import MissingCounts
+from jaxreg.data.scattered.reader import BatchReader
+from jaxreg.data.scattered.rows import Scattered, StreamFolds
+from jaxreg.data.scattered.source import Batch, Source, merge_optional
+from jaxreg.data.terms import Schema
 from jaxreg.errors import InputError, listed
 from jaxreg.fitting.problem import Data, Setting
 from jaxreg.solvers.columns import scaling_of
@@ -33,22 +33,22 @@ class Survey(NamedTuple):
 
     features: Any
     digests: list[Digest]  # one for each fold
-    gaps: Gaps
+    gaps: MissingCounts
 
 
 class ScatteredData(NamedTuple):
     source: Source
-    reader: Reader
+    reader: BatchReader
     loss: Loss
     intercept: bool
     scale: Method | None
     surveys: list[Survey]  # one for each feature map so far
-    deal: Deal = Deal()
+    deal: StreamFolds = StreamFolds()
     chosen: ndarray | None = None
     may_centre: bool = False  # whether a polynomial may be fitted about another origin
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> Schema:
         first = self.surveys[0] if self.surveys else self._survey(None)
         return first.digests[0].layout.terms(None)
 
@@ -88,7 +88,7 @@ class ScatteredData(NamedTuple):
         layout, own = self._survey(features).digests[0].layout, fixed_map(features)
         assert own is not None
         assert layout.corners is not None
-        found = centred(
+        found = centre_if_needed(
             own, layout.corners, np.delete(layout.rounding, layout.encoding.categorical)
         )
         if found is own:
@@ -216,11 +216,15 @@ def fixed_map(features: Any) -> FeatureMap | None:
 
 
 def survey(
-    source: Source, reader: Reader, features: FeatureMap | None, deal: Deal, scale: Method | None
-) -> tuple[list[Any], Gaps]:
+    source: Source,
+    reader: BatchReader,
+    features: FeatureMap | None,
+    deal: StreamFolds,
+    scale: Method | None,
+) -> tuple[list[Any], MissingCounts]:
     """One pass, for a digest of each fold, or None for a fold with no rows."""
 
-    def visit(batch: Batch, start: int) -> tuple[list[Any], tuple[str, ...], Gaps]:
+    def visit(batch: Batch, start: int) -> tuple[list[Any], tuple[str, ...], MissingCounts]:
         if (found := reader.alone(batch, features)) is None:
             return [None] * deal.size, reader.blank_columns(batch), reader.gaps(batch, None)
         (rows, layout), digests = found, []
@@ -230,11 +234,11 @@ def survey(
             digests.append(own and digest_of(Design(own, True), layout, scale in ("max", "mean")))
         return digests, (), reader.gaps(batch, rows)
 
-    def merge(a: Any, b: Any) -> tuple[list[Any], tuple[str, ...], Gaps]:
-        digests = list(map(partial(or_other, Digest.merge), a[0], b[0]))
+    def merge(a: Any, b: Any) -> tuple[list[Any], tuple[str, ...], MissingCounts]:
+        digests = list(map(partial(merge_optional, Digest.merge), a[0], b[0]))
         return digests, tuple(sorted({*a[1], *b[1]})), a[2].merge(b[2])
 
-    digests, blank, gaps = source.fold(visit, merge) or ([None], (), Gaps())
+    digests, blank, gaps = source.fold(visit, merge) or ([None], (), MissingCounts())
     layout = next((each.layout for each in digests if each), None)
     inputs = layout.encoding.inputs if layout else ()
     if late := [each.name for each in inputs if each.levels and each.name in blank]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.factor import norms
-from jaxreg.data.terms import Terms
+from jaxreg.data.terms import Schema
 from jaxreg.fitting import table
 from jaxreg.fitting.inference import Inference, critical_t
 
@@ -70,7 +70,7 @@ class FitSummary:
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a perfect fit has infinite t and likelihood
-def summarise_fit(inference: Inference, terms: Terms, target: int, level: float) -> FitSummary:
+def summarise_fit(inference: Inference, terms: Schema, target: int, level: float) -> FitSummary:
     from scipy.special import fdtrc, stdtr
 
     found, lead, n = inference.estimate, inference.lead, inference.n_obs
@@ -134,22 +134,22 @@ def _f_statistic(inference: Inference, target: int) -> float:
     count = (found.rank or 0) - (inference.means is not None)
     if count <= 0 or not found.tss[target]:
         return math.nan
-    if inference.middle is None:
+    if inference.meat is None:
         explained = max(found.tss[target] - found.rss[target], 0)
         return explained / count / inference.variance[target]
-    # The whitener's first column moves only the intercept, so the rest span the slopes.
-    B = inference.geometry.whitener[lead:, lead:]
+    # The inverse factor's first column moves only the intercept, so the rest span the slopes.
+    B = inference.covariance_factor.inverse_factor[lead:, lead:]
     scale = np.where(B.any(axis=1), norms(B.T), 1)
     white = np.linalg.lstsq(
-        B / scale[:, None], inference.geometry.theta[lead:, target] / scale, rcond=1e-15
+        B / scale[:, None], inference.covariance_factor.theta[lead:, target] / scale, rcond=1e-15
     )[0]
-    middle = inference.middle[target, lead:, lead:]
+    meat = inference.meat[target, lead:, lead:]
     if inference.means is not None:  # leave out the direction of the constant
         rest = np.linalg.qr((inference.means @ B)[:, None], mode="complete")[0][:, 1:]
-        white, middle = white @ rest, rest.T @ middle @ rest
-    if np.linalg.eigvalsh(middle)[0] <= inference.least_variance[target]:
+        white, meat = white @ rest, rest.T @ meat @ rest
+    if np.linalg.eigvalsh(meat)[0] <= inference.least_variance[target]:
         return math.nan  # as with fewer clusters than coefficients
-    return white @ np.linalg.solve(middle, white) / count
+    return white @ np.linalg.solve(meat, white) / count
 
 
 def _condition_number(inference: Inference) -> float:

@@ -44,7 +44,7 @@ def cost_surface(fit: Fit, X: Any, y: Any, terms: Any, weights: Any, offset: Any
         raise InputError(f"terms must be two of the names {names[:20]}, not {terms!r}")
 
     own, order = (
-        fit._terms.uncentred(),
+        fit._schema.uncentred(),
         None if fit.classes is None else tuple(fit.classes.tolist()),
     )
     setting = check_data(
@@ -79,7 +79,7 @@ def cost_surface(fit: Fit, X: Any, y: Any, terms: Any, weights: Any, offset: Any
         losses = Part(design, summarise(design)).mean_losses(thetas[:, :, None])
     else:
         losses = mean_losses(design, on_host(fit.loss), thetas[:, :, None])[0]
-    cost = losses + abs(thetas) @ problem.price.l1 + thetas**2 @ problem.price.l2 / 2
+    cost = losses + abs(thetas) @ problem.penalty.l1 + thetas**2 @ problem.penalty.l2 / 2
     return Surface(
         [names[at] for at in places],
         axes[0],

@@ -14,8 +14,8 @@ from jaxreg.core.penalties import L1, ElasticNet, Penalty
 from jaxreg.core.scaling import Method
 from jaxreg.data.encoding import Missing
 from jaxreg.data.labels import declared_order
-from jaxreg.data.scattered.rows import MOST_DEALT, Deal
-from jaxreg.data.splits import MOST_FOLDS, Folds, dealt_folds, given_folds
+from jaxreg.data.scattered.rows import MOST_STREAM_FOLDS, StreamFolds
+from jaxreg.data.splits import MOST_FOLDS, Folds, equal_folds, given_folds
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.fitting.fit import fit_setting
 from jaxreg.fitting.holdout import with_validation
@@ -159,12 +159,14 @@ def _penalties(penalty: Any, data: Any) -> list[Penalty | None]:
 def _dealt_as_they_come(
     data: ScatteredData, cv: Any, validation: Any, seed: int
 ) -> tuple[ScatteredData, Folds]:
-    count = cv.size if isinstance(cv, Deal) else cv
-    if validation is not None or not isinstance(count, Integral) or int(count) > MOST_DEALT:
-        raise InputError(f"where no one array holds the rows, cv must be from 2 to {MOST_DEALT}")
+    count = cv.size if isinstance(cv, StreamFolds) else cv
+    if validation is not None or not isinstance(count, Integral) or int(count) > MOST_STREAM_FOLDS:
+        raise InputError(
+            f"where no one array holds the rows, cv must be from 2 to {MOST_STREAM_FOLDS}"
+        )
     require_count("cv", count, least=2)
     require_count("seed", seed, least=0)
-    deal = cv if isinstance(cv, Deal) else Deal(int(count), int(seed))
+    deal = cv if isinstance(cv, StreamFolds) else StreamFolds(int(count), int(seed))
     test = np.eye(deal.size, dtype=bool)
     return data._replace(deal=deal), Folds(None, ~test, test)
 
@@ -174,14 +176,14 @@ def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Fo
     if isinstance(cv, str) and cv.lower() == "loo":
         if data.rows.n_obs < 2:
             raise InputError('cv="loo" needs at least 2 rows')
-        return None if has_shortcut else dealt_folds(data.is_used, data.rows.n_obs, None, None)
+        return None if has_shortcut else equal_folds(data.is_used, data.rows.n_obs, None, None)
     if isinstance(cv, Integral):
         require_count("cv", cv, least=2)
         require_count("seed", seed, least=0)
         y, classes = data.rows.y, None
         if data.classes is not None:
             classes = y.argmax(axis=1) if data.loss.is_joint else y[:, 0]
-        return dealt_folds(data.is_used, int(cv), seed, classes)
+        return equal_folds(data.is_used, int(cv), seed, classes)
     if isinstance(cv, str | type) or not (isinstance(cv, Iterable) or hasattr(cv, "split")):
         raise InputError(f'cv must be a count, "loo", or (train, test) pairs of rows, not {cv!r}')
     try:

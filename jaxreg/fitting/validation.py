@@ -75,7 +75,7 @@ class Validator:
         """`penalty` has λ = 1, and `lambdas` are the values or the size of an automatic grid."""
         try:
             whole = PathSolver(self.setting.problem(penalty), self.summary)
-            is_automatic = isinstance(lambdas, int) and whole.problem.price.penalised.any()
+            is_automatic = isinstance(lambdas, int) and whole.problem.penalty.penalised.any()
             if isinstance(lambdas, int):
                 lambdas = whole.grid(lambdas) if is_automatic else np.zeros(1)
         except NoMinimum as error:  # the unpenalised columns alone separate the classes
@@ -184,7 +184,7 @@ class Validator:
         self, whole: PathSolver, penalty: Penalty | None, lambdas: ndarray
     ) -> tuple[ndarray, ndarray]:
         design, data = self.setting.design, self.data
-        scores, training = leave_one_out(whole.squares, whole.problem.price.l2, lambdas)
+        scores, training = leave_one_out(whole.squares, whole.problem.penalty.l2, lambdas)
         used = np.flatnonzero(data.is_used) if np.isnan(scores.sum()) else np.zeros(0, int)
         doubtful = np.flatnonzero(np.isnan(scores).any(axis=1)) if len(used) else used
         if len(doubtful) > MOST_FOLDS:

@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from jaxreg.core.alignment import require_aligned
 from jaxreg.data.arrays import as_numbers, column_names
-from jaxreg.data.matrices import Chosen, Stacked
+from jaxreg.data.matrices import SelectedRows, StackedRows
 from jaxreg.errors import InputError
 from jaxreg.fitting.result import Fit
 from jaxreg.plot.axes import add_legend, open_axes, thinned
@@ -31,7 +31,7 @@ def fitted_curve(
     is drawn as the probability of its second class.
     """
     require_aligned(x=x, y=y)
-    matched = fit._terms.match(x)
+    matched = fit._schema.match(x)
     if matched.shape[1] != 1 or fit.coef.ndim > 1 or fit._has_offset:
         raise InputError("a fitted curve needs one input, one target and no offset; plot residuals")
     inputs = matched[:]
@@ -41,12 +41,12 @@ def fitted_curve(
     if values.size != len(inputs):
         raise InputError(f"x has {len(inputs)} rows but y has shape {values.shape}")
     grid, shown = np.linspace(np.nanmin(inputs), np.nanmax(inputs), 400), thinned(len(inputs))
-    encoded = Stacked(grid[:, None])  # which, unlike an array, is not encoded again
-    curve = fit.loss.response(fit.linear_predictor(encoded))
+    encoded = StackedRows(grid[:, None])  # which, unlike an array, is not encoded again
+    curve = fit.loss.inverse_link(fit.linear_predictor(encoded))
 
     target = (column_names(y) or ["y"])[0]
     label = target if fit.classes is None else f"probability that {target} is {fit.classes[1]}"
-    ax = open_axes(ax, fit._terms.input_names[0] if fit._terms.columns else "x", label)
+    ax = open_axes(ax, fit._schema.input_names[0] if fit._schema.columns else "x", label)
     handles: dict[str, Any] = {
         "data": ax.plot(inputs[shown, 0], values.ravel()[shown], color="0.35", **_DOTS)[0],
         "fit": ax.plot(grid, curve)[0],
@@ -101,5 +101,5 @@ def _residuals(fit: Fit, X: Any, y: Any, weights: Any, offset: Any) -> tuple[nda
         raise InputError("this plot needs a regression of one target")
     rows = fit._check_rows(X, y, weights, offset)
     numbers, _, y, weights, offset = rows.select(range(len(rows.y)))
-    left = fit.residuals(Chosen(rows.X, np.asarray(numbers)), y, offset)
+    left = fit.residuals(SelectedRows(rows.X, np.asarray(numbers)), y, offset)
     return y[:, 0] - left, left if weights is None else left * np.sqrt(weights)

@@ -7,13 +7,13 @@ from jaxreg.core.namespace import invert_upper
 from jaxreg.data.arrays import EPS
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Dependence
-from jaxreg.solvers.refine import Whitener
+from jaxreg.solvers.refine import InverseFactor
 
 LARGEST_ERROR = 1e-5  # beyond this, a QR pass is cheaper than the extra refinement
 STATISTICS_ERROR = 1e-10  # allowed in the variances and in the residual sum of squares
 
 
-def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> Whitener | None:
+def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> InverseFactor | None:
     """The inverse Cholesky factor, unless it is too inaccurate or a direction may be null."""
     squares = gram.diagonal()
     constant = squares == 0
@@ -21,7 +21,7 @@ def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> Whitene
     scaled = gram * scale
     scaled *= scale[:, None]
     scaled.flat[:: len(gram) + 1] = 1  # what adding the ridge comes to, in these units
-    inverse = inverse_factor(scaled)
+    inverse = inverse_cholesky(scaled)
     if inverse is None:
         return None
     error = 4 * EPS * float(np.vdot(inverse, inverse))
@@ -36,10 +36,10 @@ def whiten_by_cholesky(design: Design, gram: ndarray, ridge: ndarray) -> Whitene
         dependence = Dependence(dependent[:0], dependent, np.zeros((0, len(doubt))), doubt, False)
     if (noise**2 @ inverse**2).max(initial=0) >= 1:
         return None
-    return Whitener(inverse, lengths, error, dependence, is_cholesky=True)
+    return InverseFactor(inverse, lengths, error, dependence, is_cholesky=True)
 
 
-def inverse_factor(matrix: ndarray) -> ndarray | None:
+def inverse_cholesky(matrix: ndarray) -> ndarray | None:
     """Upper triangular B with BBᵀ = matrix⁻¹, if the matrix is positive definite."""
     try:
         return invert_upper(np.linalg.cholesky(matrix).T)

@@ -15,28 +15,28 @@ from jaxreg.errors import InputError
 from jaxreg.solvers.coordinates import choose_coordinates
 from jaxreg.solvers.design import LARGEST_FACTOR, Design
 from jaxreg.solvers.direct import shifted_model, solve_direct
-from jaxreg.solvers.estimate import Estimate, Geometry
+from jaxreg.solvers.estimate import CovarianceFactor, Estimate
 from jaxreg.solvers.iterative import Iterative
 from jaxreg.solvers.lasso import Lasso, Squares
 from jaxreg.solvers.likelihood import likelihood
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 from jaxreg.solvers.summary import Summary
 
 
 class Problem(NamedTuple):
-    """Minimise the weighted mean loss plus the price, for each target."""
+    """Minimise the weighted mean loss plus the penalty, for each target."""
 
     design: Design
     loss: Loss
-    price: Price  # of each of the design's inputs
+    penalty: PenaltyWeights  # of each of the design's inputs
     unit: ndarray | None  # of the terms, for the smallest norm
 
 
 def solve_problem(problem: Problem, summary: Summary | None = None) -> Estimate:
     """The minimiser: directly where the cost is quadratic, and otherwise by a `Solver`."""
-    design, loss, price, unit = problem
-    if loss.is_quadratic and price.is_smooth:
-        ridge = price.l2[design.lead :]
+    design, loss, penalty, unit = problem
+    if loss.is_quadratic and penalty.is_smooth:
+        ridge = penalty.l2[design.lead :]
         if not ridge.any():
             return solve_direct(design, 0.0, unit, summary)
         if ridge.all():
@@ -48,19 +48,19 @@ def solve_problem(problem: Problem, summary: Summary | None = None) -> Estimate:
 
 def centre_classes(problem: Problem, theta: ndarray, is_shifted: bool = True) -> ndarray:
     """Adding to every class alike changes no probability. Take the smallest coefficients."""
-    design, _, price, _ = problem
-    common = np.where(price.positive, theta.min(axis=1), theta.mean(axis=1))
-    theta = theta - (common * (~price.penalised | price.free))[:, None]
+    design, _, penalty, _ = problem
+    common = np.where(penalty.positive, theta.min(axis=1), theta.mean(axis=1))
+    theta = theta - (common * (~penalty.penalised | penalty.free))[:, None]
     if is_shifted:  # it is b that is to sum to zero
         theta[: design.lead] -= design.coefficients(theta)[1].mean()
     return theta
 
 
 class Solver:
-    """Solves with λ times the problem's price, each time from the last answer."""
+    """Solves with λ times the problem's penalty, each time from the last answer."""
 
     def __init__(self, problem: Problem, squares: Squares) -> None:
-        design, loss, price, unit = self.problem = problem
+        design, loss, penalty, unit = self.problem = problem
         self.squares, k = squares, design.width - design.inputs
         if loss.is_joint and min(design.inputs, design.rows.n_obs) * k > LARGEST_FACTOR:
             raise InputError(
@@ -69,14 +69,14 @@ class Solver:
             )
         self.parts: list[Any]
         if loss.is_quadratic:
-            self.coordinates, self.price = None, price
+            self.coordinates, self.penalty = None, penalty
             self.parts = [Lasso(self.squares, target) for target in range(k)]
             return
         if loss.is_joint:  # adding to every class alike meets the constraint, where that is free
-            price = price._replace(positive=price.positive & price.penalised)
-        self.coordinates = coordinates = choose_coordinates(self.squares, price, unit)
+            penalty = penalty._replace(positive=penalty.positive & penalty.penalised)
+        self.coordinates = coordinates = choose_coordinates(self.squares, penalty, unit)
         size = k if loss.is_joint else 1
-        self.price = Price(*(np.repeat(each, size) for each in coordinates.price))
+        self.penalty = PenaltyWeights(*(np.repeat(each, size) for each in coordinates.penalty))
         self.parts = [
             Iterative(coordinates.table(loss, slice(at, at + size)), loss)
             for at in range(0, k, size)
@@ -93,25 +93,25 @@ class Solver:
 
     def solve(self, lam: float) -> ndarray:
         """The design's θ, (inputs, targets)."""
-        price, loss = self.price.times(lam), self.problem.loss
+        penalty, loss = self.penalty.times(lam), self.problem.loss
         if self.coordinates is None:
-            return np.column_stack([part.solve(price) for part in self.parts])
+            return np.column_stack([part.solve(penalty) for part in self.parts])
         k = self.parts[0].table.classes
         rows = self.problem.design.rows
-        with many_passes(len(rows.blocks), len(price.l1)):
-            found = [part.solve(price) if len(part.theta) else part.theta for part in self.parts]
+        with many_passes(len(rows.blocks), len(penalty.l1)):
+            found = [part.solve(penalty) if len(part.theta) else part.theta for part in self.parts]
         phi = np.hstack([each.reshape(-1, k) for each in found])
         theta = self.coordinates.theta(phi)
         return centre_classes(self.problem, theta) if loss.is_joint else theta
 
     def estimate(self) -> Estimate:
         """The answer at λ = 1, with its statistics."""
-        (design, loss, price, _), squares, p = (
+        (design, loss, penalty, _), squares, p = (
             self.problem,
             self.squares,
             self.problem.design.inputs,
         )
-        has_errors = loss.is_likelihood and design.width == p + 1 and price.is_nothing
+        has_errors = loss.is_likelihood and design.width == p + 1 and penalty.is_nothing
         if has_errors:
             self.parts[0].newton.wants_hessian = True
         theta = self.solve(1.0)
@@ -127,13 +127,15 @@ class Solver:
         if loss.is_likelihood:
             found = found._replace(likelihood=likelihood([part.newton for part in self.parts]))
         return found._replace(
-            geometry=self._geometry(theta) if has_errors else None, loss=self.loss
+            covariance_factor=self._covariance_factor(theta) if has_errors else None, loss=self.loss
         )
 
-    def _geometry(self, theta: ndarray) -> Geometry:
+    def _covariance_factor(self, theta: ndarray) -> CovarianceFactor:
         """The inverse of Fisher's information takes the place of (XᵀWX)⁻¹."""
         assert self.coordinates is not None
         design, root = self.problem.design, self.parts[0].newton.hessian_root()
-        B = invert_upper(factor.triangle(root.T)) / math.sqrt(self.squares.total)
+        B = invert_upper(factor.qr_factor(root.T)) / math.sqrt(self.squares.total)
         shift, dependence = design.shift[: design.inputs], self.coordinates.dependence
-        return Geometry(self.coordinates.theta(B), theta, shift, 0 * shift, dependence, None)
+        return CovarianceFactor(
+            self.coordinates.theta(B), theta, shift, 0 * shift, dependence, None
+        )

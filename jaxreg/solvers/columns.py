@@ -4,7 +4,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.scaling import Method, Scaling, from_statistics
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.solvers.design import Design
 
 
@@ -19,7 +19,7 @@ def measure_scaling(design: Design, method: Method) -> Scaling:
 def column_statistics(centred: Design, method: Method, numbers: ndarray | None = None) -> ndarray:
     """Weighted sums of Z and of Z² and, unless for "zscore", the largest of Z and of −Z."""
 
-    def visit(block: Block) -> ndarray:
+    def visit(block: Chunk) -> ndarray:
         Z = centred.unweighted(block)
         weights = np.ones(len(Z)) if block.weights is None else block.weights
         extremes = []

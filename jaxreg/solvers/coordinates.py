@@ -11,12 +11,12 @@ from jaxreg.core.losses import Loss
 from jaxreg.data.arrays import EPS
 from jaxreg.data.parallel import quick_order
 from jaxreg.data.resident import DeviceBlock
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.direct import whiten
 from jaxreg.solvers.estimate import Dependence
 from jaxreg.solvers.lasso import Squares
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 from jaxreg.solvers.table import Table
 
 _HELD_CELLS = 2**20  # a table up to this size is prepared once, not for every pass
@@ -28,7 +28,7 @@ class Coordinates(NamedTuple):
 
     squares: Squares
     basis: ndarray | None  # None for θ itself
-    price: Price
+    penalty: PenaltyWeights
     rank: int | None = None
     dependence: Dependence | None = None
 
@@ -38,7 +38,7 @@ class Coordinates(NamedTuple):
         is_plain = basis is None and design.is_plain
         level = design.shift[p:][targets] if loss.follows_residual else None
 
-        def prepare(block: Block) -> Block:
+        def prepare(block: Chunk) -> Chunk:
             X: Any = block.X
             if isinstance(X, DeviceBlock):
                 X.shift = design.shift[lead:p]
@@ -52,7 +52,7 @@ class Coordinates(NamedTuple):
             offset = None if block.offset is None else block.offset[:, targets].astype(np.float64)
             if loss.follows_residual and offset is not None:
                 y, offset = y - offset, None
-            return Block(block.numbers, X, y, block.weights, offset)
+            return Chunk(block.numbers, X, y, block.weights, offset)
 
         spread = self.squares.lengths[:p] / math.sqrt(self.squares.total)
         noise, classes = self.squares.noise, targets.stop - targets.start
@@ -68,28 +68,32 @@ class Coordinates(NamedTuple):
         return phi if self.basis is None else self.basis @ phi
 
 
-def choose_coordinates(squares: Squares, price: Price, unit: ndarray | None) -> Coordinates:
+def choose_coordinates(
+    squares: Squares, penalty: PenaltyWeights, unit: ndarray | None
+) -> Coordinates:
     """Whitened columns if there is no penalty, row space for a wide ridge, else the design's."""
     design = squares.design
-    if not price.is_smooth or (price.l2.any() and not design.is_wide):
-        return Coordinates(squares, None, price)
-    if price.l2.any():
-        return _row_space(squares, price)
+    if not penalty.is_smooth or (penalty.l2.any() and not design.is_wide):
+        return Coordinates(squares, None, penalty)
+    if penalty.l2.any():
+        return _row_space(squares, penalty)
 
-    # The whitener spans the solution of smallest norm, so no step leaves that space.
-    whitener = whiten(design, squares.summary, price.l2, unit)
-    B, rank = whitener.matrix, whitener.matrix.shape[1] - design.lead
-    if B.shape[1] == design.inputs and whitener.condition < _PLAIN_CONDITION:
-        return Coordinates(squares, None, price, rank)
+    # The inverse factor spans the solution of smallest norm, so no step leaves that space.
+    inverse_factor = whiten(design, squares.summary, penalty.l2, unit)
+    B, rank = inverse_factor.matrix, inverse_factor.matrix.shape[1] - design.lead
+    if B.shape[1] == design.inputs and inverse_factor.condition < _PLAIN_CONDITION:
+        return Coordinates(squares, None, penalty, rank)
     basis = B * math.sqrt(squares.total)
     basis[: design.lead, : design.lead] = 1
-    return Coordinates(squares, basis, price.take(slice(B.shape[1])), rank, whitener.dependence)
+    return Coordinates(
+        squares, basis, penalty.take(slice(B.shape[1])), rank, inverse_factor.dependence
+    )
 
 
-def _row_space(squares: Squares, price: Price) -> Coordinates:
+def _row_space(squares: Squares, penalty: PenaltyWeights) -> Coordinates:
     """A ridge solution is a mix of the rows, so n coordinates do for all the penalised columns."""
-    A, held = squares.columns, price.penalised
-    root, (free,) = np.sqrt(price.l2[held, None]), np.nonzero(~held)
+    A, held = squares.columns, penalty.penalised
+    root, (free,) = np.sqrt(penalty.l2[held, None]), np.nonzero(~held)
     scaled = A[held] / root
     order = np.argsort(-np.vecdot(scaled, scaled))  # largest first, which keeps QR accurate for all
     basis = np.zeros((len(A), len(free) + min(scaled.shape)))
@@ -100,7 +104,7 @@ def _row_space(squares: Squares, price: Price) -> Coordinates:
     # A direction that the rows hardly reach keeps a unit in which its ridge is moderate.
     spread[len(free) :] = np.maximum(spread[len(free) :], 1e-8 * spread[len(free) :].max())
     l2 = np.append(np.zeros(len(free)), spread[len(free) :] ** -2)
-    return Coordinates(squares, basis / spread, Price(0 * l2, l2, l2 < 0))
+    return Coordinates(squares, basis / spread, PenaltyWeights(0 * l2, l2, l2 < 0))
 
 
 def shift_for(design: Design, loss: Loss) -> ndarray:

@@ -13,10 +13,10 @@ from numpy import ndarray
 from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import EPS
 from jaxreg.data.parallel import product
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.solvers.cholesky import STATISTICS_ERROR
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.refine import Whitener
+from jaxreg.solvers.refine import InverseFactor
 from jaxreg.solvers.summary import Summary, sum_squares
 
 _TOLERANCE = 1e-13  # on w relative to its length, and on b relative to it or the residuals' spread
@@ -33,14 +33,14 @@ class _ResidualSums(NamedTuple):
 
 
 def solve_in_float64(
-    design: Design, summary: Summary, whitener: Whitener, theta: ndarray, ridge: ndarray
+    design: Design, summary: Summary, inverse_factor: InverseFactor, theta: ndarray, ridge: ndarray
 ) -> tuple[ndarray | TwoFloat, ndarray] | None:
     """Return θ and the residual sum of squares, or None if they need extended precision.
 
     `theta` comes from the Gram matrix. It is kept if its estimated error is small enough, and
     otherwise corrected once from the residuals of the rows.
     """
-    errors = _Errors(design, summary, whitener, theta, ridge)
+    errors = _Errors(design, summary, inverse_factor, theta, ridge)
     # Near a perfect fit, the residual sum of squares is the small difference of two large sums.
     rss_error = 2 * EPS * errors.squares
     if errors.allow_gram() and all(rss_error <= STATISTICS_ERROR * errors.rss):
@@ -55,8 +55,8 @@ def solve_in_float64(
     if not (in_place or errors.allow_gram() or errors.allow_correction(False, blocks)):
         return None
     sums = _residual_sums(design, theta, in_place)
-    white_step = whitener.matrix.T @ (sums.gradient - ridge[:, None] * theta)
-    step = whitener.matrix @ white_step
+    white_step = inverse_factor.matrix.T @ (sums.gradient - ridge[:, None] * theta)
+    step = inverse_factor.matrix @ white_step
     if not errors.allow_correction(in_place, sums.blocks, sums.partial_sums):
         return (theta, sums.rss) if errors.allow_gram() else None
     change = np.vecdot(step.T, (summary.gram @ step - 2 * sums.gradient).T)
@@ -67,11 +67,16 @@ class _Errors:
     """Estimates of the rounding error in w and b, for each target."""
 
     def __init__(
-        self, design: Design, summary: Summary, whitener: Whitener, theta: ndarray, ridge: ndarray
+        self,
+        design: Design,
+        summary: Summary,
+        inverse_factor: InverseFactor,
+        theta: ndarray,
+        ridge: ndarray,
     ) -> None:
-        self._design, self._theta, self._norms = design, theta, whitener.norms
-        B, weight, lead = whitener.matrix, design.rows.total_weight, design.lead
-        self._scaled = whitener.norms[:, None] * B
+        self._design, self._theta, self._norms = design, theta, inverse_factor.norms
+        B, weight, lead = inverse_factor.matrix, design.rows.total_weight, design.lead
+        self._scaled = inverse_factor.norms[:, None] * B
         self._inverse = self._scaled @ self._scaled.T  # of the Gram matrix of the scaled columns
         # b = ȳ − x̄·w, which may be the small difference of large terms.
         mean = design.shift[: design.inputs] + summary.gram[0] * (lead / weight)
@@ -79,7 +84,7 @@ class _Errors:
         self._white_mean = mean @ B
         self._to_intercept = self._scaled @ self._white_mean
 
-        w = whitener.norms[lead:] * theta[lead:].T
+        w = inverse_factor.norms[lead:] * theta[lead:].T
         w_squares = np.vecdot(w, w)
         self._y_squares = summary.squares
         self.squares = w_squares + summary.squares  # of the terms that cancel in a residual
@@ -137,7 +142,7 @@ def _residual_sums(design: Design, theta: ndarray, in_place: bool) -> _ResidualS
     p, lead = design.inputs, design.lead
     w, b = design.coefficients(TwoFloat.of(theta))
 
-    def visit(block: Block) -> _ResidualSums:
+    def visit(block: Chunk) -> _ResidualSums:
         if in_place:
             X = block.X.astype(np.float64, copy=False)
             y = block.y if block.offset is None else np.subtract(block.y, block.offset, dtype=float)

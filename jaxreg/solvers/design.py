@@ -12,9 +12,9 @@ from jaxreg.core.penalties import Penalty
 from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import LARGEST_VALUE
 from jaxreg.data.parallel import quick_order
-from jaxreg.data.rows import Block, Rows
+from jaxreg.data.rows import Chunk, Rows
 from jaxreg.errors import InputError
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
 
@@ -89,7 +89,7 @@ class Design:
         """Whether the columns of X are those of Z as they stand, so that no copy is needed."""
         return self.rows.terms.features is None and not np.count_nonzero(self.shift[: self.inputs])
 
-    def unweighted(self, block: Block) -> ndarray:
+    def unweighted(self, block: Chunk) -> ndarray:
         """The block's rows of Z."""
         if self.rows.terms.needs_remainder:
             return self.exact(block).hi
@@ -98,14 +98,14 @@ class Design:
             Z[:, self.inputs :] -= block.offset
         return Z
 
-    def weighted(self, block: Block) -> ndarray:
+    def weighted(self, block: Chunk) -> ndarray:
         """The block's rows of Z, each times the root of its weight."""
         Z = self.unweighted(block)
         if block.weights is not None:
             Z *= np.sqrt(block.weights)[:, None]
         return Z
 
-    def exact(self, block: Block) -> TwoFloat:
+    def exact(self, block: Chunk) -> TwoFloat:
         """The block's unweighted rows of Z, with nothing lost to rounding."""
         plain, terms = self._assemble(block, np.zeros(self.width)), slice(self.lead, self.inputs)
         Z = exact_sum(plain, -self.shift)
@@ -121,15 +121,17 @@ class Design:
         ridge[self.lead :] = lam if unit is None else lam * unit**2
         return ridge
 
-    def price(self, penalty: Penalty | None, unit: ndarray | None) -> Price:
+    def penalty_weights(self, penalty: Penalty | None, unit: ndarray | None) -> PenaltyWeights:
         """Each input's part of a penalty on unit∘w."""
-        price = Price(np.zeros(self.inputs), np.zeros(self.inputs), np.zeros(self.inputs, bool))
+        penalty_weights = PenaltyWeights(
+            np.zeros(self.inputs), np.zeros(self.inputs), np.zeros(self.inputs, bool)
+        )
         if penalty is not None:
             terms, unit = slice(self.lead, None), np.ones(1) if unit is None else unit
-            l1, l2 = penalty.strengths(price.l1[terms])
-            price.l1[terms], price.l2[terms] = l1 * unit, l2 * unit**2
-            price.positive[terms] = penalty.positive
-        return price
+            l1, l2 = penalty.strengths(penalty_weights.l1[terms])
+            penalty_weights.l1[terms], penalty_weights.l2[terms] = l1 * unit, l2 * unit**2
+            penalty_weights.positive[terms] = penalty.positive
+        return penalty_weights
 
     def about_mean(self, squares: ndarray, sums: ndarray) -> ndarray:
         """Weighted sums of squares about the mean, or about zero without an intercept."""
@@ -178,7 +180,7 @@ class Design:
                     f"all of {name!r} is smaller than {1 / LARGEST_VALUE:g}; rescale it"
                 )
 
-    def _assemble(self, block: Block, shift: ndarray) -> ndarray:
+    def _assemble(self, block: Chunk, shift: ndarray) -> ndarray:
         X = self.rows.terms.expand(block.X, block.numbers)
         lead, p, order = self.lead, self.inputs, quick_order(X)
         Z = np.empty((len(X), self.width), order=order)
@@ -187,7 +189,7 @@ class Design:
         np.subtract(block.y, shift[p:], out=Z[:, p:], order=order)
         return Z
 
-    def _sample_mean(self, sample: Block) -> ndarray:
+    def _sample_mean(self, sample: Chunk) -> ndarray:
         with np.errstate(invalid="ignore", over="ignore"):
             y = (
                 sample.y

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from jaxreg.core import factor
 from jaxreg.core.namespace import invert_upper
-from jaxreg.data.scattered.layout import Layout
+from jaxreg.data.scattered.layout import BatchSchema
 from jaxreg.solvers.columns import column_statistics
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.summary import (
@@ -29,7 +29,7 @@ _MOST_INFLATION = 300  # of a column's variance, for a batch's cross-products to
 class Digest(NamedTuple):
     """R has the cross-products of the weighted rows of [1, X, y] − shift, but for y with y."""
 
-    layout: Layout
+    layout: BatchSchema
     R: ndarray  # its first column is zero below the first row
     shift: ndarray
     n_obs: int
@@ -49,7 +49,7 @@ class Digest(NamedTuple):
         shift = a.shift + (b.shift - a.shift) * (b.total_weight / total)
         upper, lower = a.about(shift), b.about(shift)
         # The rows of the means may be far the largest, and on top they harm no other.
-        R = factor.triangle(np.vstack([upper[:1], lower[:1], upper[1:], lower[1:]]))
+        R = factor.qr_factor(np.vstack([upper[:1], lower[:1], upper[1:], lower[1:]]))
         extremes = None
         if a.extremes is not None and b.extremes is not None:
             extremes = np.array(
@@ -62,7 +62,7 @@ class Digest(NamedTuple):
     def inputs(self) -> int:
         return len(self.shift) - (1 if self.layout.classes is not None else self.layout.targets)
 
-    def under(self, layout: Layout) -> "Digest":
+    def under(self, layout: BatchSchema) -> "Digest":
         """With the indicators of a layout that has more levels, or other references."""
         if layout.encoding == self.layout.encoding:
             return self._replace(layout=layout)
@@ -90,11 +90,11 @@ class Digest(NamedTuple):
         return self._replace(layout=layout, R=moved.T[3:], shift=moved.T[0], extremes=ends)
 
 
-def digest_of(design: Design, layout: Layout, with_extremes: bool = False) -> Digest:
+def digest_of(design: Design, layout: BatchSchema, with_extremes: bool = False) -> Digest:
     """Of a design with an intercept, by cross-products where those lose nothing of note."""
     rows, p = design.rows, design.inputs
     if rows.n_obs <= p:
-        R = factor.triangle(read_whole(design)[0])
+        R = factor.qr_factor(read_whole(design)[0])
     elif found := root_of(summary := summarise(design)):
         R, theta = found
         rss, size = summary.rss(theta)

@@ -9,7 +9,7 @@ from numpy import ndarray
 from jaxreg.core.factor import norms
 from jaxreg.core.twofloat import TwoFloat
 from jaxreg.data.arrays import EPS
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.data.scattered.rows import Scattered
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.digest import Digest
@@ -43,10 +43,10 @@ class DigestedDesign(Design):
         self._full, self._source = full, full.rows.source
         self._Z = stand_in_rows(digest, full)
 
-    def unweighted(self, block: Block) -> ndarray:
+    def unweighted(self, block: Chunk) -> ndarray:
         return self._Z.copy()
 
-    def exact(self, block: Block) -> TwoFloat:
+    def exact(self, block: Chunk) -> TwoFloat:
         return TwoFloat.of(self._Z.copy())
 
     def in_full(self, why: str) -> Design:
@@ -62,10 +62,10 @@ class DigestedDesign(Design):
 
     def _errors(self, estimate: Estimate) -> tuple[float, float]:
         """What rounding in the digest does to w and to b, relative to their sizes."""
-        assert estimate.geometry is not None
+        assert estimate.covariance_factor is not None
         B, theta, lead, p = (
-            estimate.geometry.whitener,
-            estimate.geometry.theta,
+            estimate.covariance_factor.inverse_factor,
+            estimate.covariance_factor.theta,
             self.lead,
             self.inputs,
         )

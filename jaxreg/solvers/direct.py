@@ -11,9 +11,9 @@ from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.cholesky import STATISTICS_ERROR, whiten_by_cholesky
 from jaxreg.solvers.correction import solve_in_float64
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.estimate import Estimate, Geometry, Shifted
+from jaxreg.solvers.estimate import CovarianceFactor, Estimate, ShiftedModel
 from jaxreg.solvers.orthogonal import whiten_by_qr, whiten_past_dependence
-from jaxreg.solvers.refine import Whitener, polish, refine
+from jaxreg.solvers.refine import InverseFactor, polish, refine
 from jaxreg.solvers.summary import Summary, read_whole, summarise
 from jaxreg.solvers.wide import solve_wide
 
@@ -43,28 +43,28 @@ def _solve(design: Design, lam: float, unit: ndarray | None, summary: Summary | 
         spread = design.about_mean(squares, Z[:, 0] @ Z)
         if estimate := solve_wide(design, Z, squares, lam, unit, spread[p:]):
             return estimate
-        whitener = whiten(design, None, ridge, unit)
-        whitener, theta = _start(design, whitener, Z[:, :p].T @ Z[:, p:], lam)
+        inverse_factor = whiten(design, None, ridge, unit)
+        inverse_factor, theta = _start(design, inverse_factor, Z[:, :p].T @ Z[:, p:], lam)
     else:
         summary = summary or summarise(design)
         squares, sums = summary.moments
         spread = design.about_mean(squares, sums)
-        whitener = whiten(design, summary, ridge, unit)
-        whitener, theta = _start(design, whitener, summary.cross, lam)
+        inverse_factor = whiten(design, summary, ridge, unit)
+        inverse_factor, theta = _start(design, inverse_factor, summary.cross, lam)
         # Uncentring a polynomial mixes its coefficients, so the small ones need every digit too.
         is_plain = not design.rows.terms.is_centred
-        if is_plain and (found := solve_in_float64(design, summary, whitener, theta, ridge)):
-            return _estimate(design, whitener, *found, spread, ridge)
+        if is_plain and (found := solve_in_float64(design, summary, inverse_factor, theta, ridge)):
+            return _estimate(design, inverse_factor, *found, spread, ridge)
 
     y_norms = np.sqrt(squares[p:])
-    refined, rss = refine(design, whitener, theta, y_norms, ridge, slice(p), slice(p, None))
-    return _estimate(design, whitener, refined, rss, spread, ridge)
+    refined, rss = refine(design, inverse_factor, theta, y_norms, ridge, slice(p), slice(p, None))
+    return _estimate(design, inverse_factor, refined, rss, spread, ridge)
 
 
 def whiten(
     design: Design, summary: Summary | None, ridge: ndarray, unit: ndarray | None
-) -> Whitener:
-    """A whitener by the cheapest route that is accurate enough."""
+) -> InverseFactor:
+    """A inverse factor by the cheapest route that is accurate enough."""
     quick = summary and (
         whiten_by_cholesky(design, summary.gram, ridge)
         or whiten_past_dependence(design, summary, ridge, unit)
@@ -73,41 +73,43 @@ def whiten(
 
 
 def _start(
-    design: Design, whitener: Whitener, cross: ndarray, lam: float
-) -> tuple[Whitener, ndarray]:
-    """A whitener that is good enough for any standard errors, and the first θ."""
-    has_errors = not lam and whitener.matrix.shape[1] < design.rows.n_obs
-    if has_errors and whitener.error > STATISTICS_ERROR:
-        whitener = polish(design, whitener)
-    return whitener, whitener.matrix @ (whitener.matrix.T @ cross)
+    design: Design, inverse_factor: InverseFactor, cross: ndarray, lam: float
+) -> tuple[InverseFactor, ndarray]:
+    """A inverse factor that is good enough for any standard errors, and the first θ."""
+    has_errors = not lam and inverse_factor.matrix.shape[1] < design.rows.n_obs
+    if has_errors and inverse_factor.error > STATISTICS_ERROR:
+        inverse_factor = polish(design, inverse_factor)
+    return inverse_factor, inverse_factor.matrix @ (inverse_factor.matrix.T @ cross)
 
 
 def _estimate(
     design: Design,
-    whitener: Whitener,
+    inverse_factor: InverseFactor,
     solution: ndarray | TwoFloat,
     rss: ndarray,
     spread: ndarray,
     ridge: ndarray,
 ) -> Estimate:
-    lead, p, B, is_ridge = design.lead, design.inputs, whitener.matrix, ridge[-1] > 0
+    lead, p, B, is_ridge = design.lead, design.inputs, inverse_factor.matrix, ridge[-1] > 0
     theta = solution if isinstance(solution, ndarray) else solution.hi
     w, b = design.coefficients(solution)
 
-    rank, floor, geometry = B.shape[1] - lead, None, None
-    if is_ridge and whitener.is_cholesky:  # which then succeeds whatever the rank of X
-        rank, floor = None, ridge + design.noise(whitener.norms) ** 2
+    rank, floor, covariance_factor = B.shape[1] - lead, None, None
+    if is_ridge and inverse_factor.is_cholesky:  # which then succeeds whatever the rank of X
+        rank, floor = None, ridge + design.noise(inverse_factor.norms) ** 2
     # A wide B is as large as X, so it is kept only for standard errors.
     if not design.is_wide or (not is_ridge and B.shape[1] < design.rows.n_obs):
-        geometry = Geometry(B, theta, design.shift[:p], spread[:p], whitener.dependence, floor)
+        covariance_factor = CovarianceFactor(
+            B, theta, design.shift[:p], spread[:p], inverse_factor.dependence, floor
+        )
 
-    shifted = shifted_model(design, solution, whitener.norms, np.sqrt(spread[p:]))
-    return Estimate(w, b, rank, rss, spread[p:], geometry, shifted=shifted)
+    shifted = shifted_model(design, solution, inverse_factor.norms, np.sqrt(spread[p:]))
+    return Estimate(w, b, rank, rss, spread[p:], covariance_factor, shifted=shifted)
 
 
 def shifted_model(
     design: Design, solution: ndarray | TwoFloat, norms: ndarray, spread: ndarray
-) -> Shifted | None:
+) -> ShiftedModel | None:
     """The model in two floats, if the terms of x·w + b dwarf the `spread` of what they predict."""
     lead, p = design.lead, design.inputs
     theta = solution if isinstance(solution, ndarray) else solution.hi
@@ -116,4 +118,4 @@ def shifted_model(
         return None
     exact = TwoFloat.of(solution) if isinstance(solution, ndarray) else solution
     level = exact[0] + design.shift[p:] if lead else TwoFloat.of(0 * design.shift[p:])
-    return Shifted(design.shift[lead:p], exact[lead:], level)
+    return ShiftedModel(design.shift[lead:p], exact[lead:], level)

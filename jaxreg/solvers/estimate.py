@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import SQUARED, Loss
-from jaxreg.core.twofloat import Sliced, TwoFloat
+from jaxreg.core.twofloat import SlicedMatrix, TwoFloat
 
 
 class Dependence(NamedTuple):
@@ -19,10 +19,10 @@ class Dependence(NamedTuple):
     involves_intercept: bool
 
 
-class Geometry(NamedTuple):
+class CovarianceFactor(NamedTuple):
     """How well the rows determine θ, in the design's shifted coordinates."""
 
-    whitener: ndarray  # B, with BBᵀ the inverse of ZᵀWZ + ridge on the directions that count
+    inverse_factor: ndarray  # B, with BBᵀ the inverse of ZᵀWZ + ridge on the directions that count
     theta: ndarray
     shift: ndarray
     spread: ndarray  # each input's weighted sum of squares, about its mean if there is an intercept
@@ -30,8 +30,8 @@ class Geometry(NamedTuple):
     floor: ndarray | None  # ridge + noise² for each input, where the rank was left open
 
     def evident_rank(self) -> int | None:
-        """The whitener's width, if every direction still stands out once the ridge is taken off."""
-        B = self.whitener
+        """The inverse factor's width, if every direction still stands out once ridge is taken off."""
+        B = self.inverse_factor
         if self.floor is not None:
             ridge_share = np.linalg.eigvalsh(B.T @ (self.floor[:, None] * B)).max(initial=0)
             if ridge_share > 1 - 1e-4:
@@ -39,7 +39,7 @@ class Geometry(NamedTuple):
         return B.shape[1]
 
 
-class Shifted(NamedTuple):
+class ShiftedModel(NamedTuple):
     """The model as ŷ = level + (x − x_shift)·w, for when x·w + b would cancel."""
 
     x_shift: ndarray
@@ -48,11 +48,11 @@ class Shifted(NamedTuple):
 
     def coefficients(self) -> TwoFloat:
         """b with w below it."""
-        b = self.level - Sliced(TwoFloat.of(self.x_shift[None]), extra_bits=53).times(self.w)
+        b = self.level - SlicedMatrix(TwoFloat.of(self.x_shift[None]), extra_bits=53).times(self.w)
         return TwoFloat(np.vstack([b.hi, self.w.hi]), np.vstack([b.lo, self.w.lo]))
 
 
-class Likelihood(NamedTuple):
+class LikelihoodSums(NamedTuple):
     """Weighted sums over the rows, one for each target."""
 
     log: ndarray
@@ -67,10 +67,10 @@ class Estimate(NamedTuple):
     rank: int | None
     rss: ndarray  # (k,) weighted sums of squares: of the residuals, under squared loss,
     tss: ndarray  # and of the targets, about their means if there is an intercept
-    geometry: Geometry | None = None
+    covariance_factor: CovarianceFactor | None = None
     converged: bool = True
     history: ndarray | None = None
-    shifted: Shifted | None = None
+    shifted: ShiftedModel | None = None
     loss: Loss = SQUARED  # with any scale that was estimated
-    likelihood: Likelihood | None = None
+    likelihood: LikelihoodSums | None = None
     run: Any = None  # gradient descent's record

@@ -1,4 +1,4 @@
-"""One pass of Newton's method: the mean loss at θ, its slope and, on request, its Hessian."""
+"""One pass of Newton's method: the mean loss at θ, its gradient and, on request, its Hessian."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,34 +9,34 @@ from numpy import ndarray
 from jaxreg.core import factor
 from jaxreg.core.losses import Loss
 from jaxreg.data.arrays import EPS
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.solvers.active.working import gram_root
-from jaxreg.solvers.hessian import joint_gram, joint_root
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.hessian import softmax_hessian, softmax_hessian_root
+from jaxreg.solvers.price import PenaltyWeights
 from jaxreg.solvers.summary import sum_squares
 from jaxreg.solvers.table import Table
 
 
-class Request(NamedTuple):
+class HessianRequest(NamedTuple):
     """Which Hessian a pass is to make."""
 
     entries: ndarray  # of the flat θ
-    radius: float  # each row's curvature gains |slope|/radius, which bounds a step by about that
+    radius: float  # each row's curvature gains |gradient|/radius, which bounds a step by about that
     is_exact: bool  # by QR, for when cross-products would lose too many digits
-    # Each row's curvature is at least this share of slope/residual. At 1, the step is that of
+    # Each row's curvature is at least this share of gradient/residual. At 1, the step is that of
     # iteratively reweighted least squares, which is safe wherever the loss is flat.
     reweighting: float = 0.0
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
     """The loss near θ. Its scalars are means over the rows."""
 
     table: Table
     theta: ndarray
     value: float | None
     rounding: float  # of the value
-    slope: ndarray
-    pull: float  # the root mean square of the rows' slopes
+    gradient: ndarray
+    pull: float  # the root mean square of the rows' gradients
     bend: float  # the mean of their curvatures
     level: float  # the root mean square of the predictions
     root: ndarray | None  # A with AAᵀ the requested Hessian
@@ -45,7 +45,7 @@ class Point(NamedTuple):
     @property
     def is_finite(self) -> bool:
         sizes = (self.value or 0) + self.pull + self.bend + self.level
-        return math.isfinite(sizes) and bool(np.isfinite(self.slope).all())
+        return math.isfinite(sizes) and bool(np.isfinite(self.gradient).all())
 
     @property
     def magnitude(self) -> float:
@@ -53,38 +53,42 @@ class Point(NamedTuple):
         return self.table.length(self.theta) + self.level
 
     def reach(self, radius: float) -> float:
-        """How far the predictions must move for the rows' slopes to change by their own size.
+        """How far the predictions must move for the rows' gradients to change by their own size.
 
-        It is 0 where nothing bends. `radius` is that of a `Request`.
+        It is 0 where nothing bends. `radius` is that of a `HessianRequest`.
         """
         bend = self.bend + self.pull / radius
         return self.pull / bend if bend > 1e-30 * self.pull else 0.0
 
     def noise(self) -> ndarray:
-        """What rounding adds to each entry of the slope."""
+        """What rounding adds to each entry of the gradient."""
         return EPS * (self.pull + self.bend * self.magnitude) * self.table.spreads
 
-    def error(self, price: Price) -> float:
-        """The largest error in the optimality conditions, in units of the slope's rounding."""
+    def error(self, penalty: PenaltyWeights) -> float:
+        """The largest error in the optimality conditions, in units of the gradient's rounding."""
         # An unpenalised column may depend on the others, up to the rounding of the input itself.
-        blur = np.repeat(self.table.noise, self.table.classes) * ~price.penalised * (self.pull / 32)
-        errors = price.violation(self.theta, self.slope) / (self.noise() + blur + 1e-300)
+        blur = (
+            np.repeat(self.table.noise, self.table.classes) * ~penalty.penalised * (self.pull / 32)
+        )
+        errors = penalty.violation(self.theta, self.gradient) / (self.noise() + blur + 1e-300)
         return float(errors.max())
 
 
-def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = None) -> Point:
+def evaluate(
+    table: Table, loss: Loss, theta: ndarray, request: HessianRequest | None = None
+) -> Evaluation:
     k = table.classes
     as_rows = request is not None and (
         request.is_exact or table.rows.n_obs * k <= len(request.entries)
     )
 
-    def visit(block: Block) -> tuple[ndarray, ndarray, Any]:
+    def visit(block: Chunk) -> tuple[ndarray, ndarray, Any]:
         prediction = table.predict(block, theta)
-        value, slope, curvature = loss.expand(prediction, block.y)
+        value, gradient, curvature = loss.evaluate(prediction, block.y)
         if not loss.is_convex:
             curvature = np.maximum(curvature, 0)
         weights = None if block.weights is None else block.weights[:, None]
-        pulls = slope if weights is None else weights * slope
+        pulls = gradient if weights is None else weights * gradient
         if weights is None:
             sums = [
                 value.sum(),
@@ -99,15 +103,15 @@ def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = N
         hessian = None
         if request is not None:
             if request.radius < math.inf:
-                curvature = curvature + abs(slope) / request.radius
+                curvature = curvature + abs(gradient) / request.radius
             if request.reweighting:
                 distance = abs(prediction - block.y)
-                secant = abs(slope) / np.where(distance > 0, distance, np.inf)
+                secant = abs(gradient) / np.where(distance > 0, distance, np.inf)
                 curvature = np.maximum(curvature, request.reweighting * secant)
-            coupling = loss.response(prediction) if k > 1 else None
+            coupling = loss.inverse_link(prediction) if k > 1 else None
             hessian = _hessian(table, block, curvature, coupling, request.entries, as_rows)
         return (
-            np.array([*sums, np.vdot(pulls, slope)]),
+            np.array([*sums, np.vdot(pulls, gradient)]),
             table.transposed_times(block, pulls),
             hessian,
         )
@@ -119,12 +123,12 @@ def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = N
 
     total = table.rows.total_weight
     with np.errstate(invalid="ignore", over="ignore"):
-        sums, slope, hessian = table.reduce(visit, merge)
+        sums, gradient, hessian = table.reduce(visit, merge)
     value, value_squares, bend, level, pull = (sums / total).tolist()
     # A likelihood's exp(η) is rounded even where η is zero.
     pull, level = math.sqrt(pull), math.sqrt(max(level, 0.1 * loss.is_likelihood))
     rounding = 64 * EPS * (math.sqrt(value_squares) + pull * level)
-    point = Point(table, theta, value, rounding, slope / total, pull, bend, level, None)
+    point = Evaluation(table, theta, value, rounding, gradient / total, pull, bend, level, None)
     if request is None or not point.is_finite:
         return point
     diagonal = (sum_squares(hessian) if as_rows else hessian.diagonal()) / total
@@ -135,23 +139,23 @@ def expand(table: Table, loss: Loss, theta: ndarray, request: Request | None = N
     return point._replace(root=gram_root(hessian / total)[0])
 
 
-def update_slope(table: Table, loss: Loss, point: Point, theta: ndarray) -> Point:
+def update_gradient(table: Table, loss: Loss, point: Evaluation, theta: ndarray) -> Evaluation:
     """The point at a θ close by, from a lighter pass. Its value is not known."""
 
-    def visit(block: Block) -> ndarray:
-        slope = loss.derivative(table.predict(block, theta), block.y)
+    def visit(block: Chunk) -> ndarray:
+        gradient = loss.derivative(table.predict(block, theta), block.y)
         return table.transposed_times(
-            block, slope if block.weights is None else block.weights[:, None] * slope
+            block, gradient if block.weights is None else block.weights[:, None] * gradient
         )
 
     with np.errstate(invalid="ignore", over="ignore"):
-        slope = table.reduce(visit, np.add) / table.rows.total_weight
-    return point._replace(theta=theta, value=None, slope=slope, root=None)
+        gradient = table.reduce(visit, np.add) / table.rows.total_weight
+    return point._replace(theta=theta, value=None, gradient=gradient, root=None)
 
 
 def _hessian(
     table: Table,
-    block: Block,
+    block: Chunk,
     curvature: ndarray,
     coupling: ndarray | None,
     entries: ndarray,
@@ -166,11 +170,11 @@ def _hessian(
     columns, places = np.unique(entries // k, return_inverse=True)
     Z = table.inputs(block, columns, np.sqrt(weights))
     if as_rows:
-        rows = Z[:, None, places] * joint_root(coupling)[:, :, entries % k]
+        rows = Z[:, None, places] * softmax_hessian_root(coupling)[:, :, entries % k]
         return _compressed(rows.reshape(-1, len(entries)))
     wanted = places * k + entries % k
-    return joint_gram(Z, curvature, coupling)[np.ix_(wanted, wanted)]
+    return softmax_hessian(Z, curvature, coupling)[np.ix_(wanted, wanted)]
 
 
 def _compressed(rows: ndarray) -> ndarray:
-    return factor.triangle(rows) if len(rows) > rows.shape[1] else rows
+    return factor.qr_factor(rows) if len(rows) > rows.shape[1] else rows

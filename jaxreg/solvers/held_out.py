@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.scaling import Method, Scaling
-from jaxreg.data.rows import Block, Rows
+from jaxreg.data.rows import Chunk, Rows
 from jaxreg.data.splits import Folds
 from jaxreg.solvers.columns import column_statistics, merge_statistics, scaling_of
 from jaxreg.solvers.design import Design
@@ -23,7 +23,7 @@ def mean_losses(design: Design, loss: Loss, thetas: ndarray) -> ndarray:
     """(2, λ): the weighted mean of the rows' losses at each θ, and of their squares."""
     p, k = thetas.shape[1:]
 
-    def visit(block: Block) -> ndarray:
+    def visit(block: Chunk) -> ndarray:
         Z = design.unweighted(block)
         y, offset = Z[:, None, p:], np.zeros(1)
         if not loss.follows_residual:

@@ -3,10 +3,10 @@
 θ is (columns, k), flattened by rows. k is 1, or the number of classes of a joint loss.
 """
 
-from jaxreg.core.namespace import Matrix, namespace
+from jaxreg.core.namespace import AnyArray, namespace
 
 
-def joint_gram(Z: Matrix, curvature: Matrix, coupling: Matrix) -> Matrix:
+def softmax_hessian(Z: AnyArray, curvature: AnyArray, coupling: AnyArray) -> AnyArray:
     """Σᵢ zᵢzᵢᵀ ⊗ Hᵢ, where Hᵢ has `curvature` on its diagonal and −coupling·couplingᵀ off it."""
     xp, (n, p), k = namespace(Z), Z.shape, curvature.shape[1]
     spread = (Z[:, :, None] * coupling[:, None]).reshape(n, p * k)
@@ -16,7 +16,7 @@ def joint_gram(Z: Matrix, curvature: Matrix, coupling: Matrix) -> Matrix:
     return xp.where(same_class, own, -(spread.T @ spread).reshape(p, k, p, k)).reshape(p * k, -1)
 
 
-def joint_root(probability: Matrix) -> Matrix:
+def softmax_hessian_root(probability: AnyArray) -> AnyArray:
     """(n, k, k): for each row, R with RᵀR = diag(p) − ppᵀ."""
     xp = namespace(probability)
     identity = xp.eye(probability.shape[1], dtype=probability.dtype)

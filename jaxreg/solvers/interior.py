@@ -14,14 +14,14 @@ from numpy import ndarray
 from jaxreg.core.losses import Box
 from jaxreg.data.arrays import EPS
 from jaxreg.errors import ConvergenceError
-from jaxreg.solvers.active.inverse import Inverse, arithmetic_noise
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.active.inverse import ActiveInverse, arithmetic_noise
+from jaxreg.solvers.price import PenaltyWeights
 
 _MAX_STEPS = 200  # besides some for the rows, since extreme quantiles need more on many rows
 # Where the optimum is not unique, the normal equations become singular as it comes near.
 # This ridge, relative to their diagonal, keeps their solution accurate enough to refine.
 _DAMPING = 1e-13
-_DUAL_TOLERANCE = 1e-13  # on the slope, relative to the most that a column's slope can be
+_DUAL_TOLERANCE = 1e-13  # on the gradient, relative to the most that a column's gradient can be
 
 
 class _Iterate(NamedTuple):
@@ -44,15 +44,15 @@ def solve_program(
     y: ndarray,
     weights: ndarray,
     box: Box,
-    price: Price,
+    penalty: PenaltyWeights,
     start: ndarray,
     rounding: float,
 ) -> tuple[ndarray, ndarray]:
-    """Minimise the mean loss of y − θ·A plus the price. Return θ, and the loss's slope in θ·A.
+    """Minimise the mean loss of y − θ·A plus the penalty. Return θ, and the loss's gradient in θ·A.
 
     `rounding` is that of A's entries, relative to their size.
     """
-    program = _Program(A, y, weights, box, price, rounding)
+    program = _Program(A, y, weights, box, penalty, rounding)
     now = program.start(start)
     side, is_steady, proven = np.zeros(0, np.int8), False, None
     first_gap = gap = program.gap(now)
@@ -84,24 +84,30 @@ class _Program:
     """The rows and the penalty's kinks as one list of terms, on columns of unit size."""
 
     def __init__(
-        self, A: ndarray, y: ndarray, weights: ndarray, box: Box, price: Price, rounding: float
+        self,
+        A: ndarray,
+        y: ndarray,
+        weights: ndarray,
+        box: Box,
+        penalty: PenaltyWeights,
+        rounding: float,
     ) -> None:
         share = weights / weights.sum()
         self.unit = np.sqrt(np.einsum("ji,ji,i->j", A, A, share))
         self.unit[self.unit == 0] = 1
-        self.A, self.ridge = A, price.l2 / self.unit**2
-        (self.kinked,), self.rows = np.nonzero(~price.free), len(y)
-        # No slope can exceed `most`, so a price of twice that already forbids a move.
+        self.A, self.ridge = A, penalty.l2 / self.unit**2
+        (self.kinked,), self.rows = np.nonzero(~penalty.free), len(y)
+        # No gradient can exceed `most`, so a penalty of twice that already forbids a move.
         self.most = max(-box.low, box.high)
-        # Rounding tilts a flat set of optima, by a slope that no step could remove.
+        # Rounding tilts a flat set of optima, by a gradient that no step could remove.
         self.tolerance = max(_DUAL_TOLERANCE, rounding) * self.most
-        l1 = np.minimum(price.l1, 2 * self.most * self.unit)[self.kinked] / self.unit[self.kinked]
-        high = np.where(price.positive[self.kinked], 2 * self.most, l1)
+        l1 = np.minimum(penalty.l1, 2 * self.most * self.unit)[self.kinked] / self.unit[self.kinked]
+        high = np.where(penalty.positive[self.kinked], 2 * self.most, l1)
         width = box.high - box.low
         self.y = np.append(y - box.softness * box.low, 0 * l1)
         self.floor, self.mass = np.append(share * box.low, -l1), np.append(share * width, l1 + high)
         self.softness = np.append(np.full(len(y), box.softness * width), 0 * l1)
-        self.positive = self.kinked[price.positive[self.kinked]]
+        self.positive = self.kinked[penalty.positive[self.kinked]]
         # A barrier in proportion to the weights takes the same steps as on repeated rows, and so
         # the same one of several optima. Within limits: very unequal barriers slow the method.
         usual = np.median(weights)
@@ -126,7 +132,7 @@ class _Program:
         return residual if self.is_linear else residual - self.softness * up
 
     def imbalance(self, theta: ndarray, up: ndarray) -> ndarray:
-        """Minus the cost's slope, under these duals."""
+        """Minus the cost's gradient, under these duals."""
         return self.transposed_times(self.floor + self.mass * up) - self.ridge * theta
 
     def is_balanced(self, theta: ndarray, up: ndarray, slack: float = 1) -> bool:
@@ -161,7 +167,7 @@ class _Program:
         A = self.A * np.sqrt(weights[: self.rows])
         norms, everything = np.sqrt(np.vecdot(A, A)), np.arange(len(A))
         ridge = ridge * unit**2 + _DAMPING * norms**2
-        inverse = Inverse(A, norms, ridge, arithmetic_noise(norms), most=1500)
+        inverse = ActiveInverse(A, norms, ridge, arithmetic_noise(norms), most=1500)
         return stiffness, lambda v: unit * inverse.solve(everything, unit * v)
 
     def step(self, now: _Iterate, gap: float) -> _Iterate:
@@ -246,7 +252,7 @@ class _Program:
     def answer(self, theta: ndarray, up: ndarray, side: ndarray) -> tuple[ndarray, ndarray]:
         """With the entries that are within rounding of a kink put on it."""
         kinks = theta[self.kinked]
-        # Under a huge ridge, so small an entry may still be what balances its slope.
+        # Under a huge ridge, so small an entry may still be what balances its gradient.
         is_needed = abs(self.ridge[self.kinked] * kinks) > self.tolerance
         is_needed &= side[self.rows :] * kinks < 0
         is_zero = (abs(kinks) <= 16 * EPS * self.size(theta)) & ~is_needed

@@ -10,13 +10,13 @@ from numpy import ndarray
 from jaxreg.core.custom import on_host
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.data.arrays import EPS
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.errors import ConvergenceError
-from jaxreg.solvers.expansion import expand
+from jaxreg.solvers.expansion import evaluate
 from jaxreg.solvers.median import weighted_median
 from jaxreg.solvers.newton import TOLERANCE, Newton
 from jaxreg.solvers.piecewise import Piecewise
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 from jaxreg.solvers.table import Table
 
 _MAD_TO_DELTA = 1.345 / 0.6745  # 95% efficient for Gaussian noise
@@ -30,75 +30,75 @@ class Iterative:
     def __init__(self, table: Table, loss: Loss, compiled: Loss | None = None) -> None:
         self.table, self.loss = table, loss
         self.theta = _level(table, loss)
-        self._dual_slope: ndarray | None = None
+        self._dual_gradient: ndarray | None = None
         self.newton = Newton(table, compiled or on_host(loss), self.theta)
         self._is_warm = False
 
-    def solve(self, price: Price, tolerance: float = TOLERANCE) -> ndarray:
+    def solve(self, penalty: PenaltyWeights, tolerance: float = TOLERANCE) -> ndarray:
         """The minimiser. A loss that lacks its scale gets it from this problem, and keeps it."""
         if not self._is_warm:
-            self._warm_up(price)
+            self._warm_up(penalty)
         if self.loss.lacks_scale:
-            return self._solve_with_scale(price, tolerance)
+            return self._solve_with_scale(penalty, tolerance)
         has_box = self.loss.box() is not None and self.table.rows.is_local
         if self.loss.is_smooth:
             try:
                 steps = _STEPS_BEFORE_INTERIOR if has_box else 500
-                self.theta = self.newton.solve(price, tolerance, steps)
-                self._dual_slope = None
+                self.theta = self.newton.solve(penalty, tolerance, steps)
+                self._dual_gradient = None
                 return self.theta
             except ConvergenceError:
                 if not has_box:
                     raise
         piecewise = Piecewise(self.table, self.loss, self.theta)
-        self.theta, self._dual_slope = piecewise.solve(price), piecewise.slope
+        self.theta, self._dual_gradient = piecewise.solve(penalty), piecewise.gradient
         self.newton = Newton(self.table, self.loss, self.theta)
         return self.theta
 
     @property
-    def slope(self) -> ndarray:
+    def gradient(self) -> ndarray:
         """Of the loss at the answer. At a kink, it is the one that proves the answer optimal."""
-        if self._dual_slope is not None:
-            return self._dual_slope
-        return expand(self.table, self.newton.loss, self.theta).slope
+        if self._dual_gradient is not None:
+            return self._dual_gradient
+        return evaluate(self.table, self.newton.loss, self.theta).gradient
 
     def set_loss(self, loss: Loss) -> None:
         """Go on from the present θ with a loss of another scale."""
         self.loss = loss
         self.newton.restart(self.theta, on_host(loss))
 
-    def _warm_up(self, price: Price) -> None:
+    def _warm_up(self, penalty: PenaltyWeights) -> None:
         self._is_warm, table, loss = True, self.table, self.loss
         if not loss.is_smooth:
             return
         size = max(table.rows.n_obs // 16, 100 * len(self.theta), 2000)
         is_large = table.rows.is_local and 5 * size < table.rows.n_obs
-        if is_large and self._learn_from_sample(price, size):
+        if is_large and self._learn_from_sample(penalty, size):
             return
         if loss.is_likelihood:
             return
         # A robust loss is flat far from the data, so least squares is the better start.
-        theta = Newton(table, SQUARED, self.theta).solve(price, 1e-8)
-        if loss.follows_residual or self._cost(price, theta) < self._cost(price, self.theta):
+        theta = Newton(table, SQUARED, self.theta).solve(penalty, 1e-8)
+        if loss.follows_residual or self._cost(penalty, theta) < self._cost(penalty, self.theta):
             self.theta = self.newton.theta = theta
 
-    def _learn_from_sample(self, price: Price, size: int) -> bool:
+    def _learn_from_sample(self, penalty: PenaltyWeights, size: int) -> bool:
         """Take the answer and the Hessian of some of the rows, which cost little."""
         few = Iterative(self.table.sample(size), self.loss, self.newton.loss)
         few.newton.wants_hessian, wanted = True, self.newton.wants_hessian
         try:
-            theta = few.solve(price, _ROUGH)
+            theta = few.solve(penalty, _ROUGH)
         except ConvergenceError:  # a sample may be separable where the whole is not
             return False
         self.theta, self.newton, few.newton.wants_hessian = theta, few.newton, wanted
         self.newton.move_to(self.table)
         return True
 
-    def _cost(self, price: Price, theta: ndarray) -> float:
-        point = expand(self.table, self.newton.loss, theta)
-        return point.value + price.change(0 * theta, theta) if point.is_finite else math.inf
+    def _cost(self, penalty: PenaltyWeights, theta: ndarray) -> float:
+        point = evaluate(self.table, self.newton.loss, theta)
+        return point.value + penalty.change(0 * theta, theta) if point.is_finite else math.inf
 
-    def _solve_with_scale(self, price: Price, tolerance: float) -> ndarray:
+    def _solve_with_scale(self, penalty: PenaltyWeights, tolerance: float) -> ndarray:
         """Iterate δ = 1.345·median|r|/0.6745, with secant steps between the bounds found so far."""
         template: Any = self.loss
         sizes = abs(self.table.sample(256).rows.y)
@@ -115,11 +115,11 @@ class Iterative:
             relative = min(1.0, 30 * delta / (self.table.length(self.theta) + typical))
             roughness = min(1e-5, 1e-5 * change**2)
             precision = max(tolerance, roughness * relative)
-            theta = self.solve(price, precision)
+            theta = self.solve(penalty, precision)
             gap = max(_scale(self.table, theta), least()) - delta
             change = abs(gap) / delta
             if abs(gap) <= 100 * tolerance * delta + least():
-                return theta if precision == tolerance else self.solve(price, tolerance)
+                return theta if precision == tolerance else self.solve(penalty, tolerance)
             if change > 1e4 * max(roughness, tolerance):
                 low, high = (delta, high) if gap > 0 else (low, delta)
             if high - low < abs(gap) / 100:  # a rough solve has misplaced one of them
@@ -139,7 +139,7 @@ class Iterative:
                     proposal = (low + high) / 2 if high < math.inf else delta + gap
                 # While no row changes sides, θ is linear in δ.
                 ahead = theta + (theta - last[2]) * ((proposal - delta) / (delta - last[0]))
-                self.theta = np.where(price.free | (ahead * theta > 0), ahead, 0)
+                self.theta = np.where(penalty.free | (ahead * theta > 0), ahead, 0)
             last, delta = (delta, gap, theta), max(proposal, least())
         raise ConvergenceError("the estimate of Huber's delta has not settled; give Huber a delta")
 
@@ -147,7 +147,7 @@ class Iterative:
 def _scale(table: Table, theta: ndarray) -> float:
     """Huber's δ for the residuals at θ, from their weighted median size."""
 
-    def sizes(block: Block) -> ndarray:
+    def sizes(block: Chunk) -> ndarray:
         return abs(block.y - table.predict(block, theta))[:, 0]
 
     return _MAD_TO_DELTA * weighted_median(table, sizes)

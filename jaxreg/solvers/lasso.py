@@ -11,7 +11,7 @@ from jaxreg.solvers.active.pivoting import minimise_each
 from jaxreg.solvers.active.working import ActiveSet, gram_root
 from jaxreg.solvers.cholesky import whiten_by_cholesky
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 from jaxreg.solvers.summary import (
     RESOLVED_RSS,
     Summary,
@@ -62,8 +62,14 @@ class Squares:
         """Whether the columns are few, and their cross-products accurate for any choice of them."""
         if self.summary is None or self.design.inputs > _FEW:
             return False
-        whitener = whiten_by_cholesky(self.design, self.summary.gram, np.zeros(self.design.inputs))
-        return bool(whitener and not whitener.dependence and whitener.condition < _GRAM_CONDITION)
+        inverse_factor = whiten_by_cholesky(
+            self.design, self.summary.gram, np.zeros(self.design.inputs)
+        )
+        return bool(
+            inverse_factor
+            and not inverse_factor.dependence
+            and inverse_factor.condition < _GRAM_CONDITION
+        )
 
     def rss(self, theta: ndarray) -> ndarray:
         if self.summary is None:
@@ -78,42 +84,44 @@ class Lasso:
 
     def __init__(self, squares: Squares, target: int) -> None:
         self._squares, self._target, p = squares, target, squares.design.inputs
-        self.theta, self.slope = np.zeros(p), np.zeros(p)
+        self.theta, self.gradient = np.zeros(p), np.zeros(p)
         self.pull = float(squares.lengths[p + target]) / math.sqrt(squares.total)
         self._is_exact = squares.summary is None
         self._signs = np.zeros(p)  # of the answer before the last
-        self._is_solved = False  # whether θ suits the next price already, but for missing columns
+        self._is_solved = False  # whether θ suits the next penalty already, but for missing columns
         self._set: ActiveSet | None = None
 
-    def solve(self, price: Price) -> ndarray:
-        if self._squares.is_easy and self.at_once(price, np.ones(1))[1][0]:
+    def solve(self, penalty: PenaltyWeights) -> ndarray:
+        if self._squares.is_easy and self.at_once(penalty, np.ones(1))[1][0]:
             return self.theta
         self._set = self._set or self._open()
-        start = self.theta, self.slope
+        start = self.theta, self.gradient
         *found, is_solved = self._set.minimise(
-            price, *start, self._y, self._linear, self.pull, self._is_solved
+            penalty, *start, self._y, self._linear, self.pull, self._is_solved
         )
         self._is_solved = False
-        if self._is_exact and price.l2.any():  # a faint ridge magnifies the first solve's rounding
+        if (
+            self._is_exact and penalty.l2.any()
+        ):  # a faint ridge magnifies the first solve's rounding
             *found, is_solved = self._set.minimise(
-                price, found[0], found[1], self._y, self._linear, self.pull
+                penalty, found[0], found[1], self._y, self._linear, self.pull
             )
         assert self._set.inverse is not None
         if not self._is_exact and not (
             is_solved and self._set.inverse.condition() < _GRAM_CONDITION
         ):
             self._is_exact, self._set = True, None
-            return self.solve(price)
+            return self.solve(penalty)
         if not is_solved:
             raise ConvergenceError(
                 "the columns in use are too close to dependent to solve for; "
                 "raise λ, pass scale='zscore', or use ElasticNet"
             )
-        self._signs, (self.theta, self.slope) = np.sign(self.theta), found
+        self._signs, (self.theta, self.gradient) = np.sign(self.theta), found
         return self.theta
 
-    def at_once(self, price: Price, lambdas: ndarray) -> tuple[ndarray, ndarray]:
-        """For easy squares, θ at each of `lambdas` times the price, and where it was found."""
+    def at_once(self, penalty: PenaltyWeights, lambdas: ndarray) -> tuple[ndarray, ndarray]:
+        """For easy squares, θ at each of `lambdas` times the penalty, and where it was found."""
         summary, total = self._squares.summary, self._squares.total
         assert summary is not None
         gram, cross = summary.gram / total, summary.cross[:, self._target] / total
@@ -122,24 +130,26 @@ class Lasso:
         for at in range(0, len(lambdas), size):
             part = slice(at, at + size)
             own = lambdas[part, None]
-            prices = Price(own * price.l1, own * price.l2, price.positive)
-            thetas[part], is_found[part] = minimise_each(gram, cross, prices, self.theta)
+            penalties = PenaltyWeights(own * penalty.l1, own * penalty.l2, penalty.positive)
+            thetas[part], is_found[part] = minimise_each(gram, cross, penalties, self.theta)
             if is_found[part][-1]:
                 self.theta = thetas[part][-1]
-        self.slope = gram @ self.theta - cross
+        self.gradient = gram @ self.theta - cross
         return thetas, is_found
 
-    def ahead(self, price: Price, lam: float, lambdas: ndarray) -> ndarray:
-        """After solving for `lam` times a price with no ridge, θ at as many of `lambdas` as keep
+    def ahead(self, penalty: PenaltyWeights, lam: float, lambdas: ndarray) -> ndarray:
+        """After solving for `lam` times a penalty with no ridge, θ at as many of `lambdas` as keep
         its signs. Until one changes, θ is linear in λ."""
         if self._squares.is_easy:  # `at_once` has found nearly all
             return np.empty((0, len(self.theta)))
         assert self._set is not None
         if self._set.A.size > _SMALL and (self._signs != np.sign(self.theta)).any():
             return np.empty((0, len(self.theta)))  # it is unlikely to get far, and costs a solve
-        thetas, slopes, count = self._set.extrapolate(price, lam, lambdas, self.theta, self.slope)
+        thetas, gradients, count = self._set.extrapolate(
+            penalty, lam, lambdas, self.theta, self.gradient
+        )
         if len(thetas):
-            self.theta, self.slope = thetas[-1], slopes[-1]
+            self.theta, self.gradient = thetas[-1], gradients[-1]
         self._is_solved = len(thetas) > count
         return thetas[:count]
 
@@ -152,5 +162,5 @@ class Lasso:
         else:
             (A, damping), self._y = squares.gram_root, np.zeros(p)
             self._linear = -squares.summary.cross[:, self._target] / squares.total
-        self.slope = A @ (self.theta @ A - self._y) + self._linear
+        self.gradient = A @ (self.theta @ A - self._y) + self._linear
         return ActiveSet(A, damping, squares.noise)

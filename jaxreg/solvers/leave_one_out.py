@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from jaxreg.core import factor
 from jaxreg.core.namespace import invert_upper
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.solvers.direct import solve_direct
 from jaxreg.solvers.lasso import Squares
 from jaxreg.solvers.summary import sum_squares
@@ -47,7 +47,7 @@ def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[ndar
         condition = np.sqrt(sum_squares(squares.lengths[:p, None] * spectrum.basis) @ give)
         least = np.clip(1e-5 * condition, 1e-4, 0.5)
 
-        def visit(block: Block) -> None:
+        def visit(block: Chunk) -> None:
             Z, start = design.weighted(block), block.numbers[0] if len(block.numbers) else 0
             start = start if is_used is None else int(is_used.searchsorted(start))
             size = max(2**17 // len(lambdas), 64)  # each row takes a number for every λ
@@ -73,17 +73,22 @@ def leave_one_out(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[ndar
         else:
             scores[:] = np.nan
     if not is_ridge.all():
-        geometry = solve_direct(design, 0.0, None, squares.summary).geometry
-        assert geometry is not None
-        B, ones = geometry.whitener, np.ones(geometry.whitener.shape[1])
+        covariance_factor = solve_direct(design, 0.0, None, squares.summary).covariance_factor
+        assert covariance_factor is not None
+        B, ones = (
+            covariance_factor.inverse_factor,
+            np.ones(covariance_factor.inverse_factor.shape[1]),
+        )
         cross = np.linalg.lstsq(
-            B * squares.lengths[:p, None], geometry.theta * squares.lengths[:p, None], 1e-16
+            B * squares.lengths[:p, None],
+            covariance_factor.theta * squares.lengths[:p, None],
+            1e-16,
         )[0]
         fill(_Spectrum(B, ones, ones < 0, cross), ~is_ridge)
     return scores, training
 
 
-def _weights(block: Block, rows: slice) -> ndarray:
+def _weights(block: Chunk, rows: slice) -> ndarray:
     """A column, or one number for all."""
     return np.ones((1, 1)) if block.weights is None else block.weights[rows, None]
 
@@ -119,7 +124,7 @@ def _ridge_spectrum(squares: Squares, l2: ndarray) -> _Spectrum | None:
         R = np.linalg.cholesky(gram[np.ix_(order, order)]).T
         right = invert_upper(R).T @ cross[order]
     else:
-        R = factor.triangle(np.hstack([squares.exact[:, order], squares.exact[:, p:]]))
+        R = factor.qr_factor(np.hstack([squares.exact[:, order], squares.exact[:, p:]]))
         R, right = R[:p, :p], R[:p, p:]
     if (abs(R.diagonal()) < 1e-6 * lengths[order])[:free].any():
         return None
@@ -161,7 +166,7 @@ def _kernel_spectrum(A: ndarray, l2: ndarray, rest: ndarray) -> tuple[ndarray, n
         return values, V
     columns = scaled.T[l2 > 0] @ rest
     _, singular, V = _svd(
-        factor.triangle(columns[np.argsort(-sum_squares(columns.T))]).T, left=True
+        factor.qr_factor(columns[np.argsort(-sum_squares(columns.T))]).T, left=True
     )
     return singular**2, V
 

@@ -3,14 +3,14 @@
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.rows import Block
-from jaxreg.solvers.estimate import Likelihood
+from jaxreg.data.rows import Chunk
+from jaxreg.solvers.estimate import LikelihoodSums
 from jaxreg.solvers.newton import Newton
 
 
-def likelihood(solved: list[Newton]) -> Likelihood:
+def likelihood(solved: list[Newton]) -> LikelihoodSums:
     value, least = np.transpose([_totals(newton) for newton in solved])
-    return Likelihood(-value, 2 * np.maximum(value - least, 0))
+    return LikelihoodSums(-value, 2 * np.maximum(value - least, 0))
 
 
 def _totals(newton: Newton) -> ndarray:
@@ -32,10 +32,10 @@ def _totals(newton: Newton) -> ndarray:
         weights = np.bincount(whole, rows.weights)
         counts = np.arange(len(weights), dtype=float)
         least = weights @ loss.value(loss.link(counts), counts)
-        omitted = least - weights @ loss.expand(loss.link(counts), counts)[0]
+        omitted = least - weights @ loss.evaluate(loss.link(counts), counts)[0]
         return np.array([total * value + omitted, least])
 
-    def visit(block: Block) -> ndarray:
+    def visit(block: Chunk) -> ndarray:
         weights = np.ones(len(block.y)) if block.weights is None else block.weights
         predictions = table.predict(block, newton.theta), loss.link(block.y)
         return np.array([weights @ loss.value(each, block.y)[:, 0] for each in predictions])

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.solvers.table import Table
 
 _MOST_GATHERED = 2**18
@@ -15,11 +15,11 @@ _BITS = 14  # that each pass settles
 _HALVES = np.array([1 - 1e-12, 1 + 1e-12]) / 2  # a tie takes the midpoint, as repeated rows would
 
 
-def weighted_median(table: Table, sizes: Callable[[Block], ndarray]) -> float:
+def weighted_median(table: Table, sizes: Callable[[Chunk], ndarray]) -> float:
     """Floats that are not negative sort as their bits do, so histograms of those close in on it."""
     rows = table.rows
 
-    def within(block: Block, low: int, width: int) -> tuple[ndarray, ndarray]:
+    def within(block: Chunk, low: int, width: int) -> tuple[ndarray, ndarray]:
         values = sizes(block)
         weights = np.ones(len(values)) if block.weights is None else block.weights
         is_inside = slice(None) if width == 63 else values.view(np.int64) >> width == low >> width
@@ -27,7 +27,7 @@ def weighted_median(table: Table, sizes: Callable[[Block], ndarray]) -> float:
 
     @cache
     def histogram(low: int, width: int) -> ndarray:
-        def visit(block: Block) -> ndarray:
+        def visit(block: Chunk) -> ndarray:
             values, weights = within(block, low, width)
             bins = (values.view(np.int64) - low) >> max(width - _BITS, 0)
             return np.array([np.bincount(bins, each, 2**_BITS) for each in (weights, None)])

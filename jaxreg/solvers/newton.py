@@ -8,12 +8,12 @@ from numpy import ndarray
 from jaxreg.caching import cached_property
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.data.arrays import EPS
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.active.working import ActiveSet, gram_root, outsiders, working_set
-from jaxreg.solvers.expansion import Point, Request, expand
+from jaxreg.solvers.expansion import Evaluation, HessianRequest, evaluate
 from jaxreg.solvers.line_search import search
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 from jaxreg.solvers.separation import (
     largest_move,
     no_minimum,
@@ -29,7 +29,7 @@ _GRAM_CONDITION = 1e4  # beyond this, the Hessian comes from QR
 
 
 class Newton:
-    """Minimises the table's mean loss plus a price, from the last answer and the last Hessian.
+    """Minimises the table's mean loss plus a penalty, from the last answer and the last Hessian.
 
     A pass without the Hessian costs a fraction of one with it, so a Hessian is kept for as long as
     each step is much shorter than the one before.
@@ -38,8 +38,8 @@ class Newton:
     def __init__(self, table: Table, loss: Loss, theta: ndarray) -> None:
         self.table, self.loss, self.theta = table, loss, theta
         self.wants_hessian = False  # at the answer, for standard errors
-        self._point: Point | None = None
-        self._request = Request(np.empty(0, int), math.inf, False)  # behind the model
+        self._point: Evaluation | None = None
+        self._request = HessianRequest(np.empty(0, int), math.inf, False)  # behind the model
         self._model: ActiveSet | None = None
         self._radius = math.inf
         self._reweighting = 0.0
@@ -47,12 +47,12 @@ class Newton:
         self._rate = 1.0  # by which the Hessian in hand shrinks each step
 
     def value(self) -> tuple[float, float]:
-        """The mean of what `loss.expand` gives at the answer, and its rounding error."""
+        """The mean of what `loss.evaluate` gives at the answer, and its rounding error."""
         point = self._point
         if point is None or point.value is None:
-            point = expand(self.table, self.loss, self.theta)
+            point = evaluate(self.table, self.loss, self.theta)
         assert point.value is not None
-        return point.value + point.slope @ (self.theta - point.theta), point.rounding / 64
+        return point.value + point.gradient @ (self.theta - point.theta), point.rounding / 64
 
     def restart(self, theta: ndarray, loss: Loss) -> None:
         """Go on from θ with a similar loss. The Hessian is kept."""
@@ -64,7 +64,9 @@ class Newton:
         if self._model is not None and table.gram is not None and table.classes == 1:
             # Much of the Hessian's sampling error is that of the cross-products, which are known.
             entries = self._request.entries
-            own = expand(self.table, SQUARED, self.theta, Request(entries, math.inf, False)).root
+            own = evaluate(
+                self.table, SQUARED, self.theta, HessianRequest(entries, math.inf, False)
+            ).root
             assert own is not None
             whole = gram_root(table.gram[np.ix_(entries, entries)])[0]
             if own.shape == whole.shape:
@@ -76,29 +78,31 @@ class Newton:
         point, request = self._point, self._request
         assert point is not None
         if point.root is None or request.radius < math.inf or self._is_ill_conditioned():
-            exact = Request(request.entries, math.inf, self._is_ill_conditioned())
-            point = expand(self.table, self.loss, self.theta, exact)
+            exact = HessianRequest(request.entries, math.inf, self._is_ill_conditioned())
+            point = evaluate(self.table, self.loss, self.theta, exact)
         assert point.root is not None
         return point.root
 
-    def solve(self, price: Price, tolerance: float = TOLERANCE, max_steps: int = 500) -> ndarray:
+    def solve(
+        self, penalty: PenaltyWeights, tolerance: float = TOLERANCE, max_steps: int = 500
+    ) -> ndarray:
         self._radius, self._reweighting = math.inf, 0.0
-        point = self._point or self._begin(price)
-        if self._point is not None:  # a new price; the Hessian has yet to prove itself on it
+        point = self._point or self._begin(penalty)
+        if self._point is not None:  # a new penalty; the Hessian has yet to prove itself on it
             point, self._rate = point._replace(root=None), max(self._rate, 1e-2)
         previous, is_stale, slow_steps, stuck_steps = math.inf, False, 0, 0
         for _ in range(max_steps):
             if self.loss.is_likelihood and EPS * self.table.length(point.theta) > 1e-4:
-                break  # θ has run so far that rounding hides the slope
-            if is_stale or self._lacks_columns(price, point):
-                point = self._expand(point.theta, self._ask(price, point))
-            if self._needs_damping(price, point):
+                break  # θ has run so far that rounding hides the gradient
+            if is_stale or self._lacks_columns(penalty, point):
+                point = self._expand(point.theta, self._ask(penalty, point))
+            if self._needs_damping(penalty, point):
                 self._start_damping(point.level or 1.0)
-                point = self._expand(point.theta, self._ask(price, point))
-            (step, is_solved), is_fresh = self._step(price, point), point.root is not None
+                point = self._expand(point.theta, self._ask(penalty, point))
+            (step, is_solved), is_fresh = self._step(penalty, point), point.root is not None
             if not is_solved and self.loss.box():
                 break  # the interior-point method will do better
-            size, error = self.table.length(step), point.error(price)
+            size, error = self.table.length(step), point.error(penalty)
             share = size / self._scale(point) if size else 0.0
             rate = self._forecast(is_fresh, share, size / previous if previous else 1.0)
             if is_solved and self._is_last(point, share, rate, error, tolerance):
@@ -108,30 +112,30 @@ class Newton:
             is_rounding, is_slow = error <= _ROUNDING, not 0 < size <= previous / 2
             is_stuck = is_rounding and is_slow
             slow_steps, stuck_steps = slow_steps + is_slow, stuck_steps + is_stuck
-            if is_stuck and stuck_steps > 1 and is_fresh and not self._drifts(price, step):
+            if is_stuck and stuck_steps > 1 and is_fresh and not self._drifts(penalty, step):
                 return self._finish(point, point.theta)
             if is_slow and slow_steps >= 10 and not self.loss.is_convex:
-                refuse_endless_fall(self.table, self.loss, price, point.theta, step)
+                refuse_endless_fall(self.table, self.loss, penalty, point.theta, step)
             if is_slow and slow_steps >= 3:
-                refuse_separation(self.table, self.loss, price, point.theta, step)
+                refuse_separation(self.table, self.loss, penalty, point.theta, step)
 
-            found: tuple[Point, float] | None
+            found: tuple[Evaluation, float] | None
             if is_rounding and self.loss.is_likelihood and size < 0.1:
                 # The cost is too blurred to judge by, but light rows may still need this step.
                 moved = point._replace(theta=point.theta + step)
-                found = self._expand(moved.theta, self._ask(price, moved)), 1.0
+                found = self._expand(moved.theta, self._ask(penalty, moved)), 1.0
             else:
                 renew = is_rounding or self._is_worth_renewing(share, rate, tolerance)
-                found = self._search(price, point, step, renew)
+                found = self._search(penalty, point, step, renew)
             is_stale = found is None
             if found is not None:
                 point, previous = found[0], size if found[1] == 1 else math.inf
             elif is_fresh and self._request.is_exact:
-                if error <= 30 * _ROUNDING and not self._drifts(price, step):
+                if error <= 30 * _ROUNDING and not self._drifts(penalty, step):
                     return self._finish(point, point.theta)
                 break
             self._needs_exact |= is_fresh and (found is None or not is_solved)
-        raise no_minimum(self.loss, price)
+        raise no_minimum(self.loss, penalty)
 
     def _forecast(self, is_fresh: bool, share: float, shrinkage: float) -> float:
         """By how much the next step would be shorter, with the Hessian in hand."""
@@ -142,7 +146,7 @@ class Newton:
         return self._rate
 
     def _is_last(
-        self, point: Point, share: float, rate: float, error: float, tolerance: float
+        self, point: Evaluation, share: float, rate: float, error: float, tolerance: float
     ) -> bool:
         """Whether a step of this size, relative to the scale, ends within the tolerance."""
         if self.wants_hessian and point.root is None:
@@ -155,9 +159,9 @@ class Newton:
         )
         return error * EPS <= (10 * _last_step(tolerance) if is_foreseeable else 30 * tolerance)
 
-    def _begin(self, price: Price) -> Point:
-        first = price.is_smooth and self._model is None
-        point = self._expand(self.theta, self._ask(price, None) if first else None)
+    def _begin(self, penalty: PenaltyWeights) -> Evaluation:
+        first = penalty.is_smooth and self._model is None
+        point = self._expand(self.theta, self._ask(penalty, None) if first else None)
         if not point.is_finite:
             raise ConvergenceError(
                 "the loss or its derivative is NaN or infinite where the solver starts; "
@@ -165,85 +169,87 @@ class Newton:
             )
         return point
 
-    def _finish(self, point: Point, theta: ndarray) -> ndarray:
+    def _finish(self, point: Evaluation, theta: ndarray) -> ndarray:
         self._point, self.theta = point, theta
         return theta
 
-    def _expand(self, theta: ndarray, request: Request | None) -> Point:
-        point = expand(self.table, self.loss, theta, request)
+    def _expand(self, theta: ndarray, request: HessianRequest | None) -> Evaluation:
+        point = evaluate(self.table, self.loss, theta, request)
         self._adopt(point, request)
         return point
 
-    def _adopt(self, point: Point, request: Request | None) -> None:
+    def _adopt(self, point: Evaluation, request: HessianRequest | None) -> None:
         if request is not None and point.root is not None:
             self._use(point.root, request, point.bend)
 
-    def _needs_damping(self, price: Price, point: Point) -> bool:
+    def _needs_damping(self, penalty: PenaltyWeights, point: Evaluation) -> bool:
         """Whether the cost falls along an entry that has no curvature to give the step a length."""
         request = self._request
         is_damped = request.reweighting or request.radius < math.inf
         if point.root is None or is_damped or not len(point.flat):
             return False
-        is_falling = price.violation(point.theta, point.slope) > _ROUNDING * point.noise()
+        is_falling = penalty.violation(point.theta, point.gradient) > _ROUNDING * point.noise()
         return bool(is_falling[point.flat].any())
 
-    def _use(self, root: ndarray, request: Request, bend: float) -> None:
+    def _use(self, root: ndarray, request: HessianRequest, bend: float) -> None:
         noise = np.repeat(self.table.noise, self.table.classes)[request.entries]
         self._model, self._request = ActiveSet(root, None, noise * math.sqrt(bend)), request
 
-    def _ask(self, price: Price, point: Point | None) -> Request:
+    def _ask(self, penalty: PenaltyWeights, point: Evaluation | None) -> HessianRequest:
         """A Hessian of the entries that may matter."""
         entries = np.arange(len(self.theta))
         if point is not None:
-            entries = working_set(price, point.theta, point.slope, self.table.spreads)
-        entries = entries[~self._pinned(price)[entries]]
+            entries = working_set(penalty, point.theta, point.gradient, self.table.spreads)
+        entries = entries[~self._pinned(penalty)[entries]]
         is_exact = self._needs_exact or self._is_ill_conditioned()
-        return Request(entries, self._radius, is_exact, self._reweighting)
+        return HessianRequest(entries, self._radius, is_exact, self._reweighting)
 
-    def _pinned(self, price: Price) -> ndarray:
+    def _pinned(self, penalty: PenaltyWeights) -> ndarray:
         """Adding to every class alike changes nothing, so where that is free the last stays put."""
         k = self.table.classes
-        return (np.arange(len(price.l1)) % k == k - 1) & ~price.penalised & (k > 1)
+        return (np.arange(len(penalty.l1)) % k == k - 1) & ~penalty.penalised & (k > 1)
 
     def _is_ill_conditioned(self) -> bool:
         inverse = None if self._model is None else self._model.inverse
         return inverse is not None and inverse.condition() > _GRAM_CONDITION
 
-    def _lacks_columns(self, price: Price, point: Point) -> bool:
+    def _lacks_columns(self, penalty: PenaltyWeights, point: Evaluation) -> bool:
         if self._model is None:
             return True
-        known = self._pinned(price)
+        known = self._pinned(penalty)
         known[self._request.entries] = True
         if known.all():
             return False
-        is_used = (point.theta != 0) | price.free
+        is_used = (point.theta != 0) | penalty.free
         tolerance = _ROUNDING * point.noise()
-        return bool(is_used[~known].any() or outsiders(price, point.slope, tolerance, known).any())
+        return bool(
+            is_used[~known].any() or outsiders(penalty, point.gradient, tolerance, known).any()
+        )
 
-    def _step(self, price: Price, point: Point) -> tuple[ndarray, bool]:
-        """To the minimum of the quadratic model plus the price, and whether that was reached."""
+    def _step(self, penalty: PenaltyWeights, point: Evaluation) -> tuple[ndarray, bool]:
+        """To the minimum of the quadratic model plus the penalty, and whether that was reached."""
         assert self._model is not None
         entries, step = self._request.entries, np.zeros(len(point.theta))
-        theta, slope = point.theta[entries], point.slope[entries]
+        theta, gradient = point.theta[entries], point.gradient[entries]
         pull = point.pull / math.sqrt(point.bend) if point.bend else 0.0
-        step[entries], is_solved = self._model.step(price.take(entries), theta, slope, pull)
+        step[entries], is_solved = self._model.step(penalty.take(entries), theta, gradient, pull)
         if (k := self.table.classes) > 1:  # a ridge, however faint, keeps the classes' mean at zero
             mean = np.repeat((point.theta + step).reshape(-1, k).mean(axis=1), k)
-            step -= mean * (price.free & price.penalised)
+            step -= mean * (penalty.free & penalty.penalised)
         return step, is_solved
 
     def _search(
-        self, price: Price, point: Point, step: ndarray, renew: bool
-    ) -> tuple[Point, float] | None:
+        self, penalty: PenaltyWeights, point: Evaluation, step: ndarray, renew: bool
+    ) -> tuple[Evaluation, float] | None:
         """The next point and the share of the step to it. A shortened step renews the Hessian."""
-        request = self._ask(price, point._replace(theta=point.theta + step)) if renew else None
-        found = search(self.loss, price, point, step, point.reach(self._radius), request)
+        request = self._ask(penalty, point._replace(theta=point.theta + step)) if renew else None
+        found = search(self.loss, penalty, point, step, point.reach(self._radius), request)
         if found is None:
             return None
         trial, share = found
         self._damp(step, share)
         if share < 1:
-            return self._expand(trial.theta, self._ask(price, trial)), share
+            return self._expand(trial.theta, self._ask(penalty, trial)), share
         self._adopt(trial, request)
         return found
 
@@ -266,22 +272,22 @@ class Newton:
         """Whether the loss measures how far the prediction is from y, as a robust loss does."""
         if self.loss.follows_residual or self.loss.is_likelihood:
             return self.loss.follows_residual
-        at_zero = self.loss.expand(np.zeros((1, 1)), np.zeros((1, 1)))[0]
+        at_zero = self.loss.evaluate(np.zeros((1, 1)), np.zeros((1, 1)))[0]
 
-        def differs(block: Block) -> bool:
-            return bool((self.loss.expand(block.y, block.y)[0] != at_zero).any())
+        def differs(block: Chunk) -> bool:
+            return bool((self.loss.evaluate(block.y, block.y)[0] != at_zero).any())
 
         return not self.table.reduce(differs, max)
 
-    def _scale(self, point: Point) -> float:
+    def _scale(self, point: Evaluation) -> float:
         """The size of a change in the predictions that matters, with room for their rounding."""
         reach = point.reach(self._radius)
         reach = min(reach, 1) if self.loss.is_likelihood else reach
         return reach + 0.03 * point.magnitude + 1e-300
 
-    def _drifts(self, price: Price, step: ndarray) -> bool:
-        """Whether predictions still move where nothing holds θ, though the slope has vanished."""
-        steps = (step, step * ~price.penalised) if self.loss.is_likelihood else ()
+    def _drifts(self, penalty: PenaltyWeights, step: ndarray) -> bool:
+        """Whether predictions still move where nothing holds θ, though gradient has vanished."""
+        steps = (step, step * ~penalty.penalised) if self.loss.is_likelihood else ()
         return min((largest_move(self.table, each, 0) for each in steps), default=0) > 1e-2
 
     def _is_worth_renewing(self, share: float, rate: float, tolerance: float) -> bool:
@@ -292,11 +298,11 @@ class Newton:
             return self.wants_hessian or (rate > 0.5 and bool(self._request.reweighting))
         n, size = self.table.rows.n_obs, len(self._request.entries)
         hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5  # about in nanoseconds
-        slope = 0.45 * n * (len(self.table.spread) + 60 * self.table.classes) + 3e5
+        gradient = 0.45 * n * (len(self.table.spread) + 60 * self.table.classes) + 3e5
         return (
             max(rate, share) > 0.5
             or not rate  # the last step was lost in rounding, and says nothing
-            or math.log(goal / share) / math.log(rate) > 3.5 + hessian / slope
+            or math.log(goal / share) / math.log(rate) > 3.5 + hessian / gradient
         )
 
 

@@ -8,44 +8,46 @@ from numpy import ndarray
 from jaxreg.core import factor
 from jaxreg.core.namespace import invert_upper
 from jaxreg.data.arrays import EPS
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.solvers.cholesky import LARGEST_ERROR
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Dependence
-from jaxreg.solvers.refine import Whitener, refine
+from jaxreg.solvers.refine import InverseFactor, refine
 from jaxreg.solvers.summary import Summary, triangulate
 
 
-def whiten_by_qr(design: Design, ridge: ndarray, unit: ndarray | None) -> Whitener:
-    """A whitener that spans the solution of smallest ‖unit∘w‖."""
-    whitener = _whiten(design, triangulate(design, design.inputs), ridge, unit, is_rough=False)
-    assert whitener is not None
-    return whitener
+def whiten_by_qr(design: Design, ridge: ndarray, unit: ndarray | None) -> InverseFactor:
+    """A inverse factor that spans the solution of smallest ‖unit∘w‖."""
+    inverse_factor = _whiten(
+        design, triangulate(design, design.inputs), ridge, unit, is_rough=False
+    )
+    assert inverse_factor is not None
+    return inverse_factor
 
 
 def whiten_past_dependence(
     design: Design, summary: Summary, ridge: ndarray, unit: ndarray | None
-) -> Whitener | None:
+) -> InverseFactor | None:
     """The same without the QR pass, if the only trouble is dependence, as in a set of dummies."""
     rows = summary.root(tolerance=1e-11)[:-1, : design.inputs]
     if len(rows) in (0, design.inputs):
         return None
-    return _whiten(design, factor.triangle(rows), ridge, unit, is_rough=True)
+    return _whiten(design, factor.qr_factor(rows), ridge, unit, is_rough=True)
 
 
 def _whiten(
     design: Design, R: ndarray, ridge: ndarray, unit: ndarray | None, is_rough: bool
-) -> Whitener | None:
+) -> InverseFactor | None:
     """A rough R comes from the cross-products. None means that it did not suffice."""
     lead, d = design.lead, design.inputs - design.lead
     A = R[lead:, lead:]  # eliminating the column of ones has centred the others
     noise = design.noise(factor.norms(R))[lead:]
-    basis = factor.find_basis(A if len(A) else np.zeros((1, d)), noise)
+    basis = factor.find_independent_columns(A if len(A) else np.zeros((1, d)), noise)
     rank = int(basis.kept.sum())
 
     span, dependence = np.eye(d, rank), None
     if rank < d:
-        basis = factor.Basis(*(part[:rank] for part in basis))
+        basis = factor.IndependentColumns(*(part[:rank] for part in basis))
         basis = basis._replace(inverse=basis.inverse[:, :rank])
         inputs = np.append(np.arange(lead), basis.columns + lead)
         independent = _with_intercept(R[:, inputs], lead, basis.inverse, is_rough)
@@ -67,9 +69,9 @@ def _whiten(
 def _relate_columns(
     design: Design,
     R: ndarray,
-    basis: factor.Basis,
+    basis: factor.IndependentColumns,
     inputs: ndarray,
-    whitener: Whitener,
+    inverse_factor: InverseFactor,
     noise: ndarray,
 ) -> tuple[ndarray, Dependence, bool]:
     """Regress the dependent columns on the independent `inputs`, to full precision.
@@ -89,7 +91,9 @@ def _relate_columns(
         if _holds_in_whole_numbers(design, start, inputs, targets):
             mix[:, dependent] = np.round(start[lead:])
         else:
-            refined, rss = refine(design, whitener, start, lengths, 0.0 * inputs, inputs, targets)
+            refined, rss = refine(
+                design, inverse_factor, start, lengths, 0.0 * inputs, inputs, targets
+            )
             mix[:, dependent], misfit[dependent] = refined.hi[lead:], np.sqrt(rss)
         mix = factor.clean_mix(basis._replace(mix=mix), noise, misfit)
 
@@ -99,7 +103,7 @@ def _relate_columns(
         # The constant that each relation has in the unshifted columns, and its uncertainty.
         to_constant = np.append(1, -design.shift[inputs[1:]])
         constant = design.shift[targets] + to_constant @ relation
-        is_real = np.abs(constant) > np.linalg.norm(to_constant @ whitener.matrix) * doubt
+        is_real = np.abs(constant) > np.linalg.norm(to_constant @ inverse_factor.matrix) * doubt
         involves_intercept = bool((is_real & relation[1:].any(axis=0)).any())
     per_row = doubt / math.sqrt(design.rows.total_weight)
     return (
@@ -124,7 +128,7 @@ def _holds_in_whole_numbers(
     columns = np.append(inputs[lead:][used], targets) - lead
     relation, is_copy = np.vstack([whole[used], -np.eye(len(targets))]), abs(whole).sum(axis=0) <= 1
 
-    def extremes(block: Block) -> ndarray:
+    def extremes(block: Chunk) -> ndarray:
         X = block.X[:, columns].astype(np.float64, copy=False)
         left = X @ relation
         # Sums of whole numbers are not rounded, and nor is a copy less its original.
@@ -140,11 +144,13 @@ def _holds_in_whole_numbers(
     return bool((high == -negated_low).all() and (lead or not high.any()))
 
 
-def _with_intercept(R: ndarray, lead: int, B: ndarray, is_rough: bool) -> Whitener:
-    """Extend a whitener of the centred columns to the column of ones."""
+def _with_intercept(R: ndarray, lead: int, B: ndarray, is_rough: bool) -> InverseFactor:
+    """Extend a inverse factor of the centred columns to the column of ones."""
     if lead:
         top = np.append(1, -R[0, 1:] @ B) / R[0, 0]
         B = np.vstack([top, np.pad(B, ((0, 0), (1, 0)))])
-    whitener = Whitener(B, factor.norms(R), 0.0)
-    error = 4 * EPS * whitener.condition**2 if is_rough else 16 * EPS * whitener.condition
-    return whitener._replace(error=min(error, 1.0))
+    inverse_factor = InverseFactor(B, factor.norms(R), 0.0)
+    error = (
+        4 * EPS * inverse_factor.condition**2 if is_rough else 16 * EPS * inverse_factor.condition
+    )
+    return inverse_factor._replace(error=min(error, 1.0))

@@ -8,7 +8,7 @@ from numpy import ndarray
 from jaxreg.errors import InputError
 from jaxreg.solvers.choose import Problem, Solver, solve_problem
 from jaxreg.solvers.design import Design
-from jaxreg.solvers.expansion import expand
+from jaxreg.solvers.expansion import evaluate
 from jaxreg.solvers.lasso import Squares
 from jaxreg.solvers.ridge_path import ridge_path
 from jaxreg.solvers.summary import Summary
@@ -32,7 +32,7 @@ def blank_path(design: Design, lambdas: ndarray) -> ndarray:
 
 
 class PathSolver:
-    """Solves a problem for any values of λ that multiply its price. It holds one Huber δ."""
+    """Solves a problem for any values of λ that multiply its penalty. It holds one Huber δ."""
 
     def __init__(self, problem: Problem, summary: Summary | None = None) -> None:
         self.problem, self.squares = problem, Squares(problem.design, summary)
@@ -41,7 +41,7 @@ class PathSolver:
             self._hold_scale()
         self.loss = self._solver.loss
         self._null, self._top = None, math.inf
-        if problem.price.l1.any():
+        if problem.penalty.l1.any():
             self._null = self._solver.solve(math.inf)
             self._top = self._least_prohibitive()
 
@@ -68,11 +68,11 @@ class PathSolver:
 
     def fill(self, lambdas: ndarray, thetas: ndarray) -> None:
         """Solve into `thetas` from the largest λ down, so that an error leaves those before it."""
-        (design, loss, price, _), order = self.problem, np.argsort(-lambdas, kind="stable")
-        is_ridge = loss.is_quadratic and price.is_smooth
+        (design, loss, penalty, _), order = self.problem, np.argsort(-lambdas, kind="stable")
+        is_ridge = loss.is_quadratic and penalty.is_smooth
         is_known = np.zeros(len(lambdas), bool)
-        if is_ridge and price.l2.any():
-            is_known = ridge_path(self.squares, price.l2, lambdas, thetas)
+        if is_ridge and penalty.l2.any():
+            is_known = ridge_path(self.squares, penalty.l2, lambdas, thetas)
         elif loss.is_quadratic and not is_ridge and self.squares.is_easy:
             is_known = self._at_once(lambdas, order, thetas)
         for place, at in enumerate(order):
@@ -83,30 +83,32 @@ class PathSolver:
                 thetas[at] = self._null
             elif is_ridge or (loss.is_quadratic and not lam):
                 thetas[at] = self._solve_alone(lam)
-            elif not lam and price.penalised.any():
+            elif not lam and penalty.penalised.any():
                 thetas[at] = self._unpenalised().solve(1.0)
             else:
                 thetas[at] = self._solver.solve(lam)
-                if loss.is_quadratic and not price.l2.any() and thetas.shape[2] == 1:
+                if loss.is_quadratic and not penalty.l2.any() and thetas.shape[2] == 1:
                     later = order[place + 1 : place + max(_LOOK_AHEAD, 2048 // design.inputs)]
                     later = later[lambdas[later] > 0]
-                    found = self._solver.parts[0].ahead(price, lam, lambdas[later])
+                    found = self._solver.parts[0].ahead(penalty, lam, lambdas[later])
                     thetas[later[: len(found)], :, 0], is_known[later[: len(found)]] = found, True
 
     def _at_once(self, lambdas: ndarray, order: ndarray, thetas: ndarray) -> ndarray:
-        parts, price = self._solver.parts, self.problem.price
+        parts, penalty = self._solver.parts, self.problem.penalty
         is_known = (lambdas > 0) & (lambdas < self._top)
         inside = order[is_known[order]]
         for target, part in enumerate(parts if len(inside) else ()):
-            thetas[inside, :, target], is_found = part.at_once(price, lambdas[inside])
+            thetas[inside, :, target], is_found = part.at_once(penalty, lambdas[inside])
             is_known[inside] &= is_found
         return is_known
 
     def _solve_alone(self, lam: float) -> ndarray:
-        design, _, price, _ = self.problem
-        found = solve_problem(self.problem._replace(price=price.times(lam)), self.squares.summary)
-        if found.geometry is not None:
-            return found.geometry.theta
+        design, _, penalty, _ = self.problem
+        found = solve_problem(
+            self.problem._replace(penalty=penalty.times(lam)), self.squares.summary
+        )
+        if found.covariance_factor is not None:
+            return found.covariance_factor.theta
         if found.shifted is not None:
             level = (found.shifted.level - design.shift[design.inputs :]).hi
         else:
@@ -119,7 +121,7 @@ class PathSolver:
 
     def _unpenalised(self) -> Solver:
         """A solver for λ = 0, which calls for other coordinates, with the same losses."""
-        other = Solver(self.problem._replace(price=self.problem.price.times(0)), self.squares)
+        other = Solver(self.problem._replace(penalty=self.problem.penalty.times(0)), self.squares)
         for part, own in zip(other.parts, self._solver.parts, strict=True):
             if self.problem.loss.lacks_scale:
                 part.set_loss(own.loss)
@@ -137,23 +139,25 @@ class PathSolver:
             part.set_loss(estimated.loss)
 
     def _least_prohibitive(self) -> float:
-        """The least λ that holds every penalised entry at zero, given the slope there."""
-        price, parts = self._solver.price, self._solver.parts
-        held = price.l1 > 0
-        pulls = [price._replace(l1=0).excess(part.slope)[held] / price.l1[held] for part in parts]
+        """The least λ that holds every penalised entry at zero, given the gradient there."""
+        penalty, parts = self._solver.penalty, self._solver.parts
+        held = penalty.l1 > 0
+        pulls = [
+            penalty._replace(l1=0).excess(part.gradient)[held] / penalty.l1[held] for part in parts
+        ]
         return max(float(np.max(pulls)), 0.0)
 
     def _disparity(self) -> float:
         """How much smaller a λ the column of least spread needs to enter, if that is much."""
-        l1 = self.problem.price.l1
+        l1 = self.problem.penalty.l1
         varies = (l1 > 0) & (self.squares.spread > self.squares.total * self.squares.noise**2)
         sizes = np.sqrt(self.squares.spread[varies]) / l1[varies]
         ratio = float(sizes.max() / sizes.min()) if len(sizes) else 1.0
         return ratio if ratio > _UNEQUAL else 1.0
 
     def _lower_top(self) -> None:
-        """Tied rows at a kink have many slopes, and the first found may overstate that λ."""
-        first, held = self._top, self.problem.price.l1 > 0
+        """Tied rows at a kink have many gradients, and the first found may overstate that λ."""
+        first, held = self._top, self.problem.penalty.l1 > 0
         for _ in range(40):
             if self._top <= 1e-6 * first or self._solver.solve(0.97 * self._top)[held].any():
                 return
@@ -161,15 +165,17 @@ class PathSolver:
 
     def _ridge_ends(self) -> tuple[float, float]:
         """From a λ that dwarfs the loss's curvature to one that every column's curvature dwarfs."""
-        squares, (_, loss, price, _) = self.squares, self.problem
+        squares, (_, loss, penalty, _) = self.squares, self.problem
         bend = 1.0
         if not loss.is_quadratic:
             part = self._solver.parts[0]
             if loss.is_smooth:  # at the fit with no coefficients, however the rows are held
                 self._solver.solve(math.inf)
-                bend = expand(part.table, part.newton.loss, part.theta).bend / part.table.classes
+                bend = evaluate(part.table, part.newton.loss, part.theta).bend / part.table.classes
             if not loss.is_smooth or not bend:
                 bend = 1 / (float(np.mean(abs(part.table.sample(4096).rows.y))) or 1.0)
-        variances = squares.spread[price.penalised] / squares.total / price.l2[price.penalised]
+        variances = (
+            squares.spread[penalty.penalised] / squares.total / penalty.l2[penalty.penalised]
+        )
         variances = bend * variances[variances > 0]
         return (100 * variances.sum(), 1e-4 * variances.min()) if len(variances) else (0.0, 0.0)

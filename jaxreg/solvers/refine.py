@@ -8,9 +8,9 @@ from numpy import ndarray
 
 from jaxreg.core.factor import norms
 from jaxreg.core.namespace import invert_upper
-from jaxreg.core.twofloat import Sliced, TwoFloat
+from jaxreg.core.twofloat import SlicedMatrix, TwoFloat
 from jaxreg.data.arrays import EPS
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.errors import ConvergenceError
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Dependence
@@ -19,7 +19,7 @@ from jaxreg.solvers.summary import sum_squares
 _MAX_PASSES = 40
 
 
-class Whitener(NamedTuple):
+class InverseFactor(NamedTuple):
     """B with BᵀHB ≈ I for the Hessian H, so that BBᵀ inverts it on the directions that count."""
 
     matrix: ndarray  # (inputs, rank)
@@ -36,7 +36,7 @@ class Whitener(NamedTuple):
 
 def refine(
     design: Design,
-    whitener: Whitener,
+    inverse_factor: InverseFactor,
     start: ndarray,
     target_norms: ndarray,
     ridge: ndarray,
@@ -46,17 +46,19 @@ def refine(
     """Minimise ‖Z[:, targets] − Z[:, inputs]·θ‖² + Σ ridge·θ². Return θ and the first term.
 
     Each pass takes a Newton step from an almost exact gradient, which multiplies the error by
-    the whitener's. So the answer is as good as that gradient, whatever made the whitener.
+    inverse factor's. So the answer is as good as that gradient, whatever made the inverse factor.
     """
-    B, scale = whitener.matrix, whitener.norms[:, None]
+    B, scale = inverse_factor.matrix, inverse_factor.norms[:, None]
     shift = design.shift[inputs] * math.sqrt(design.rows.total_weight)
-    offset = np.abs(shift / np.where(whitener.norms > 0, whitener.norms, np.inf)).max(initial=1)
+    offset = np.abs(shift / np.where(inverse_factor.norms > 0, inverse_factor.norms, np.inf)).max(
+        initial=1
+    )
     # The gradient's error reaches θ times the condition squared, and b times the offset too.
-    magnification = max(whitener.condition, 1) ** 2 * offset
+    magnification = max(inverse_factor.condition, 1) ** 2 * offset
 
-    def measure(block: Block) -> tuple[TwoFloat, ndarray]:
+    def measure(block: Chunk) -> tuple[TwoFloat, ndarray]:
         Z = design.exact(block)
-        A = Sliced(Z[:, inputs], bits)
+        A = SlicedMatrix(Z[:, inputs], bits)
         residual = Z[:, targets] - A.times(theta)
         pull = residual if block.weights is None else residual * block.weights[:, None]
         return A.transposed_times(pull), np.einsum("ij,ij->j", pull.hi, residual.hi)
@@ -64,17 +66,17 @@ def refine(
     theta, previous = TwoFloat.of(start), np.inf
     bits = max(1.0, math.log2(magnification * _range(scale * start, target_norms) / 16))
     for _ in range(_MAX_PASSES):
-        slope, rss = design.rows.reduce(measure, lambda a, b: (a[0] + b[0], a[1] + b[1]))
-        white_step = B.T @ (slope - theta * ridge[:, None]).hi
+        gradient, rss = design.rows.reduce(measure, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        white_step = B.T @ (gradient - theta * ridge[:, None]).hi
         step = B @ white_step
         theta = theta + step
         length = norms(white_step)
         size = np.sqrt(sum_squares(scale * theta.hi) + rss)
         rss = np.maximum(
-            rss - (step * (2 * slope.hi + ridge[:, None] * step)).sum(0) + length**2, 0
+            rss - (step * (2 * gradient.hi + ridge[:, None] * step)).sum(0) + length**2, 0
         )
 
-        left = whitener.error * length
+        left = inverse_factor.error * length
         coefficient_error = scale * norms(B.T)[:, None] * left
         settled = coefficient_error <= EPS * np.abs(scale * theta.hi) / offset + 1e-22 * size
         if settled.all() and (left * length <= 1e-11 * rss + (1e-3 * EPS * size) ** 2).all():
@@ -88,14 +90,16 @@ def refine(
     )
 
 
-def polish(design: Design, whitener: Whitener) -> Whitener:
-    """A whitener good enough for standard errors: factor the almost orthonormal columns Z·B."""
-    B = whitener.matrix
-    bits = max(0.0, math.log2(whitener.condition / 1e5))  # lost to cancellation in Z·B
+def polish(design: Design, inverse_factor: InverseFactor) -> InverseFactor:
+    """A inverse factor good enough for standard errors: factor almost orthonormal columns Z·B."""
+    B = inverse_factor.matrix
+    bits = max(0.0, math.log2(inverse_factor.condition / 1e5))  # lost to cancellation in Z·B
 
-    def products(block: Block) -> ndarray:
+    def products(block: Chunk) -> ndarray:
         if bits:
-            white = Sliced(design.exact(block)[:, : design.inputs], bits).times(TwoFloat.of(B)).hi
+            white = (
+                SlicedMatrix(design.exact(block)[:, : design.inputs], bits).times(TwoFloat.of(B)).hi
+            )
         else:
             white = design.unweighted(block)[:, : design.inputs] @ B
         if block.weights is not None:
@@ -104,7 +108,9 @@ def polish(design: Design, whitener: Whitener) -> Whitener:
 
     lower = np.linalg.cholesky(design.rows.reduce(products, np.add))
     polished = B @ invert_upper(lower.T)
-    return whitener._replace(matrix=polished, error=min(4 * EPS * whitener.condition, 1.0))
+    return inverse_factor._replace(
+        matrix=polished, error=min(4 * EPS * inverse_factor.condition, 1.0)
+    )
 
 
 def _range(scaled: ndarray, target_norms: ndarray) -> float:

@@ -4,23 +4,27 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.losses import Loss
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.errors import ConvergenceError, NoMinimum
-from jaxreg.solvers.expansion import expand
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.expansion import evaluate
+from jaxreg.solvers.price import PenaltyWeights
 from jaxreg.solvers.table import Table
 
 _OVERLAP = 1e-12  # rows that overlap by less, relative to the largest margin, are separated
 _REMEDY = "so the coefficients grow without end; add a penalty, such as penalty=jaxreg.L2(0.01)"
 
 
-def refuse_separation(table: Table, loss: Loss, price: Price, *directions: ndarray) -> None:
+def refuse_separation(
+    table: Table, loss: Loss, penalty: PenaltyWeights, *directions: ndarray
+) -> None:
     """Raise if, along one of these directions, no row's loss ever rises and no penalty is paid."""
     if not loss.is_likelihood:
         return
-    rays = [np.where(price.penalised | (price.positive & (ray < 0)), 0, ray) for ray in directions]
+    rays = [
+        np.where(penalty.penalised | (penalty.positive & (ray < 0)), 0, ray) for ray in directions
+    ]
 
-    def extremes(block: Block) -> ndarray:
+    def extremes(block: Chunk) -> ndarray:
         moves = [_moves(table, block, ray) for ray in rays]
         return np.array(
             [[loss.rise(move, block.y).max(initial=0), abs(move).max(initial=0)] for move in moves]
@@ -32,13 +36,13 @@ def refuse_separation(table: Table, loss: Loss, price: Price, *directions: ndarr
 
 
 def refuse_endless_fall(
-    table: Table, loss: Loss, price: Price, theta: ndarray, step: ndarray
+    table: Table, loss: Loss, penalty: PenaltyWeights, theta: ndarray, step: ndarray
 ) -> None:
     """For a loss of unknown shape: raise if it is lower far along a long step, and yet farther."""
-    ray = np.where(price.penalised | (price.positive & (step < 0)), 0, step)
+    ray = np.where(penalty.penalised | (penalty.positive & (step < 0)), 0, step)
     if largest_move(table, ray, 0) <= 1e-3 * largest_move(table, theta, np.inf):
         return
-    here, *far = (expand(table, loss, theta + length * ray) for length in (0, 1e2, 1e4))
+    here, *far = (evaluate(table, loss, theta + length * ray) for length in (0, 1e2, 1e4))
     if all(each.is_finite and (each.value or 0) < (here.value or 0) for each in far):
         raise NoMinimum(f"the loss keeps falling, as it does under separation, {_REMEDY}")
 
@@ -49,12 +53,12 @@ def largest_move(table: Table, step: ndarray, or_else: float) -> float:
     return float(largest) or or_else
 
 
-def _moves(table: Table, block: Block, step: ndarray) -> ndarray:
+def _moves(table: Table, block: Chunk, step: ndarray) -> ndarray:
     moves = table.predict(block._replace(offset=None), step)
     return moves - moves[:, :1] if table.classes > 1 else moves
 
 
-def no_minimum(loss: Loss, price: Price) -> ConvergenceError:
+def no_minimum(loss: Loss, penalty: PenaltyWeights) -> ConvergenceError:
     """The error for a Newton's method that has not converged."""
     if not loss.is_likelihood:
         return ConvergenceError(
@@ -62,7 +66,7 @@ def no_minimum(loss: Loss, price: Price) -> ConvergenceError:
             "slope: smooth any kink, or use Quantile, or GradientDescent with steps="
         )
     remedy = _REMEDY
-    if price.penalised.any():
+    if penalty.penalised.any():
         remedy = "and the penalty on those columns is too faint to matter; raise it"
     return NoMinimum(
         f"Newton's method has not converged, most likely by separation: {_cause(loss)}, {remedy}"

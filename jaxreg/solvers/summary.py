@@ -7,10 +7,10 @@ from numpy import ndarray
 
 from jaxreg.core import factor
 from jaxreg.core.namespace import solve_upper
-from jaxreg.data.matrices import Lazy
+from jaxreg.data.matrices import LazyMatrix
 from jaxreg.data.parallel import cross_products, product
 from jaxreg.data.resident import DeviceBlock
-from jaxreg.data.rows import Block
+from jaxreg.data.rows import Chunk
 from jaxreg.solvers.design import Design
 
 RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come from the rows
@@ -93,19 +93,19 @@ def _without_intercept(summary: Summary, shift: ndarray) -> Summary:
 def summarise_rows(design: Design, numbers: ndarray | None = None) -> Summary:
     """Of these rows, or of all, unchecked."""
     X, is_single = design.rows.X, design.width == design.inputs + 1
-    if isinstance(X, Lazy):
+    if isinstance(X, LazyMatrix):
         is_ready = design.rows.terms.features is None
     else:
         is_ready = X.size > _SMALL and design.is_plain and X.dtype == np.float64 and X.flags.forc
     visit = _in_place if is_ready and is_single and design.rows.weights is None else _products
 
-    def either(block: Block) -> Summary:
+    def either(block: Chunk) -> Summary:
         return (_on_device if isinstance(block.X, DeviceBlock) else visit)(design, block)
 
     return design.rows.reduce(either, Summary.merge, numbers, on_device=True)
 
 
-def _on_device(design: Design, block: Block) -> Summary:
+def _on_device(design: Design, block: Chunk) -> Summary:
     X: Any = block.X
     lead, p, X.shift = design.lead, design.inputs, design.shift[design.lead : design.inputs]
     weights = np.ones((len(X), 1)) if block.weights is None else block.weights[:, None]
@@ -117,7 +117,7 @@ def _on_device(design: Design, block: Block) -> Summary:
     return Summary(gram[1 - lead :, 1 - lead :], sums[1 - lead :, 1:], np.vecdot(pulls.T[1:], T.T))
 
 
-def _products(design: Design, block: Block) -> Summary:
+def _products(design: Design, block: Chunk) -> Summary:
     # NumPy sends ZᵀZ to BLAS's symmetric product, which XLA lacks: half the work, no compilation.
     Z, p = design.weighted(block), design.inputs
     if design.width - p <= _FEW_TARGETS:
@@ -127,7 +127,7 @@ def _products(design: Design, block: Block) -> Summary:
     return Summary(A.T @ A, A.T @ T, sum_squares(T))
 
 
-def _in_place(design: Design, block: Block) -> Summary:
+def _in_place(design: Design, block: Chunk) -> Summary:
     """The same for one target, with no copy of an X that needs no shift or is a copy already."""
     X, lead, p = block.X, design.lead, design.inputs
     if not design.is_plain:
@@ -145,8 +145,8 @@ def _in_place(design: Design, block: Block) -> Summary:
 def triangulate(design: Design, width: int) -> ndarray:
     """R of the first `width` columns of Z. Slower than `summarise`, but it squares nothing."""
     return design.rows.reduce(
-        lambda block: factor.triangle(design.weighted(block)[:, :width]),
-        lambda upper, lower: factor.triangle(np.vstack([upper, lower])),
+        lambda block: factor.qr_factor(design.weighted(block)[:, :width]),
+        lambda upper, lower: factor.qr_factor(np.vstack([upper, lower])),
     )
 
 
@@ -162,7 +162,7 @@ def read_whole(design: Design) -> tuple[ndarray, ndarray]:
 def residual_squares(design: Design, theta: ndarray) -> ndarray:
     """The weighted sum of squared residuals, from the residuals themselves."""
 
-    def squares(block: Block) -> ndarray:
+    def squares(block: Chunk) -> ndarray:
         Z, p = design.weighted(block), design.inputs
         return sum_squares(Z[:, p:] - Z[:, :p] @ theta)
 

@@ -87,9 +87,9 @@ class Plain:
             raise InputError("the rate must be a scalar; use jax.vmap to try several")
         return ()
 
-    def step(self, params: Params, state: Any, slope: Params, **_: Any) -> tuple[Params, Any]:
+    def step(self, params: Params, state: Any, gradient: Params, **_: Any) -> tuple[Params, Any]:
         rate = jnp.asarray(self.rate, params.w.dtype)
-        return jax.tree.map(lambda p, g: p - rate * g, params, slope), state
+        return jax.tree.map(lambda p, g: p - rate * g, params, gradient), state
 
 
 @register
@@ -103,8 +103,10 @@ class Optax:
     def init(self, params: Params) -> Any:
         return self._built().init(params)
 
-    def step(self, params: Params, state: Any, slope: Params, **extras: Any) -> tuple[Params, Any]:
-        updates, state = self._built().update(slope, state, params, grad=slope, **extras)
+    def step(
+        self, params: Params, state: Any, gradient: Params, **extras: Any
+    ) -> tuple[Params, Any]:
+        updates, state = self._built().update(gradient, state, params, grad=gradient, **extras)
         return jax.tree.map(lambda p, u: p + u.astype(p.dtype), params, updates), state
 
     def _built(self) -> Any:
@@ -171,10 +173,10 @@ def descend(
         if is_proximal:
             (moved, value), state = _proximal_step(objective, rule, carry.params), carry.state
         else:
-            value, slope = objective.value_and_gradient(carry.params)
+            value, gradient = objective.value_and_gradient(carry.params)
             # L-BFGS, line searches and plateau schedules ask for the value and its function.
             moved, state = rule.step(
-                carry.params, carry.state, slope, value=value, value_fn=objective.value
+                carry.params, carry.state, gradient, value=value, value_fn=objective.value
             )
         move = sum(
             jax.tree.leaves(jax.tree.map(lambda a, b: ((a - b) ** 2).sum(), moved, carry.params))
@@ -194,7 +196,7 @@ def _proximal_step(objective: Objective, rule: Any, params: Params) -> tuple[Par
     """A plain step on the smooth terms, and then shrinkage. Return the cost before it too."""
     penalty, w = objective.penalty, params.w
     assert penalty is not None
-    value, slope = objective._replace(penalty=None).value_and_gradient(params)
-    moved, _ = rule.step(params, (), slope._replace(w=slope.w + penalty.strengths(w)[1] * w))
-    shrunk = penalty.shrink(moved.w, jnp.asarray(rule.rate, w.dtype))
+    value, gradient = objective._replace(penalty=None).value_and_gradient(params)
+    moved, _ = rule.step(params, (), gradient._replace(w=gradient.w + penalty.strengths(w)[1] * w))
+    shrunk = penalty.prox(moved.w, jnp.asarray(rule.rate, w.dtype))
     return moved._replace(w=shrunk), value + penalty.value(w)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.twofloat import Sliced, TwoFloat
+from jaxreg.core.twofloat import SlicedMatrix, TwoFloat
 from jaxreg.data.arrays import EPS
-from jaxreg.solvers.cholesky import inverse_factor
+from jaxreg.solvers.cholesky import inverse_cholesky
 from jaxreg.solvers.design import Design
 from jaxreg.solvers.estimate import Estimate
 from jaxreg.solvers.summary import sum_squares
@@ -35,7 +35,7 @@ def solve_wide(
     varies = lengths[lead:] > 0
     floor = (design.noise(lengths)[lead:] / unit * varies).max() ** 2 * n  # the rank rule
     kernel.flat[:: n + 1] += lam
-    B = inverse_factor(kernel)
+    B = inverse_cholesky(kernel)
     if B is None:
         return None
 
@@ -54,7 +54,7 @@ def solve_wide(
         exact, bits = TwoFloat(plain, np.broadcast_to(0.0, plain.shape)), 0.0
     else:
         exact, bits = design.exact(block), math.log2(condition)
-    A, y = Sliced(exact[:, :p], bits), exact[:, p:]
+    A, y = SlicedMatrix(exact[:, :p], bits), exact[:, p:]
     softness = lam / (np.ones((n, 1)) if block.weights is None else block.weights[:, None])
     towards_ones = root * solve(root[:, :lead])
 

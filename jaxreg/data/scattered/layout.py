@@ -7,14 +7,14 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.core.features import FeatureMap
-from jaxreg.data.encoding import Encoding, Input, require_categories
+from jaxreg.data.encoding import ColumnEncoding, Encoding, require_categories
 from jaxreg.data.labels import Order, argsort_classes, distinct, require_few_classes
-from jaxreg.data.terms import Terms
+from jaxreg.data.terms import Schema
 from jaxreg.errors import InputError, listed
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class BatchSchema:
     columns: tuple[str, ...] | None
     rounding: ndarray  # of each column
     encoding: Encoding
@@ -28,7 +28,7 @@ class Layout:
     classes: ndarray | None
     class_order: Order = None  # if all the batches declare the same
 
-    def merge(self, other: "Layout") -> "Layout":
+    def merge(self, other: "BatchSchema") -> "BatchSchema":
         for what, own, others in zip(_FACTS, self._facts(), other._facts(), strict=True):
             if own != others:
                 raise InputError(
@@ -58,7 +58,7 @@ class Layout:
             class_order=self.class_order if self.class_order == other.class_order else None,
         )
 
-    def settled(self, intercept: bool, rows: int) -> "Layout":
+    def settled(self, intercept: bool, rows: int) -> "BatchSchema":
         """As a fit on all the rows at once would have it."""
         inputs = list(self.encoding.inputs)
         for at in self.encoding.categorical:
@@ -74,10 +74,10 @@ class Layout:
             return None
         return self.classes[argsort_classes(self.classes, self.class_order)]
 
-    def terms(self, features: FeatureMap | None) -> Terms:
+    def terms(self, features: FeatureMap | None) -> Schema:
         encoding, rounding = self.encoding, self.rounding.repeat(self.encoding.widths)
         is_plain = encoding.missing == "raise" and all(e.kind == "number" for e in encoding.inputs)
-        terms = Terms(
+        terms = Schema(
             len(rounding), self.columns, rounding, encoding=None if is_plain else encoding
         )
         if features is None:
@@ -105,7 +105,9 @@ _FACTS = (
 )
 
 
-def _with_levels(own: Input, other: Input, order: tuple[Any, ...] | None) -> Input:
+def _with_levels(
+    own: ColumnEncoding, other: ColumnEncoding, order: tuple[Any, ...] | None
+) -> ColumnEncoding:
     if own.levels == other.levels:
         return own
     levels = {*own.levels, *other.levels}

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreg.core.alignment import has_index, require_aligned
 from jaxreg.data.parallel import merge_pairwise
-from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, or_other, visit_named
+from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, merge_optional, visit_named
 from jaxreg.errors import InputError
 
 
@@ -47,7 +47,7 @@ def _visit(task: list[Visit], number: int, *parts: Any) -> Any:
 
 
 def _merge(join: list[Merge], a: Any, b: Any) -> Any:
-    return or_other(join[0], a, b)
+    return merge_optional(join[0], a, b)
 
 
 def _parts(name: str, values: Any, X: Any) -> list[Any]:

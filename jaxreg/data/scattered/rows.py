@@ -8,16 +8,16 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.caching import cached_property
-from jaxreg.data.rows import Block, Rows
-from jaxreg.data.scattered.layout import Layout
-from jaxreg.data.scattered.reader import Reader
+from jaxreg.data.rows import Chunk, Rows
+from jaxreg.data.scattered.layout import BatchSchema
+from jaxreg.data.scattered.reader import BatchReader
 from jaxreg.data.scattered.source import Batch, Merge, Source
 from jaxreg.errors import InputError
 
-MOST_DEALT = 100  # folds; each has a digest of its own
+MOST_STREAM_FOLDS = 100  # folds; each has a digest of its own
 
 
-class Deal(NamedTuple):
+class StreamFolds(NamedTuple):
     """Folds by a hash of each row's number, since the count of rows is not known beforehand."""
 
     size: int = 1
@@ -39,9 +39,9 @@ class Scattered(Rows):
     """X, y and the offset have no rows here, and serve only to show their widths."""
 
     source: Source
-    reader: Reader
-    layout: Layout
-    deal: Deal
+    reader: BatchReader
+    layout: BatchSchema
+    deal: StreamFolds
     chosen: ndarray | None  # whether each fold is among these rows; by default all are
     log_weight: float
     means: ndarray  # of X's first column and of y less the offset; NaN until a pass has found them
@@ -57,7 +57,7 @@ class Scattered(Rows):
 
     def reduce(
         self,
-        function: Callable[[Block], Any],
+        function: Callable[[Chunk], Any],
         merge: Merge,
         among: ndarray | None = None,
         on_device: bool = False,
@@ -70,7 +70,7 @@ class Scattered(Rows):
                 rows = rows.with_classes(self.kept_classes)
             return rows and rows.reduce(counted, merge_counted, None, on_device)
 
-        def counted(block: Block) -> tuple[Any, ndarray]:
+        def counted(block: Chunk) -> tuple[Any, ndarray]:
             _, X, y, weights, offset = block
             first = X[:, 0] if isinstance(X, ndarray) and X.shape[1] else np.full(len(y), np.nan)
             values = np.array([first, y[:, 0]], np.float64)
@@ -101,23 +101,23 @@ class Scattered(Rows):
     def digested(self) -> "Digested":
         return Digested(**{each.name: getattr(self, each.name) for each in fields(self)})
 
-    def whole(self) -> Block:
+    def whole(self) -> Chunk:
         raise InputError(
             "this kind of gradient descent needs all the rows in one array; use the exact solver, "
             "or jaxreg.train for a sharded X"
         )
 
-    def sample(self, size: int) -> Block:
+    def sample(self, size: int) -> Chunk:
         """Made-up rows that are typical, so that no real one has to leave its host."""
         X, y, offset = (np.resize(each, (size, each.shape[1])) for each in self._typical)
-        return Block(range(size), X, y, None, None if self.offset is None else offset)
+        return Chunk(range(size), X, y, None, None if self.offset is None else offset)
 
     @cached_property
     def _typical(self) -> list[ndarray]:
         """Means; but for a robust loss y's two quartiles, which no outlier drags away."""
         is_robust = self.reader.loss.follows_residual
 
-        def visit(block: Block) -> list[ndarray]:
+        def visit(block: Chunk) -> list[ndarray]:
             _, X, y, weights, offset = block
             share = (np.ones(len(y)) if weights is None else weights)[None] / self.total_weight
             offset = np.zeros(y.shape) if offset is None else offset
@@ -132,5 +132,5 @@ class Scattered(Rows):
 class Digested(Scattered):
     """For a design that makes its one block out of a digest."""
 
-    def reduce(self, function: Callable[[Block], Any], *_: Any, **__: Any) -> Any:
-        return function(Block(range(0), self.X[:], self.y, None, None))
+    def reduce(self, function: Callable[[Chunk], Any], *_: Any, **__: Any) -> Any:
+        return function(Chunk(range(0), self.X[:], self.y, None, None))

@@ -11,7 +11,7 @@ from jaxreg.core.alignment import require_aligned
 from jaxreg.core.deferred import is_jax, jax
 from jaxreg.data.parallel import merge_pairwise
 from jaxreg.data.scattered.hosts import on_every_host
-from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, or_other, visit_named
+from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, merge_optional, visit_named
 from jaxreg.errors import InputError
 
 
@@ -57,7 +57,7 @@ class Shards(Source):
             with ThreadPoolExecutor(self._workers) as pool:
                 return merge_pairwise(merge, [None, *pool.map(run, self._batches)])
 
-        merge = partial(or_other, merge)
+        merge = partial(merge_optional, merge)
         if self._is_local:
             return own_result()
         results = on_every_host(lambda: self._codec.encode(own_result()))

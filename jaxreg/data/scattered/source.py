@@ -42,5 +42,5 @@ def visit_named(visit: Visit, batch: Batch, start: int, name: str) -> Any:
         raise InputError(f"in {name}, {error}") from error
 
 
-def or_other(merge: Merge, a: Any, b: Any) -> Any:
+def merge_optional(merge: Merge, a: Any, b: Any) -> Any:
     return b if a is None else a if b is None else merge(a, b)

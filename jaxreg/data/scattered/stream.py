@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxreg.data.parallel import merge_pairwise
-from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, or_other, visit_named
+from jaxreg.data.scattered.source import Batch, Merge, Source, Visit, merge_optional, visit_named
 from jaxreg.errors import InputError
 
 _JOINED_CELLS = 2**19  # small arrays are joined up to this, since each visit has a fixed cost
@@ -34,7 +34,7 @@ class Stream(Source):
         if self._is_used:
             self.require_repeat("this takes more than one pass")
         self._is_used = True
-        return merge_pairwise(partial(or_other, merge), self._results(visit))
+        return merge_pairwise(partial(merge_optional, merge), self._results(visit))
 
     def _results(self, visit: Visit) -> Iterator[Any]:
         waiting: list[_Entry] = []

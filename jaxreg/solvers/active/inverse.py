@@ -7,14 +7,14 @@ from numpy import ndarray
 
 from jaxreg.core import factor
 from jaxreg.solvers.active.rowspace import row_space_solver
-from jaxreg.solvers.cholesky import inverse_factor
+from jaxreg.solvers.cholesky import inverse_cholesky
 
 _LIFT = 100  # a dependent column gets a ridge of this many times its noise times its norm
 _CANCELLED = 1e-2  # of a column's squared length; with less left, its digits are recovered
 _AFRESH = 2**17  # multiplications; up to here a new factor takes less time than an update's calls
 
 
-class Inverse:
+class ActiveInverse:
     """Solves with AAᵀ + ridge, where row j of A is the j-th column of the problem.
 
     It holds B with BBᵀ the inverse on the current columns. B is made by Gram-Schmidt on the
@@ -89,7 +89,7 @@ class Inverse:
         if len(new) == 1 and left[0, 0] <= doubt[0]:
             lift = _LIFT * np.sqrt(doubt * np.maximum(squares, doubt)) + (squares == 0)
             left, ridge, doubt = left + lift, ridge + lift, 0 * doubt
-        corner = inverse_factor(left)
+        corner = inverse_cholesky(left)
         least = 1e-8 * left.diagonal() + doubt
         if corner is None or not (least * np.vecdot(corner, corner) <= 1).all():
             if len(new) == 1:

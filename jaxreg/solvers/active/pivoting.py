@@ -4,31 +4,35 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 
 _ROUNDS = 12  # most problems take three to six, but a few would cycle for ever
 
 
-@np.errstate(over="ignore", invalid="ignore")  # a prohibitive price may overflow
+@np.errstate(over="ignore", invalid="ignore")  # a prohibitive penalty may overflow
 def minimise_each(
-    gram: ndarray, cross: ndarray, prices: Price, start: ndarray
+    gram: ndarray, cross: ndarray, penalties: PenaltyWeights, start: ndarray
 ) -> tuple[ndarray, ndarray]:
-    """The minimisers of ½θ·gram·θ − cross·θ plus each row of the prices, and which were found.
+    """The minimisers of ½θ·gram·θ − cross·θ plus each row of the penalties, and which were found.
 
     Each round solves for a guess of the signs, and corrects every wrong one at once. A guess that
     needs no correction meets the optimality conditions.
     """
-    norms, count = np.sqrt(gram.diagonal()), len(prices.l1)
+    norms, count = np.sqrt(gram.diagonal()), len(penalties.l1)
     gram, cross = gram / norms / norms[:, None], cross / norms
-    l1 = np.minimum(prices.l1 / norms, 1e6 * abs(cross).sum())  # which holds an entry at zero too
-    l2, free = prices.l2 / norms**2, prices.free
+    l1 = np.minimum(
+        penalties.l1 / norms, 1e6 * abs(cross).sum()
+    )  # which holds an entry at zero too
+    l2, free = penalties.l2 / norms**2, penalties.free
     thetas, is_found = np.zeros(l1.shape), np.zeros(count, bool)
 
     def corrected(sign: ndarray, theta: ndarray, l1: ndarray) -> ndarray:
         """Entries that have crossed zero leave, and those at zero that pull enough enter."""
-        slope = theta @ gram - cross
+        gradient = theta @ gram - cross
         rounding = 8 * EPS * (np.sqrt(np.vecdot(theta, theta))[..., None] + abs(cross))
-        pulls = (Price(l1, l2, prices.positive).excess(slope) > rounding) * -np.sign(slope)
+        pulls = (PenaltyWeights(l1, l2, penalties.positive).excess(gradient) > rounding) * -np.sign(
+            gradient
+        )
         return np.where(sign == 0, pulls, sign * (sign * theta > 0)) * ~free
 
     pending, sign = np.arange(count), corrected(np.sign(start), start * norms, l1)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
-from jaxreg.core.namespace import Matrix, namespace
+from jaxreg.core.namespace import AnyArray, namespace
 
 
-def row_space_solver(A: Matrix, ridge: Matrix, active: Matrix) -> Callable[[Matrix], Matrix]:
+def row_space_solver(
+    A: AnyArray, ridge: AnyArray, active: AnyArray
+) -> Callable[[AnyArray], AnyArray]:
     """v ↦ (AAᵀ + ridge)⁻¹v on the active entries. A is (columns, rows), and ridge is positive.
 
     Woodbury's identity divides by the ridge, so the columns with the least of it stay apart.
@@ -22,7 +24,7 @@ def row_space_solver(A: Matrix, ridge: Matrix, active: Matrix) -> Callable[[Matr
     scale = xp.diagonal(schur) ** -0.5
     inverse = xp.linalg.inv(schur * scale[:, None] * scale[None])
 
-    def solve(v: Matrix) -> Matrix:
+    def solve(v: AnyArray) -> AnyArray:
         v = xp.where(active, v, 0)
         pushed = (give * v) @ A
         first = scale * (inverse @ (scale * (v[apart] - own @ (kernel @ pushed))))

@@ -21,7 +21,7 @@ from jaxreg.solvers.choose import Problem
 from jaxreg.solvers.descent.diagnosis import Conditioning
 from jaxreg.solvers.descent.options import GradientDescent
 from jaxreg.solvers.descent.standin import StandIn
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 
 _WORTH_A_DEVICE = 2**18  # cells in a step; a CPU takes fewer in less time than a GPU needs to start
 
@@ -106,7 +106,7 @@ class GeneralCourse(SquaresCourse):
         self, problem: Problem, rows: StandIn, scaling: Scaling | None, solver: GradientDescent
     ) -> None:
         super().__init__(rows, scaling, solver)
-        design, self.loss, price, _ = problem
+        design, self.loss, penalty, _ = problem
         p, unit, self.offset = design.inputs, self.frame.unit, None
         if not self.loss.is_quadratic and not self.batch_size:
             self.table, self.weights = self._all_rows()
@@ -114,16 +114,18 @@ class GeneralCourse(SquaresCourse):
             block, self.frame.centre[p:] = design.rows.whole(), 0
             self.table[:, p:] = block.y
             self.offset = None if block.offset is None else block.offset.astype(np.float64)
-        self.price = Price(price.l1[:, None] / unit, self.frame.lam, price.positive[:, None])
-        is_smooth = price.is_smooth
+        self.penalty = PenaltyWeights(
+            penalty.l1[:, None] / unit, self.frame.lam, penalty.positive[:, None]
+        )
+        is_smooth = penalty.is_smooth
         self.is_quadratic, self.is_proximal = self.loss.is_quadratic, not is_smooth
-        penalty = L2(self.price.l2[:, 0]) if is_smooth else _Priced(self.price)
-        self.terms = afresh(self.loss), penalty, self.offset
+        traced = L2(self.penalty.l2[:, 0]) if is_smooth else _Priced(self.penalty)
+        self.terms = afresh(self.loss), traced, self.offset
         self._on_host = on_host(self.loss)
         self._is_adaptive = solver.is_automatic or solver.steps is None
 
     def conditioning(self, theta: ndarray, earlier: Conditioning | None) -> Conditioning:
-        bend = self.loss.steepest
+        bend = self.loss.max_curvature
         if bend is None:  # it has no bound, so take the most that any row has shown
             bend = max(float(self._expand(theta)[2].max()), earlier.bend if earlier else 0) or 1.0
             if self.loss.is_likelihood:  # or will show, once it fits its own y
@@ -135,7 +137,7 @@ class GeneralCourse(SquaresCourse):
     def safe_rate(self, theta: ndarray, conditioning: Conditioning) -> float:
         """1/β, or a guess at it that the run will halve if the cost rises."""
         rate = super().safe_rate(theta, conditioning)
-        if self.loss.steepest is not None:
+        if self.loss.max_curvature is not None:
             return rate
         usual = float(self._share() @ self._expand(theta)[2].max(axis=1))
         return rate * conditioning.bend / usual if 0 < usual < math.inf else rate
@@ -154,22 +156,22 @@ class GeneralCourse(SquaresCourse):
             promised = (1 / rate - conditioning.figures.smoothness / 2) * moves  # a move is α∇J
             shortfall = np.diff(curve) + promised - 1e-10 * np.maximum.accumulate(abs(curve))[1:]
         # β may hold only near θ, and the start may break a constraint. So ask the values too.
-        return bool((shortfall > 0).any()) and any(map(self._has_wrong_slope, (start, end)))
+        return bool((shortfall > 0).any()) and any(map(self._has_wrong_gradient, (start, end)))
 
-    def _has_wrong_slope(self, theta: ndarray) -> bool:
-        """Whether most of the rows' slopes lie outside the secants on either side of them."""
+    def _has_wrong_gradient(self, theta: ndarray) -> bool:
+        """Whether most of the rows' gradients lie outside the secants on either side of them."""
         A = self.table[:, : len(theta)]
         with np.errstate(invalid="ignore", over="ignore"):
             level = abs(A) @ abs(theta) + (
                 abs(self.table[:, len(theta) :]) if self.loss.follows_residual else 1
             )
             step = 1e-5 * (level + level.mean()) * (np.arange(theta.shape[1]) == 0)
-            (low, *_), (mid, slope, _), (high, *_) = (
+            (low, *_), (mid, gradient, _), (high, *_) = (
                 self._expand(theta, t * step) for t in (-1, 0, 1)
             )
             left, right = ((b - a).sum(axis=1) / step[:, 0] for a, b in ((low, mid), (mid, high)))
             excess = (
-                abs(slope[:, 0] - (left + right) / 2)
+                abs(gradient[:, 0] - (left + right) / 2)
                 - abs(right - left)
                 - 1e-14 * abs(mid).sum(axis=1) / step[:, 0]
             )
@@ -177,7 +179,7 @@ class GeneralCourse(SquaresCourse):
 
     def has_risen(self, first: float, curve: ndarray) -> bool:
         curve = curve[
-            int(self.price.positive.any() and len(curve) > 1) :
+            int(self.penalty.positive.any() and len(curve) > 1) :
         ]  # it may start infeasible
         if self.loss.is_quadratic:
             return super().has_risen(first, curve)
@@ -185,7 +187,7 @@ class GeneralCourse(SquaresCourse):
             return True
         if not (self.is_monotone and self.loss.is_smooth):
             return _keeps_growing(first, curve)
-        # A bounded slope makes a high rate oscillate, which a fixed number of steps may do.
+        # A bounded gradient makes a high rate oscillate, which a fixed number of steps may do.
         slack = 1e-12 * max(abs(first), abs(curve[0]))
         if self._is_adaptive:
             return bool((np.diff(curve) > slack).any())
@@ -196,17 +198,17 @@ class GeneralCourse(SquaresCourse):
         if not self.loss.is_smooth:
             return False
         A, share, lead = self.table[:, : len(theta)], self._share(), self.frame.lead
-        slope = A.T @ (share[:, None] * self._expand(theta)[1])
-        # The size of the rows' slopes at θ or, in case that fits perfectly, with no coefficients.
+        gradient = A.T @ (share[:, None] * self._expand(theta)[1])
+        # The size of rows' gradients at θ or, in case that fits perfectly, with no coefficients.
         level = theta * (np.arange(len(theta)) < lead)[:, None]
         pull = np.sqrt(
             max(share @ (self._expand(at)[1] ** 2).mean(axis=1) for at in (theta, level))
         )
         rest = A[:, lead:] - A[:, :lead] @ (share * A[:, :lead].T @ A[:, lead:])
         most = pull * np.sqrt(np.append(np.ones(lead), share @ rest**2) + 1e-12 * share @ A**2)
-        tolerance = np.where(self.price.l1 > 0, 1e-9 * self.price.l1, np.inf)
+        tolerance = np.where(self.penalty.l1 > 0, 1e-9 * self.penalty.l1, np.inf)
         tolerance = tolerance.clip(1e-13 * most[:, None], 1e-11 * most[:, None])
-        return bool((self.price.violation(theta, slope) <= tolerance).all())
+        return bool((self.penalty.violation(theta, gradient) <= tolerance).all())
 
     def _share(self) -> ndarray:
         weights = np.ones(len(self.table)) if self.weights is None else self.weights
@@ -216,7 +218,7 @@ class GeneralCourse(SquaresCourse):
         prediction = self.table[:, : len(theta)] @ theta + nudge
         prediction += 0 if self.offset is None else self.offset
         with np.errstate(over="ignore", invalid="ignore"):
-            return self._on_host.expand(prediction, self.table[:, len(theta) :])
+            return self._on_host.evaluate(prediction, self.table[:, len(theta) :])
 
 
 def _keeps_growing(first: float, curve: ndarray) -> bool:
@@ -230,13 +232,13 @@ def _keeps_growing(first: float, curve: ndarray) -> bool:
 @register
 @dataclass(frozen=True)
 class _Priced(Penalty):
-    """A penalty whose `lam` is a price, so that the intercept can be one of its columns."""
+    """A penalty whose `lam` is a penalty, so that the intercept can be one of its columns."""
 
     def strengths(self, w: Array) -> tuple[Array, Array]:
         return self._like(self.lam.l1, w), self._like(self.lam.l2, w)
 
-    def shrink(self, w: Array, rate: Array) -> Array:
-        shrunk = super().shrink(w, rate)
+    def prox(self, w: Array, rate: Array) -> Array:
+        shrunk = super().prox(w, rate)
         return jnp.where(self._like(self.lam.positive, w) & (shrunk < 0), 0, shrunk)
 
     @staticmethod

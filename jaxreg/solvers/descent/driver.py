@@ -24,9 +24,9 @@ def solve_by_descent(
     problem: Problem, scaling: Scaling | None, solver: GradientDescent
 ) -> Estimate:
     """Take the steps that gradient descent on all the rows would take."""
-    if problem.loss.is_quadratic and problem.price.is_smooth:
+    if problem.loss.is_quadratic and problem.penalty.is_smooth:
         return _descend_squares(problem, scaling, solver)
-    design, loss, price, _ = problem
+    design, loss, penalty, _ = problem
     if not loss.is_smooth and (solver.steps is None or solver.is_automatic):
         raise InputError(
             f"gradient descent never settles on the kinks of {type(loss).__name__}; give it a "
@@ -40,7 +40,7 @@ def solve_by_descent(
     )
     if exact is not None:
         problem = problem._replace(loss=exact.loss)
-    rows = stand_in(design, price.l2, exact=False)
+    rows = stand_in(design, penalty.l2, exact=False)
     found = run_steps(GeneralCourse(problem, rows, scaling, solver), solver)
     if not found.converged:
         return found._replace(loss=problem.loss)
@@ -54,7 +54,7 @@ def solve_by_descent(
 def _descend_squares(
     problem: Problem, scaling: Scaling | None, solver: GradientDescent
 ) -> Estimate:
-    design, ridge = problem.design, problem.price.l2
+    design, ridge = problem.design, problem.penalty.l2
     course = SquaresCourse(stand_in(design, ridge, exact=False), scaling, solver)
     found, rows = run_steps(course, solver), course.rows
     assert found.history is not None
@@ -86,13 +86,13 @@ def try_rates(
     problem: Problem, scaling: Scaling | None, solver: GradientDescent, rates: ndarray | None
 ) -> tuple[ndarray, ndarray, ndarray, float]:
     """The rates, their histories from one vmapped scan, which of them are stable, and 2/β."""
-    design, loss, price, _ = problem
+    design, loss, penalty, _ = problem
     if loss.lacks_scale:
         problem = problem._replace(loss=solve_problem(problem).loss)
-    rows = stand_in(design, price.l2, exact=False)
+    rows = stand_in(design, penalty.l2, exact=False)
     if loss.is_quadratic and rows.summary:  # some runs may come near a perfect fit
-        rows = stand_in(design, price.l2, exact=True)
-    is_ridge = loss.is_quadratic and price.is_smooth
+        rows = stand_in(design, penalty.l2, exact=True)
+    is_ridge = loss.is_quadratic and penalty.is_smooth
     course = (
         SquaresCourse(rows, scaling, solver)
         if is_ridge

@@ -40,10 +40,12 @@ class _WithIntercept(Optax):
     def init(self, params: Params) -> Any:
         return super().init(_apart(params))
 
-    def step(self, params: Params, state: Any, slope: Params, **extras: Any) -> tuple[Params, Any]:
+    def step(
+        self, params: Params, state: Any, gradient: Params, **extras: Any
+    ) -> tuple[Params, Any]:
         cost = extras["value_fn"]
         extras["value_fn"] = lambda apart: cost(_stacked(apart))
-        moved, state = super().step(_apart(params), state, _apart(slope), **extras)
+        moved, state = super().step(_apart(params), state, _apart(gradient), **extras)
         return _stacked(moved), state
 
 

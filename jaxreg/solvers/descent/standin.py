@@ -51,18 +51,20 @@ class Frame(NamedTuple):
         root = math.sqrt(len(self.A))
         A, y, p = self.A / root, self.y / root, len(self.unit)
         theta = self.enter(w, b)
-        slope = A.T @ (A @ theta - y) + self.lam * theta
+        gradient = A.T @ (A @ theta - y) + self.lam * theta
         spread = norms(y)
         level = np.abs(self.centre[p:]) + np.abs(self.centre[self.lead : p]) @ np.abs(w)
         # b cannot be placed more finely than the rounding of the terms that it balances.
-        slope[: self.lead] *= np.abs(slope[: self.lead]) > 1e-14 * level
+        gradient[: self.lead] *= np.abs(gradient[: self.lead]) > 1e-14 * level
         tolerance = 1e-9 * np.where(spread > 0, spread, level + 1e-100)
-        if (norms(slope) > tolerance).any():
+        if (norms(gradient) > tolerance).any():
             return False
         _, singular, V = np.linalg.svd(A, full_matrices=False)
         curvature = singular**2 + V**2 @ self.lam[:, 0]
         visible = curvature > flattest
-        return bool((norms(V[visible] @ slope / curvature[visible, None]) <= 10 * tolerance).all())
+        return bool(
+            (norms(V[visible] @ gradient / curvature[visible, None]) <= 10 * tolerance).all()
+        )
 
 
 class StandIn(NamedTuple):

@@ -10,7 +10,7 @@ from jax import Array
 from jaxreg.core.model import matmul
 
 
-class Ridge(NamedTuple):
+class RidgeProblem(NamedTuple):
     """Minimise ½Σᵢ shareᵢ‖yᵢ − xᵢw‖² + λ/2·‖w‖², on centred rows."""
 
     X: Array  # (n, d)
@@ -25,12 +25,12 @@ class Ridge(NamedTuple):
         return self._replace(y=jnp.zeros_like(self.y)).gradient(w)
 
 
-class Space(NamedTuple):
+class RowSpace(NamedTuple):
     """The directions that the data determine. Matrices are (d, m), masked beyond the rank."""
 
     span: Array
-    whitener: Array  # times its transpose, the inverse Hessian on that span
-    plain_whitener: Array  # the same without the penalty
+    inverse_factor: Array  # times its transpose, the inverse Hessian on that span
+    plain_inverse_factor: Array  # the same without the penalty
     rank: Array
 
     def outside(self, v: Array) -> Array:
@@ -41,7 +41,9 @@ class Space(NamedTuple):
         return jnp.where(self.rank < len(v), v - inside, 0)
 
 
-def change_of_solution(problem: Ridge, change: Ridge, w: Array, space: Space, lead: int) -> Array:
+def change_of_solution(
+    problem: RidgeProblem, change: RidgeProblem, w: Array, space: RowSpace, lead: int
+) -> Array:
     """dw, from differentiating ∇J(w) = 0 into H·dw = −d(∇J). `lead` is 1 for centred rows."""
     X, _, share, lam = jax.lax.stop_gradient(problem)
     # H is λ on the null space. Dividing by a faint λ there would magnify rounding errors.
@@ -54,9 +56,9 @@ def change_of_solution(problem: Ridge, change: Ridge, w: Array, space: Space, le
     )
 
     def invert(_: Any, v: Array) -> Array:
-        return _square(space.whitener, v) + jnp.where(is_faint, 0, per_lam) * space.outside(v)
+        return _square(space.inverse_factor, v) + jnp.where(is_faint, 0, per_lam) * space.outside(v)
 
-    def vary(function: Callable[[Ridge], Array]) -> Array:
+    def vary(function: Callable[[RidgeProblem], Array]) -> Array:
         return jax.jvp(function, (problem,), (change,))[1]
 
     pull = vary(lambda varied: varied.gradient(w))
@@ -64,7 +66,7 @@ def change_of_solution(problem: Ridge, change: Ridge, w: Array, space: Space, le
 
     # Instead, w = Xᵀ·share·α turns with the rows of X, for α = residual/λ. Within the range of
     # X, α has a form with no λ in it; outside, there is a residual only if rows outnumber the rank.
-    dual = _square(space.plain_whitener, w)
+    dual = _square(space.plain_inverse_factor, w)
     has_residual = (share > 0).sum(dtype=space.rank.dtype) > space.rank + lead
     residual = jnp.where(has_residual, problem.y - matmul(X, w + problem.lam * dual), 0)
     alpha = matmul(X, dual) + residual / jnp.where(lam > 0, problem.lam, jnp.inf)
@@ -72,8 +74,8 @@ def change_of_solution(problem: Ridge, change: Ridge, w: Array, space: Space, le
     return dw + jnp.where(is_turning, turn, 0)
 
 
-def _square(whitener: Array, v: Array) -> Array:
-    return matmul(whitener, matmul(whitener.T, v))
+def _square(inverse_factor: Array, v: Array) -> Array:
+    return matmul(inverse_factor, matmul(inverse_factor.T, v))
 
 
 @jax.custom_jvp

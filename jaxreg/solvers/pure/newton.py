@@ -12,21 +12,21 @@ from jaxreg.core.losses import Loss
 from jaxreg.core.model import full_precision
 from jaxreg.solvers.active import signs
 from jaxreg.solvers.active.rowspace import row_space_solver
-from jaxreg.solvers.hessian import joint_gram, joint_root
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.hessian import softmax_hessian, softmax_hessian_root
+from jaxreg.solvers.price import PenaltyWeights
 
 _MAX_STEPS = 500
 
 
-class Problem(NamedTuple):
-    """Minimise Σ share·loss(Zθ + offset, y) + price. θ is (p, k), flattened."""
+class TracedProblem(NamedTuple):
+    """Minimise Σ share·loss(Zθ + offset, y) + penalty. θ is (p, k), flattened."""
 
     Z: Array  # (n, p), with columns of about unit size
     y: Array  # (n, k)
     offset: Array
     share: Array  # (n, 1), summing to 1
     loss: Loss
-    price: Price
+    penalty: PenaltyWeights
     is_centred: Array  # (p,): the rows of θ that sum to zero over the classes of a joint loss
 
     def centre(self, theta: Array) -> Array:
@@ -45,7 +45,7 @@ class Problem(NamedTuple):
     def weigh(self, values: Array) -> Array:
         return self.share * jnp.where(jnp.isfinite(values) | (self.share > 0), values, 0)
 
-    def slope(self, theta: Array) -> Array:
+    def gradient(self, theta: Array) -> Array:
         """Of the loss alone."""
         return self.transposed_times(self.loss.derivative(self.times(theta) + self.offset, self.y))
 
@@ -62,8 +62,8 @@ class _State(NamedTuple):
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def minimise(is_smooth: bool, problem: Problem, start: Array) -> tuple[Array, Array, Array]:
-    """θ, whether it is the minimiser, and the number of steps. `is_smooth` is about the price."""
+def minimise(is_smooth: bool, problem: TracedProblem, start: Array) -> tuple[Array, Array, Array]:
+    """θ, whether it is the minimiser, and the number of steps. `is_smooth` is about the penalty."""
     one, no = jnp.ones((), start.dtype), jnp.bool(False)
     caution = 0 * one if problem.loss.is_likelihood else one
     with full_precision(start):
@@ -77,13 +77,13 @@ def minimise(is_smooth: bool, problem: Problem, start: Array) -> tuple[Array, Ar
 
 @minimise.defjvp
 def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
-    """Differentiate slope + l2·θ + l1·sign θ = 0, which holds wherever θ is not held at zero."""
+    """Differentiate gradient + l2·θ + l1·sign θ = 0, which holds wherever θ is not held at zero."""
     problem = primals[0]
     theta, *_ = found = minimise(is_smooth, *primals)
-    active = (theta != 0) | problem.price.free
+    active = (theta != 0) | problem.penalty.free
 
-    def balance(of: Problem, at: Array) -> Array:
-        pull = of.slope(at) + of.price.l2 * at + of.price.l1 * jnp.sign(theta)
+    def balance(of: TracedProblem, at: Array) -> Array:
+        pull = of.gradient(at) + of.penalty.l2 * at + of.penalty.l1 * jnp.sign(theta)
         return of.centre(jnp.where(active, pull, 0))
 
     def hessian_times(v: Array) -> Array:
@@ -117,16 +117,18 @@ class _Hessian(NamedTuple):
     diagonal: Array
 
 
-def _hessian(problem: Problem, prediction: Array, curvature: Array, is_convex: bool) -> _Hessian:
+def _hessian(
+    problem: TracedProblem, prediction: Array, curvature: Array, is_convex: bool
+) -> _Hessian:
     """As a matrix, or with more columns than rows as the rows themselves."""
     Z, share, loss = problem.Z, problem.share, problem.loss
     curvature = problem.weigh(curvature)
     diagonal = (abs(curvature).T @ (Z * Z)).T.ravel()
     # Enough damping for a singular Hessian to be factored, and for its rounding to stay small.
     damping = jnp.finfo(Z.dtype).eps * (32 + len(diagonal) / 8) * diagonal
-    ridge = problem.price.l2 + damping
+    ridge = problem.penalty.l2 + damping
     ridge = jnp.where(ridge > 0, ridge, 1)
-    probability = loss.response(prediction) if loss.is_joint else None
+    probability = loss.inverse_link(prediction) if loss.is_joint else None
 
     def centred(inverse: Any, active: Array) -> Callable[[Array], Array]:
         solve = inverse(active)
@@ -135,7 +137,7 @@ def _hessian(problem: Problem, prediction: Array, curvature: Array, is_convex: b
     if len(Z) < Z.shape[1] and is_convex:
         roots = jnp.sqrt(curvature)[:, :, None]
         if probability is not None:
-            roots = jnp.sqrt(share)[:, :, None] * joint_root(probability)
+            roots = jnp.sqrt(share)[:, :, None] * softmax_hessian_root(probability)
         A = (Z[:, None, :, None] * roots[:, :, None]).reshape(-1, len(ridge)).T
         return _Hessian(
             lambda v: A @ (v @ A), partial(centred, partial(row_space_solver, A, ridge)), diagonal
@@ -144,7 +146,7 @@ def _hessian(problem: Problem, prediction: Array, curvature: Array, is_convex: b
     if probability is None:
         gram = Z.T @ (curvature * Z)
     else:
-        gram = joint_gram(Z, curvature, jnp.sqrt(share) * probability)
+        gram = softmax_hessian(Z, curvature, jnp.sqrt(share) * probability)
 
     def inverse(active: Array) -> Callable[[Array], Array]:
         matrix = jnp.where(active[:, None] & active[None], gram, 0) + jnp.diag(ridge)
@@ -154,44 +156,44 @@ def _hessian(problem: Problem, prediction: Array, curvature: Array, is_convex: b
     return _Hessian(lambda v: gram @ v, partial(centred, inverse), diagonal)
 
 
-def _iterate(is_smooth: bool, problem: Problem, state: _State) -> _State:
-    loss, price, theta = problem.loss, problem.price, state.theta
+def _iterate(is_smooth: bool, problem: TracedProblem, state: _State) -> _State:
+    loss, penalty, theta = problem.loss, problem.penalty, state.theta
     eps = float(jnp.finfo(theta.dtype).eps)
     prediction = problem.times(theta) + problem.offset
-    _, slopes, curvature = loss.expand(prediction, problem.y)
+    _, scores, curvature = loss.evaluate(prediction, problem.y)
     curvature = jnp.maximum(curvature, 0)
-    slope = problem.transposed_times(slopes)
+    gradient = problem.transposed_times(scores)
 
     # The test of optimality: each condition against the rounding of the sum that makes it.
     sizes = problem._replace(Z=abs(problem.Z))
     magnitude = sizes.times(abs(theta)) + abs(problem.offset) + 0.3 * loss.is_likelihood
-    pulls, blur = (sizes.transposed_times(each) for each in (abs(slopes), curvature * magnitude))
+    pulls, blur = (sizes.transposed_times(each) for each in (abs(scores), curvature * magnitude))
     noise = eps * (8 * pulls + 2 * blur)
-    violation = price.violation(theta, slope)
+    violation = penalty.violation(theta, gradient)
     error = jnp.where(violation > 0, violation / noise, 0).max()
 
     # Where the loss is flat, the secant to the data point keeps the step in bounds.
     distance = abs(prediction - problem.y)
     if not loss.follows_residual:
         distance = jnp.sqrt(problem.weigh(distance**2).sum())
-    safe = abs(slopes) / jnp.where(distance > 0, distance, 1)
+    safe = abs(scores) / jnp.where(distance > 0, distance, 1)
     hessian = _hessian(problem, prediction, jnp.maximum(curvature, state.caution * safe), True)
     if is_smooth:
-        step = -hessian.inverse(price.free)(slope + price.l2 * theta)
+        step = -hessian.inverse(penalty.free)(gradient + penalty.l2 * theta)
     else:
-        step = _active_set_step(problem, hessian, theta, slope)
+        step = _active_set_step(problem, hessian, theta, gradient)
 
     share = _line_search(problem, prediction, theta, step)
     caution = jnp.where(share < 1, jnp.clip(30 * state.caution, 0, 1), state.caution / 10)
     is_stuck = (error > state.error / 2) & (error < eps**-0.25)
     # Rows on a flat stretch of the loss pull by a fixed amount, which must stand out of the noise.
-    flat = sizes.transposed_times(jnp.where(curvature > 0, 0, abs(slopes)))
+    flat = sizes.transposed_times(jnp.where(curvature > 0, 0, abs(scores)))
     is_sharp = ((2 * flat <= pulls) | (violation <= eps**0.6 * flat)).all()
     is_done, has_failed = (error <= state.slack) & is_sharp, ~jnp.isfinite(error + step.sum())
-    if loss.is_likelihood:  # whose slope may vanish while θ runs off
-        loose = jnp.where(price.penalised | (price.positive & (step < 0)), 0, step)
+    if loss.is_likelihood:  # whose gradient may vanish while θ runs off
+        loose = jnp.where(penalty.penalised | (penalty.positive & (step < 0)), 0, step)
         is_done &= _largest(problem, abs(problem.times(loose))) <= 10 * eps**0.5
-        held = jnp.where(price.penalised, 0, theta)
+        held = jnp.where(penalty.penalised, 0, theta)
         has_failed |= _separates(problem, loose, eps) | _separates(problem, held, eps)
     stride = jnp.where(
         (abs(step).max() > 0.01 * abs(theta).max()) & (error > 10), step, state.stride
@@ -213,33 +215,35 @@ def _iterate(is_smooth: bool, problem: Problem, state: _State) -> _State:
     )
 
 
-def _active_set_step(problem: Problem, hessian: _Hessian, theta: Array, slope: Array) -> Array:
+def _active_set_step(
+    problem: TracedProblem, hessian: _Hessian, theta: Array, gradient: Array
+) -> Array:
     eps = jnp.finfo(theta.dtype).eps
     quadratic = signs.Quadratic(
-        slope=lambda at: slope + hessian.times(at - theta),
+        gradient=lambda at: gradient + hessian.times(at - theta),
         solve=lambda active, v, _: hessian.inverse(active)(v),
         norms=jnp.sqrt(hessian.diagonal),
-        noise=8 * eps * abs(slope),
+        noise=8 * eps * abs(gradient),
         rank=problem.y.size,
     )
-    return signs.minimise(quadratic, problem.price, theta)[0] - theta
+    return signs.minimise_by_signs(quadratic, problem.penalty, theta)[0] - theta
 
 
-def _line_search(problem: Problem, prediction: Array, theta: Array, step: Array) -> Array:
+def _line_search(problem: TracedProblem, prediction: Array, theta: Array, step: Array) -> Array:
     """The first of 1, ½, ¼, … of the step that lowers the cost enough, or else 0."""
     step = (theta + step) - theta  # as rounding will leave it
     loss, move, eps = problem.loss, problem.times(step), jnp.finfo(theta.dtype).eps
-    value, slopes, _ = loss.expand(prediction, problem.y)
-    fall = problem.weigh(slopes * move).sum()
-    promise = jnp.minimum(fall + problem.price.change(theta, theta + step), 0)
-    rounding = 16 * eps * problem.weigh(abs(value) + abs(slopes * prediction)).sum()
+    value, scores, _ = loss.evaluate(prediction, problem.y)
+    fall = problem.weigh(scores * move).sum()
+    promise = jnp.minimum(fall + problem.penalty.change(theta, theta + step), 0)
+    rounding = 16 * eps * problem.weigh(abs(value) + abs(scores * prediction)).sum()
 
     def is_rejected(share: Array) -> Array:
-        moved, slopes, _ = loss.expand(prediction + share * move, problem.y)
-        penalty = problem.price.change(theta, theta + share * step)
-        change = problem.weigh(moved - value).sum() + penalty
-        by_slopes = share * (fall + problem.weigh(slopes * move).sum()) / 2  # which see more finely
-        change = jnp.where(abs(change) <= rounding, by_slopes + penalty, change)
+        moved, scores, _ = loss.evaluate(prediction + share * move, problem.y)
+        penalty_change = problem.penalty.change(theta, theta + share * step)
+        change = problem.weigh(moved - value).sum() + penalty_change
+        by_slopes = share * (fall + problem.weigh(scores * move).sum()) / 2  # which see more finely
+        change = jnp.where(abs(change) <= rounding, by_slopes + penalty_change, change)
         return ~(change <= 1e-4 * share * promise) & (share > 0)
 
     return jax.lax.while_loop(
@@ -247,13 +251,13 @@ def _line_search(problem: Problem, prediction: Array, theta: Array, step: Array)
     )
 
 
-def _largest(problem: Problem, values: Array) -> Array:
+def _largest(problem: TracedProblem, values: Array) -> Array:
     return jnp.where(problem.share > 0, values, 0).max()
 
 
-def _falls_for_ever(problem: Problem, prediction: Array, stride: Array, eps: float) -> Array:
+def _falls_for_ever(problem: TracedProblem, prediction: Array, stride: Array, eps: float) -> Array:
     """Whether the loss is no higher far along the last long step, where that pays no penalty."""
-    move = problem.times(jnp.where(problem.price.penalised, 0, stride))
+    move = problem.times(jnp.where(problem.penalty.penalised, 0, stride))
     here, far = (problem.loss.value(prediction + t * move, problem.y) for t in (0, eps**-0.25))
     blur = abs(here) + eps**-0.25 * abs(move).max() * abs(
         problem.loss.derivative(prediction, problem.y)
@@ -261,7 +265,7 @@ def _falls_for_ever(problem: Problem, prediction: Array, stride: Array, eps: flo
     return move.any() & (problem.weigh(far - here - 8 * eps * blur).sum() <= 0)
 
 
-def _separates(problem: Problem, direction: Array, eps: float) -> Array:
+def _separates(problem: TracedProblem, direction: Array, eps: float) -> Array:
     """Whether no row's loss ever rises along this direction."""
     move = problem.times(direction)
     move = move - move[:, :1] if problem.loss.is_joint else move

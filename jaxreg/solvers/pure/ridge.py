@@ -11,12 +11,12 @@ from jaxreg.core import factor
 from jaxreg.core.meshes import mesh_of, shard_triangles
 from jaxreg.core.model import full_precision
 from jaxreg.core.namespace import invert_upper, solve_upper
-from jaxreg.solvers.pure.derivative import Ridge, Space, change_of_solution
+from jaxreg.solvers.pure.derivative import RidgeProblem, RowSpace, change_of_solution
 
 
 def solve_ridge(
     X: Array, y: Array, share: Array | None, lam: Array | None, intercept: bool, input_eps: float
-) -> tuple[Array, Array, Space]:
+) -> tuple[Array, Array, RowSpace]:
     """w (d, k), b (k,) and the directions that the rows determine. `share` sums to 1."""
     still, lead = jax.lax.stop_gradient, int(intercept)
     (X, x_shift), (y, y_shift) = shifted(X, share, intercept), shifted(y, share, intercept)
@@ -35,7 +35,7 @@ def solve_ridge(
         if len(R) == lead:  # one row, of which centring leaves nothing
             R, right = jnp.pad(R, ((0, 1), (0, 0))), jnp.pad(right, ((0, 1), (0, 0)))
         ridge = jnp.zeros((), X.dtype) if lam is None else lam
-        problem = Ridge(X - x_rest[None], y - y_rest[None], weights, ridge)
+        problem = RidgeProblem(X - x_rest[None], y - y_rest[None], weights, ridge)
         compressed = R[lead:, lead:], right[lead:], x_shift
         w, space = _minimise(input_eps, lead, lam is not None, problem, compressed)
         return w, y_shift + y_rest - (x_shift + x_rest) @ w, space
@@ -64,8 +64,12 @@ def _as_mean_jvp(primals: Any, tangents: Any) -> Any:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _minimise(
-    input_eps: float, lead: int, has_ridge: bool, problem: Ridge, compressed: tuple[Array, ...]
-) -> tuple[Array, Space]:
+    input_eps: float,
+    lead: int,
+    has_ridge: bool,
+    problem: RidgeProblem,
+    compressed: tuple[Array, ...],
+) -> tuple[Array, RowSpace]:
     """`compressed` holds a triangle and its targets that stand in for the centred rows."""
     with full_precision(problem.X):
         A, target, x_mean = compressed
@@ -73,20 +77,20 @@ def _minimise(
         spread = factor.norms(A)
         noise = factor.column_noise(input_eps * jnp.hypot(spread, x_mean), spread, m)
 
-        def on_span(span: Array, kept: Array, plain: Array) -> tuple[Array, Space]:
+        def on_span(span: Array, kept: Array, plain: Array) -> tuple[Array, RowSpace]:
             """`plain` is a triangle with the cross-products of A @ span."""
-            whitener = span @ invert_upper(plain[:, :m])
+            inverse_factor = span @ invert_upper(plain[:, :m])
             if not has_ridge:
                 w = span @ solve_upper(plain[:, :m], plain[:, m:])
-                return w, Space(span, whitener, whitener, kept.sum())
+                return w, RowSpace(span, inverse_factor, inverse_factor, kept.sum())
             # With the penalty's rows on top, a large λ costs no relative accuracy.
             rows = jnp.concatenate([jnp.sqrt(problem.lam) * span, plain[:, :m]])
             R, right = _compress(rows, jnp.pad(plain[:, m:], ((d, 0), (0, 0))))
             w = span @ solve_upper(R, right)
-            return w, Space(span, span @ invert_upper(R), whitener, kept.sum())
+            return w, RowSpace(span, span @ invert_upper(R), inverse_factor, kept.sum())
 
-        def by_rank_rule(A: Array) -> tuple[Array, Space]:
-            basis = factor.find_basis(A, noise)
+        def by_rank_rule(A: Array) -> tuple[Array, RowSpace]:
+            basis = factor.find_independent_columns(A, noise)
             span = factor.row_space(factor.clean_mix(basis, noise), basis.kept)
             span = jnp.where(basis.kept.sum() == d, jnp.eye(d, m, dtype=A.dtype), span)
             rows = jnp.concatenate([jnp.diag(~basis.kept).astype(A.dtype), A @ span])
@@ -98,7 +102,7 @@ def _minimise(
         else:
             everything = jnp.eye(d, dtype=A.dtype), jnp.ones(d, bool)
             found = on_span(*everything, jnp.concatenate([A, target], axis=1))
-            is_clear = ((noise[:, None] * found[1].plain_whitener) ** 2).sum() < 1
+            is_clear = ((noise[:, None] * found[1].plain_inverse_factor) ** 2).sum() < 1
             # Under vmap a cond runs for every problem, but a loop only if one of them needs it.
             # Its body reads the state, or XLA would hoist it out.
             _, (w, space) = jax.lax.while_loop(
@@ -114,7 +118,7 @@ def _minimise(
 def _minimise_jvp(input_eps: float, lead: int, has_ridge: bool, primals: Any, tangents: Any) -> Any:
     w, space = _minimise(input_eps, lead, has_ridge, *primals)
     zero = jnp.zeros_like(space.span)
-    still = Space(zero, zero, zero, jnp.zeros((), jax.dtypes.float0))
+    still = RowSpace(zero, zero, zero, jnp.zeros((), jax.dtypes.float0))
     return (w, space), (change_of_solution(primals[0], tangents[0], w, space, lead), still)
 
 
@@ -124,5 +128,5 @@ def _compress(X: Array, y: Array) -> tuple[Array, Array]:
     if y.shape[1] > max(d, 32):  # factoring the targets too would cost k² a row
         Q, R = jnp.linalg.qr(X)
         return R, Q.T @ y
-    R = factor.triangle(jnp.concatenate([X, y], axis=1))
+    R = factor.qr_factor(jnp.concatenate([X, y], axis=1))
     return R[:m, :d], R[:m, d:]

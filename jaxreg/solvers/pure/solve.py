@@ -16,11 +16,11 @@ from jaxreg.core.likelihoods import Softmax
 from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.core.meshes import on_any_mesh
 from jaxreg.core.model import Params, as_floats, full_precision
-from jaxreg.core.objective import Batch, prepare
+from jaxreg.core.objective import Examples, prepare
 from jaxreg.core.penalties import Penalty
 from jaxreg.core.subclasses import require_solvable
 from jaxreg.errors import InputError
-from jaxreg.solvers.price import Price
+from jaxreg.solvers.price import PenaltyWeights
 from jaxreg.solvers.pure import newton
 from jaxreg.solvers.pure.ridge import shifted, solve_ridge
 
@@ -130,14 +130,16 @@ def solve(
     return Solution(Params(w, b.reshape(targets)), status, jnp.asarray(steps, jnp.int32))
 
 
-def _as_matrices(batch: Batch) -> Batch:
+def _as_matrices(batch: Examples) -> Examples:
     """With a column for each target, and any weights as a column that sums to 1."""
     n = len(batch.y)
     share, offset = (None if each is None else each.reshape(n, -1) for each in batch[2:])
-    return Batch(batch.X, batch.y.reshape(n, -1), None if share is None else share / n, offset)
+    return Examples(batch.X, batch.y.reshape(n, -1), None if share is None else share / n, offset)
 
 
-def _by_qr(batch: Batch, _: Loss, penalty: Penalty | None, intercept: bool, eps: float) -> _Found:
+def _by_qr(
+    batch: Examples, _: Loss, penalty: Penalty | None, intercept: bool, eps: float
+) -> _Found:
     X, y, share, offset = batch
     lam = None if penalty is None else jnp.asarray(penalty.lam, X.dtype)
     w, b, space = solve_ridge(X, y if offset is None else y - offset, share, lam, intercept, eps)
@@ -145,7 +147,7 @@ def _by_qr(batch: Batch, _: Loss, penalty: Penalty | None, intercept: bool, eps:
 
 
 def _by_newton(
-    batch: Batch, loss: Loss, penalty: Penalty | None, intercept: bool, eps: float
+    batch: Examples, loss: Loss, penalty: Penalty | None, intercept: bool, eps: float
 ) -> _Found:
     """Newton's method on whitened columns, or under a penalty on columns of unit size."""
     still, lead, share = jax.lax.stop_gradient, int(intercept), batch.weights
@@ -158,21 +160,21 @@ def _by_newton(
             space = solve_ridge(
                 still(batch.X), still(X[:, :0]), still(share), None, intercept, eps
             )[2]
-            B, is_unique = space.plain_whitener, space.rank == X.shape[1]
+            B, is_unique = space.plain_inverse_factor, space.rank == X.shape[1]
             zero = jnp.zeros(B.shape[1], X.dtype)
-            Z, price = X @ B, Price(zero, zero, zero > 0)
+            Z, penalty_weights = X @ B, PenaltyWeights(zero, zero, zero > 0)
         else:
             l1, l2 = penalty.strengths(x_mean)
             spread = still(jnp.sqrt((share * X**2).sum(axis=0)))
             varies = spread > 3 * eps * still(abs(x_mean))
             gain = jnp.where(varies, 1 / spread, ((l1 > 0) | (l2 > 0)).astype(X.dtype))
             is_unique, positive = jnp.bool(True), jnp.full(len(gain), penalty.positive)
-            Z, price = X * gain[None], Price(l1 * gain, l2 * gain**2, positive)
+            Z, penalty_weights = X * gain[None], PenaltyWeights(l1 * gain, l2 * gain**2, positive)
 
         Z = jnp.pad(Z, ((0, 0), (lead, 0)), constant_values=1)
-        price = Price(*(jnp.pad(each, (lead, 0)) for each in price))
+        penalty_weights = PenaltyWeights(*(jnp.pad(each, (lead, 0)) for each in penalty_weights))
         is_smooth = penalty is None or penalty.is_smooth
-        run = partial(_run, Z, share, loss, price, lead, is_smooth)
+        run = partial(_run, Z, share, loss, penalty_weights, lead, is_smooth)
         offset = jnp.zeros_like(batch.y) if batch.offset is None else batch.offset
         if loss.is_joint or batch.y.shape[1] == 1:
             theta, has_converged, steps = run(batch.y, offset)
@@ -195,7 +197,7 @@ def _run(
     Z: Array,
     share: Array,
     loss: Loss,
-    price: Price,
+    penalty_weights: PenaltyWeights,
     lead: int,
     is_smooth: bool,
     y: Array,
@@ -212,11 +214,11 @@ def _run(
         start = start.at[0].set(loss.link((share * y).sum(axis=0)) - (share * offset).sum(axis=0))
 
     # Adding to every class alike meets the constraint, where that is free.
-    is_loose = ~price.penalised & loss.is_joint
-    bound = price._replace(positive=price.positive & ~is_loose)
-    flat = Price(*(jnp.repeat(each, k) for each in bound))
-    problem = newton.Problem(Z, y - level[None], offset, share, loss, flat, bound.free)
+    is_loose = ~penalty_weights.penalised & loss.is_joint
+    bound = penalty_weights._replace(positive=penalty_weights.positive & ~is_loose)
+    flat = PenaltyWeights(*(jnp.repeat(each, k) for each in bound))
+    problem = newton.TracedProblem(Z, y - level[None], offset, share, loss, flat, bound.free)
     theta, has_converged, steps = newton.minimise(is_smooth, problem, problem.centre(start.ravel()))
     theta = theta.reshape(p, k)
-    lowest = jnp.where(price.positive & is_loose, theta.min(axis=1), 0)
+    lowest = jnp.where(penalty_weights.positive & is_loose, theta.min(axis=1), 0)
     return (theta - lowest[:, None]).at[:lead].add(level[None]), has_converged, steps
