@@ -12,8 +12,8 @@ import vectorised
 from harness import Case, Contender
 
 import jaxreg
-from jaxreg.fitting.problem import check_data
-from jaxreg.solvers.descent.standin import stand_in
+from jaxreg.api.inputs import check_data
+from jaxreg.traced.standin import stand_in
 
 ROWS, SUMMARY = "JAX on the rows", "JAX on the summary"
 SAME, BETTER = "same algorithm", "better algorithm"

@@ -47,3 +47,36 @@ def suggestion(wanted: str, names: Sequence[str], what: str = "columns") -> str:
     folded = {name.casefold(): name for name in names}
     close = difflib.get_close_matches(wanted.casefold(), folded, n=1)
     return f"did you mean {folded[close[0]]!r}?" if close else f"the {what} are {listed(names)}"
+
+
+# Rows are paired by position. This refuses pandas objects whose index says otherwise.
+
+
+def require_aligned(**arguments: Any) -> None:
+    """Raise if two of these arguments have the same index labels in different orders."""
+    earlier: dict[str, Any] = {}
+    for name, values in arguments.items():
+        if values is None or not has_index(values):
+            continue
+        for other, index in earlier.items():
+            if _is_reordered(index, values.index):
+                raise InputError(
+                    f"{name} has the index labels of {other} in another order. To pair the rows "
+                    f"by label, align them, as in {name}.loc[{other}.index]; to pair them by "
+                    f"position, pass {name}.to_numpy()"
+                )
+        earlier[name] = values.index
+
+
+def has_index(values: Any) -> bool:
+    """Whether this is a pandas series or dataframe. Dask's have no `iat`."""
+    return hasattr(type(values), "iat")
+
+
+def _is_reordered(first: Any, second: Any) -> bool:
+    if len(first) != len(second) or first.equals(second):
+        return False
+    codes, _ = first.append(second).factorize(use_na_sentinel=False)
+    own, others = codes.reshape(2, -1)
+    has_same_labels = (own[own.argsort()] == others[others.argsort()]).all()
+    return bool(has_same_labels and (own != others).any())

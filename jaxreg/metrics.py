@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.alignment import require_aligned
 from jaxreg.data.arrays import (
     as_columns,
     check_weights,
@@ -15,7 +14,7 @@ from jaxreg.data.arrays import (
     refuse_cells,
 )
 from jaxreg.data.labels import Order, argsort_classes, as_labels, declared_order
-from jaxreg.errors import InputError
+from jaxreg.errors import InputError, require_aligned
 
 
 def mse(y: Any, predicted: Any, weights: Any = None) -> float:

@@ -10,16 +10,16 @@ from numpy.testing import assert_allclose
 from streams import MODELS, assert_same, table
 
 import jaxreg
-from jaxreg.core import devices
-from jaxreg.data import resident
+from jaxreg import backend
+from jaxreg.data import device as on_device
 
 
 @contextmanager
 def as_accelerator():
     """Small problems take the way of large ones on a GPU, in several blocks, on any device."""
     with (
-        patch.object(devices, "is_accelerator", lambda device: device is not None),
-        patch.multiple(resident, LEAST_CELLS=0, _MOST_CELLS=1200),
+        patch.object(backend, "is_accelerator", lambda device: device is not None),
+        patch.multiple(on_device, LEAST_CELLS=0, _MOST_CELLS=1200),
     ):
         yield
 
@@ -42,14 +42,14 @@ def model(name, device):
 
 def resident_rows_stay(device):
     X, targets, _ = table(20_000)
-    fetched, fetch = [], resident.DeviceMatrix.__getitem__
+    fetched, fetch = [], on_device.DeviceMatrix.__getitem__
 
     def counted(self, rows):
         fetched.append(len(block := fetch(self, rows)))
         return block
 
     with (
-        patch.object(resident.DeviceMatrix, "__getitem__", counted),
+        patch.object(on_device.DeviceMatrix, "__getitem__", counted),
         patch("jaxreg.solvers.coordinates._HELD_CELLS", 0),
     ):
         for y, loss in (targets["y"], jaxreg.Squared()), (targets["binary"], jaxreg.Logistic()):

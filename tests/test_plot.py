@@ -9,7 +9,7 @@ from reference import problem
 
 import jaxreg
 from jaxreg import GradientDescent, plot
-from jaxreg.fitting.surface import cost_surface
+from jaxreg.api.surface import cost_surface
 
 
 @pytest.fixture

@@ -122,8 +122,8 @@ def fit(
         )
         method = Solver(solver, learning_rate, steps, batch_size)
 
+        from jaxreg.cli.files.roles import Reading
         from jaxreg.cli.fitting import fit_files
-        from jaxreg.files.roles import Reading
 
         names = columns or [], exclude or [], categorical or []
         reading = Reading(target, *names, weights, offset, missing, decimal, encoding, date_format)

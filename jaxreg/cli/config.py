@@ -6,9 +6,9 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from jaxreg.cli.files.roles import Reading
 from jaxreg.cli.recipe import Model, Solver
 from jaxreg.errors import InputError, require_count, suggestion
-from jaxreg.files.roles import Reading
 
 _MOST_CELLS = 2 * 10**9
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -14,15 +14,15 @@ from scipy.special import expit
 import jaxreg
 from jaxreg import metrics
 from jaxreg.atomic import replacing
+from jaxreg.backend import find_device
 from jaxreg.cli import figure, report
 from jaxreg.cli.config import Config, Simulation, load_config
+from jaxreg.cli.files.dataset import Batch, FileRows
+from jaxreg.cli.files.roles import CLASSIFIERS
 from jaxreg.cli.fitting import keywords, read_whole, with_reading
 from jaxreg.cli.recipe import fit_rows
 from jaxreg.cli.terminal import require_writable, say
-from jaxreg.core.devices import find_device
 from jaxreg.errors import InputError
-from jaxreg.files.dataset import Batch, FileRows
-from jaxreg.files.roles import CLASSIFIERS
 
 _OUTPUTS = "model.json", "metrics.json", "summary.txt", "config.toml", "plots.png"
 

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from jaxreg import metrics, plot
 from jaxreg.atomic import replacing
+from jaxreg.cli.files.dataset import Batch
 from jaxreg.cli.recipe import Outcome
 from jaxreg.errors import InputError
-from jaxreg.files.dataset import Batch
 from jaxreg.plot.axes import open_axes
 from jaxreg.text import printable
 

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from jaxreg.backend import find_device
 from jaxreg.cli import report
+from jaxreg.cli.files.dataset import Batch, FileRows, joined
+from jaxreg.cli.files.roles import CLASSIFIERS, Reading
 from jaxreg.cli.recipe import Model, Outcome, Solver, fit_rows
 from jaxreg.cli.terminal import progress, require_writable, say
-from jaxreg.core.devices import find_device
-from jaxreg.data.encoding import ColumnEncoding, Encoding
 from jaxreg.data.missing import MissingCounts
-from jaxreg.data.scattered.rows import MOST_STREAM_FOLDS, StreamFolds
-from jaxreg.data.splits import equal_folds
+from jaxreg.data.schema import ColumnEncoding, Encoding
+from jaxreg.data.splits import MOST_STREAM_FOLDS, StreamFolds, equal_folds
 from jaxreg.errors import require_count
-from jaxreg.files.dataset import Batch, FileRows, joined
-from jaxreg.files.roles import CLASSIFIERS, Reading
 
 _STREAMED_CELLS = 2**22  # under squared loss, for which that is no slower
 _HELD_CELLS = 2**27  # for a job with several passes, each of which would parse the file again

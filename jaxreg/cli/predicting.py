@@ -12,13 +12,13 @@ import polars as pl
 
 import jaxreg
 from jaxreg.atomic import replacing
+from jaxreg.cli.files.columns import Dates, Labels, Numbers, Reader, any_of
+from jaxreg.cli.files.header import Names, unescaped
+from jaxreg.cli.files.roles import INDEX_NAME
+from jaxreg.cli.files.tables import Chunk, Table
 from jaxreg.cli.terminal import progress, require_writable, say
-from jaxreg.data.encoding import ColumnEncoding
+from jaxreg.data.schema import ColumnEncoding
 from jaxreg.errors import InputError, listed
-from jaxreg.files.columns import Dates, Labels, Numbers, Reader, any_of
-from jaxreg.files.header import Names, unescaped
-from jaxreg.files.roles import INDEX_NAME
-from jaxreg.files.tables import Chunk, Table
 from jaxreg.text import Notation
 
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"

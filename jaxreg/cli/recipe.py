@@ -54,13 +54,13 @@ class Model:
         return None if name == "none" else name
 
     def make_loss(self) -> Any:
-        from jaxreg.core import likelihoods, losses
+        from jaxreg.model import families, losses
 
         numbers = [each for each in (self.delta, self.quantile) if each is not None]
-        return (vars(losses) | vars(likelihoods))[self.loss.title()](*numbers)
+        return (vars(losses) | vars(families))[self.loss.title()](*numbers)
 
     def make_penalty(self, lam: Any) -> Any:
-        from jaxreg.core.penalties import L1, L2, ElasticNet
+        from jaxreg.model.penalties import L1, L2, ElasticNet
 
         if self.penalty == "elasticnet":
             return ElasticNet(lam, 0.5 if self.l1_ratio is None else self.l1_ratio)
@@ -105,7 +105,7 @@ def fit_rows(
 
     `cv` takes the place of the model's folds.
     """
-    from jaxreg.core.features import Polynomial
+    from jaxreg.model.features import Polynomial
 
     X, y, weights, offset = (rows, None, None, None) if callable(rows) else rows
     shared |= {

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxreg.cli.files.dataset import Batch
+from jaxreg.cli.files.header import unescaped
 from jaxreg.cli.recipe import Outcome
 from jaxreg.cli.terminal import in_options
-from jaxreg.files.dataset import Batch
-from jaxreg.files.header import unescaped
-from jaxreg.fitting.table import as_text
+from jaxreg.inference.summary import as_text
 from jaxreg.text import printable
 
 Batches = Callable[[], Iterable[Batch]]

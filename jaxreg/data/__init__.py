@@ -1,1 +1,1 @@
-"""Arrays and files in; checked blocks of rows out."""
+"""From the user's arrays, tables and streams to a checked dataset."""

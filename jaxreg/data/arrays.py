@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.deferred import is_jax, jnp
+from jaxreg.backend import is_jax, jnp
 from jaxreg.errors import InputError, NoRows, suggestion
 
 EPS = float(np.finfo(np.float64).eps)

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.losses import Loss
-from jaxreg.data.arrays import as_array, check_weights, is_missing, position, refuse_cells
-from jaxreg.data.rows import Rows
+from jaxreg.data.arrays import as_array, check_weights, is_missing, position
 from jaxreg.errors import InputError
+from jaxreg.model.losses import Loss
 
 MOST_CLASSES = 1000
 
@@ -88,19 +87,6 @@ def as_flags(labels: ndarray, used: Any, classes: ndarray, loss: Loss) -> ndarra
     flags = np.zeros((len(labels), k), bool if k > 1 else np.float64)  # which no pass must convert
     flags[used] = labels[used] == (classes if loss.is_joint else classes[1:])
     return flags
-
-
-def require_counts(rows: Rows) -> None:
-    """Refuse a negative y, and one with no positive entry. Counts need not be whole."""
-    if not refuse_negative(rows).any(axis=0).all():
-        raise InputError("y is zero in every row, so a Poisson fit has no minimum")
-
-
-def refuse_negative(rows: Rows) -> ndarray:
-    """y, with zero in the rows of no weight."""
-    y = rows.y if rows.weights is None else np.where(rows.weights[:, None] > 0, rows.y, 0)
-    refuse_cells("y", y, y < 0, range(len(y)), "Poisson counts cannot be negative")
-    return y
 
 
 def distinct(labels: ndarray) -> ndarray:

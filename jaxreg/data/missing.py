@@ -7,8 +7,8 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import as_array, check_weights, is_missing, per_row
-from jaxreg.data.encoding import Encoded, Missing
 from jaxreg.data.matrices import Matrix, blocks_of
+from jaxreg.data.schema import Encoded, Missing
 from jaxreg.errors import InputError, NoRows, listed
 
 

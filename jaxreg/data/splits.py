@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.alignment import require_aligned
 from jaxreg.data.labels import as_labels
-from jaxreg.errors import InputError, require_count
+from jaxreg.errors import InputError, require_aligned, require_count
 
 MOST_FOLDS = 5_000
 
@@ -138,3 +137,23 @@ def _shuffled(n: int, seed: Any, classes: ndarray | None) -> ndarray:
     require_count("seed", seed, least=0)
     order = np.random.default_rng(seed).permutation(n)
     return order if classes is None else order[np.argsort(classes[order], kind="stable")]
+
+
+MOST_STREAM_FOLDS = 100  # folds; each has a digest of its own
+
+
+class StreamFolds(NamedTuple):
+    """Folds by a hash of each row's number, since the count of rows is not known beforehand."""
+
+    size: int = 1
+    seed: int = 0
+    assigned: ndarray | None = None  # each row's fold, if the caller has counted the rows
+
+    def folds(self, start: int, rows: int) -> ndarray:
+        if self.assigned is not None:
+            return self.assigned[start : start + rows]
+        mixed = np.arange(start, start + rows, dtype=np.uint64)
+        mixed += np.uint64((self.seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+        for bits, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # SplitMix64
+            mixed = (mixed ^ (mixed >> np.uint64(bits))) * np.uint64(factor)
+        return ((mixed >> np.uint64(32)) % np.uint64(self.size)).astype(np.intp)

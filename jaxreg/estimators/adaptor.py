@@ -8,9 +8,9 @@ from sklearn.base import is_regressor
 from sklearn.utils import check_array, column_or_1d, get_tags
 from sklearn.utils.validation import validate_data
 
+from jaxreg.api.result import Fit
 from jaxreg.data.arrays import as_array, check_weights
 from jaxreg.errors import InputError
-from jaxreg.fitting.result import Fit
 
 
 class Adaptor:

@@ -11,18 +11,17 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxreg.core import penalties
-from jaxreg.core.likelihoods import Logistic, Poisson, Softmax
-from jaxreg.core.losses import SQUARED, Quantile
+from jaxreg.api.fit import fit, fit_batches, fit_setting
+from jaxreg.api.inputs import check_data, check_penalty
+from jaxreg.api.result import Fit
+from jaxreg.api.row_summary import RowSummary, summary_after_fit
 from jaxreg.data.labels import as_labels, distinct
+from jaxreg.design.statistics import summarise
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor, total_weight
-from jaxreg.fitting.fit import fit, fit_batches, fit_setting
-from jaxreg.fitting.options import check_penalty
-from jaxreg.fitting.problem import check_data
-from jaxreg.fitting.result import Fit
-from jaxreg.fitting.running import RowSummary, summary_after_fit
-from jaxreg.solvers.summary import summarise
+from jaxreg.model import penalties
+from jaxreg.model.families import Logistic, Poisson, Softmax
+from jaxreg.model.losses import SQUARED, Quantile
 
 _RESULTS = "coef_", "intercept_", "model_"
 _NEVER = -40.0  # log-odds at which a probability is lost in rounding

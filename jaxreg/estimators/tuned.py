@@ -9,17 +9,17 @@ from numpy import ndarray
 from sklearn import get_config, linear_model
 from sklearn.model_selection import GridSearchCV, check_cv
 
-from jaxreg.core.losses import SQUARED
-from jaxreg.core.penalties import L2, ElasticNet, Penalty
+from jaxreg.api.fit import fit_setting
+from jaxreg.api.inputs import check_data
+from jaxreg.api.path import check_lambdas
+from jaxreg.api.result import Fit
+from jaxreg.api.validation import Validator
 from jaxreg.data.splits import given_folds
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor
 from jaxreg.estimators.fixed import Ridge
-from jaxreg.fitting.fit import fit_setting
-from jaxreg.fitting.paths import check_lambdas
-from jaxreg.fitting.problem import check_data
-from jaxreg.fitting.result import Fit
-from jaxreg.fitting.validation import Validator
+from jaxreg.model.losses import SQUARED
+from jaxreg.model.penalties import L2, ElasticNet, Penalty
 from jaxreg.solvers.paths import PathSolver
 
 

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from jaxreg.api.result import Fit
+from jaxreg.api.surface import cost_surface
+from jaxreg.api.sweep import Sweep
 from jaxreg.errors import InputError
-from jaxreg.fitting.result import Fit
-from jaxreg.fitting.surface import cost_surface
-from jaxreg.fitting.sweeps import Sweep
 from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, require, thinned
 
 

@@ -6,11 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy import ndarray
 
-from jaxreg.core.alignment import require_aligned
+from jaxreg.api.result import Fit
 from jaxreg.data.arrays import as_numbers, column_names
 from jaxreg.data.matrices import SelectedRows, StackedRows
-from jaxreg.errors import InputError
-from jaxreg.fitting.result import Fit
+from jaxreg.errors import InputError, require_aligned
 from jaxreg.plot.axes import add_legend, open_axes, thinned
 
 _DOTS: dict[str, Any] = {

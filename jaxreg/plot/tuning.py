@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy import ndarray
 
+from jaxreg.api.path import Path
+from jaxreg.api.tune import Tuning
 from jaxreg.errors import InputError
-from jaxreg.fitting.paths import Path
-from jaxreg.fitting.tuning import Tuning
 from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, require
 
 _MOST_NAMED = 10

@@ -1,1 +1,1 @@
-"""Ways to reach the minimum of the cost."""
+"""The exact solvers, which run on the host and see only a design."""

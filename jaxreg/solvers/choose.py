@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core import factor
-from jaxreg.core.losses import Loss
-from jaxreg.core.namespace import invert_upper
-from jaxreg.data.parallel import many_passes
+from jaxreg.design.design import LARGEST_FACTOR, Design
+from jaxreg.design.statistics import Summary
 from jaxreg.errors import InputError
+from jaxreg.linalg.factors import invert_upper, norms, qr_factor
+from jaxreg.model.losses import Loss
+from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.parallel import many_passes
 from jaxreg.solvers.coordinates import choose_coordinates
-from jaxreg.solvers.design import LARGEST_FACTOR, Design
-from jaxreg.solvers.direct import shifted_model, solve_direct
-from jaxreg.solvers.estimate import CovarianceFactor, Estimate
-from jaxreg.solvers.iterative import Iterative
+from jaxreg.solvers.iterative import Iterative, likelihood
 from jaxreg.solvers.lasso import Lasso, Squares
-from jaxreg.solvers.likelihood import likelihood
-from jaxreg.solvers.price import PenaltyWeights
-from jaxreg.solvers.summary import Summary
+from jaxreg.solvers.least_squares import shifted_model, solve_direct
+from jaxreg.solvers.problem import CovarianceFactor, Estimate
 
 
 class Problem(NamedTuple):
@@ -111,12 +109,12 @@ class Solver:
             self.squares,
             self.problem.design.inputs,
         )
-        has_errors = loss.is_likelihood and design.width == p + 1 and penalty.is_nothing
+        has_errors = loss.is_likelihood and design.width == p + 1 and penalty.is_zero
         if has_errors:
             self.parts[0].newton.wants_hessian = True
         theta = self.solve(1.0)
 
-        signal = factor.norms(squares.lengths[design.lead : p, None] * theta[design.lead :])
+        signal = norms(squares.lengths[design.lead : p, None] * theta[design.lead :])
         spread = np.sqrt(squares.tss) if loss.is_quadratic else signal
         shifted = None
         if signal.all() or design.rows.terms.is_centred:
@@ -134,7 +132,7 @@ class Solver:
         """The inverse of Fisher's information takes the place of (XᵀWX)⁻¹."""
         assert self.coordinates is not None
         design, root = self.problem.design, self.parts[0].newton.hessian_root()
-        B = invert_upper(factor.qr_factor(root.T)) / math.sqrt(self.squares.total)
+        B = invert_upper(qr_factor(root.T)) / math.sqrt(self.squares.total)
         shift, dependence = design.shift[: design.inputs], self.coordinates.dependence
         return CovarianceFactor(
             self.coordinates.theta(B), theta, shift, 0 * shift, dependence, None

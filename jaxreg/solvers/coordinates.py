@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.losses import Loss
 from jaxreg.data.arrays import EPS
-from jaxreg.data.parallel import quick_order
-from jaxreg.data.resident import DeviceBlock
-from jaxreg.data.rows import Chunk
-from jaxreg.solvers.design import Design
-from jaxreg.solvers.direct import whiten
-from jaxreg.solvers.estimate import Dependence
+from jaxreg.data.dataset import Chunk
+from jaxreg.data.device import DeviceBlock
+from jaxreg.design.design import Design
+from jaxreg.design.evaluation import Table
+from jaxreg.design.refinement import Dependence
+from jaxreg.linalg.factors import quick_order
+from jaxreg.model.losses import Loss
+from jaxreg.model.penalties import PenaltyWeights
 from jaxreg.solvers.lasso import Squares
-from jaxreg.solvers.price import PenaltyWeights
-from jaxreg.solvers.table import Table
+from jaxreg.solvers.least_squares import whiten
 
 _HELD_CELLS = 2**20  # a table up to this size is prepared once, not for every pass
 _PLAIN_CONDITION = 1e3  # up to here, unpenalised columns need no whitening

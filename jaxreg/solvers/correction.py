@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.twofloat import TwoFloat, exact_sum
 from jaxreg.data.arrays import EPS
-from jaxreg.data.parallel import product
-from jaxreg.data.rows import Chunk
-from jaxreg.solvers.cholesky import STATISTICS_ERROR
-from jaxreg.solvers.design import Design
-from jaxreg.solvers.refine import InverseFactor
-from jaxreg.solvers.summary import Summary, sum_squares
+from jaxreg.data.dataset import Chunk
+from jaxreg.design.basis import STATISTICS_ERROR
+from jaxreg.design.design import Design
+from jaxreg.design.refinement import InverseFactor
+from jaxreg.design.statistics import Summary
+from jaxreg.linalg.extended import TwoFloat, exact_sum
+from jaxreg.linalg.factors import product, sum_squares
 
 _TOLERANCE = 1e-13  # on w relative to its length, and on b relative to it or the residuals' spread
 _ALMOST_PERFECT = 1e-4  # a residual sum of squares with more error than this needs two floats

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.losses import Box
 from jaxreg.data.arrays import EPS
 from jaxreg.errors import ConvergenceError
-from jaxreg.solvers.active.inverse import ActiveInverse, arithmetic_noise
-from jaxreg.solvers.price import PenaltyWeights
+from jaxreg.linalg.gram_schmidt import ActiveInverse, arithmetic_noise
+from jaxreg.model.losses import Box
+from jaxreg.model.penalties import PenaltyWeights
 
 _MAX_STEPS = 200  # besides some for the rows, since extreme quantiles need more on many rows
 # Where the optimum is not unique, the normal equations become singular as it comes near.

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.custom import on_host
-from jaxreg.core.losses import SQUARED, Loss
 from jaxreg.data.arrays import EPS
-from jaxreg.data.rows import Chunk
+from jaxreg.data.dataset import Chunk
+from jaxreg.design.evaluation import Table, evaluate
 from jaxreg.errors import ConvergenceError
-from jaxreg.solvers.expansion import evaluate
-from jaxreg.solvers.median import weighted_median
+from jaxreg.model.losses import SQUARED, Loss, on_host
+from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.solvers.huber import weighted_median
 from jaxreg.solvers.newton import TOLERANCE, Newton
 from jaxreg.solvers.piecewise import Piecewise
-from jaxreg.solvers.price import PenaltyWeights
-from jaxreg.solvers.table import Table
+from jaxreg.solvers.problem import LikelihoodSums
 
 _MAD_TO_DELTA = 1.345 / 0.6745  # 95% efficient for Gaussian noise
 _ROUGH = 3e-3  # the tolerance for a fit that only serves as a start
@@ -162,3 +161,41 @@ def _level(table: Table, loss: Loss) -> ndarray:
         theta[0] = loss.link((mean * len(y) + 0.5) / (len(y) + 1))
         theta[0] -= 0 if offset is None else np.average(offset, axis=0, weights=weights)
     return theta.ravel()
+
+
+# The log-likelihood and the deviance of a finished fit.
+
+
+def likelihood(solved: list[Newton]) -> LikelihoodSums:
+    value, least = np.transpose([_totals(newton) for newton in solved])
+    return LikelihoodSums(-value, 2 * np.maximum(value - least, 0))
+
+
+def _totals(newton: Newton) -> ndarray:
+    """The weighted sum of the losses, and that of a model that fits every row as well as can be."""
+    table, loss, total = newton.table, newton.loss, newton.table.rows.total_weight
+    value, rounding = newton.value()
+    if loss.is_classifier:
+        return np.array([total * value, 0.0])
+
+    # The solver's last pass has the sum already, but for a term in y alone.
+    rows = table.rows
+    y = rows.y[:, 0] if rows.y.shape[1] == 1 and rows.n_obs == len(rows.y) else None
+    if (
+        y is not None
+        and rounding < 1e-13
+        and y.max() < 2**16
+        and (y == (whole := y.astype(int))).all()
+    ):
+        weights = np.bincount(whole, rows.weights)
+        counts = np.arange(len(weights), dtype=float)
+        least = weights @ loss.value(loss.link(counts), counts)
+        omitted = least - weights @ loss.evaluate(loss.link(counts), counts)[0]
+        return np.array([total * value + omitted, least])
+
+    def visit(block: Chunk) -> ndarray:
+        weights = np.ones(len(block.y)) if block.weights is None else block.weights
+        predictions = table.predict(block, newton.theta), loss.link(block.y)
+        return np.array([weights @ loss.value(each, block.y)[:, 0] for each in predictions])
+
+    return table.reduce(visit, np.add)

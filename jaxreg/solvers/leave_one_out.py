@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core import factor
-from jaxreg.core.namespace import invert_upper
-from jaxreg.data.rows import Chunk
-from jaxreg.solvers.direct import solve_direct
+from jaxreg.data.dataset import Chunk
+from jaxreg.linalg.factors import invert_upper, norms, qr_factor, sum_squares
 from jaxreg.solvers.lasso import Squares
-from jaxreg.solvers.summary import sum_squares
+from jaxreg.solvers.least_squares import solve_direct
 
 _PLAIN_CONDITION = 1e5  # of the cross-products
 
@@ -124,7 +122,7 @@ def _ridge_spectrum(squares: Squares, l2: ndarray) -> _Spectrum | None:
         R = np.linalg.cholesky(gram[np.ix_(order, order)]).T
         right = invert_upper(R).T @ cross[order]
     else:
-        R = factor.qr_factor(np.hstack([squares.exact[:, order], squares.exact[:, p:]]))
+        R = qr_factor(np.hstack([squares.exact[:, order], squares.exact[:, p:]]))
         R, right = R[:p, :p], R[:p, p:]
     if (abs(R.diagonal()) < 1e-6 * lengths[order])[:free].any():
         return None
@@ -144,7 +142,7 @@ def _wide(squares: Squares, l2: ndarray, lambdas: ndarray) -> tuple[Any, Any]:
     Z, p, held = squares.exact, len(l2), l2 > 0
     own = Z[:, :p][:, ~held]
     Q, R = np.linalg.qr(own, mode="complete")
-    if own.shape[1] >= len(Z) - 1 or (abs(R.diagonal()) <= 1e-6 * factor.norms(own)).any():
+    if own.shape[1] >= len(Z) - 1 or (abs(R.diagonal()) <= 1e-6 * norms(own)).any():
         return np.nan, np.nan
     rest = Q[:, own.shape[1] :]
     values, V = _kernel_spectrum(Z[:, :p], l2, rest)
@@ -165,9 +163,7 @@ def _kernel_spectrum(A: ndarray, l2: ndarray, rest: ndarray) -> tuple[ndarray, n
     if values[0] * _PLAIN_CONDITION > kernel.trace():
         return values, V
     columns = scaled.T[l2 > 0] @ rest
-    _, singular, V = _svd(
-        factor.qr_factor(columns[np.argsort(-sum_squares(columns.T))]).T, left=True
-    )
+    _, singular, V = _svd(qr_factor(columns[np.argsort(-sum_squares(columns.T))]).T, left=True)
     return singular**2, V
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.losses import Box, Loss
-from jaxreg.data.rows import Chunk
-from jaxreg.solvers.active.working import gram_root, outsiders, working_set
+from jaxreg.data.dataset import Chunk
+from jaxreg.design.evaluation import Table
+from jaxreg.linalg.factors import gram_root
+from jaxreg.model.losses import Box, Loss
+from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.solvers.active_set import outsiders, working_set
 from jaxreg.solvers.interior import solve_program
-from jaxreg.solvers.price import PenaltyWeights
-from jaxreg.solvers.table import Table
 
 
 class Piecewise:

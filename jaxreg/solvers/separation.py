@@ -3,12 +3,11 @@
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.core.losses import Loss
-from jaxreg.data.rows import Chunk
+from jaxreg.data.dataset import Chunk
+from jaxreg.design.evaluation import Table, evaluate
 from jaxreg.errors import ConvergenceError, NoMinimum
-from jaxreg.solvers.expansion import evaluate
-from jaxreg.solvers.price import PenaltyWeights
-from jaxreg.solvers.table import Table
+from jaxreg.model.losses import Loss
+from jaxreg.model.penalties import PenaltyWeights
 
 _OVERLAP = 1e-12  # rows that overlap by less, relative to the largest margin, are separated
 _REMEDY = "so the coefficients grow without end; add a penalty, such as penalty=jaxreg.L2(0.01)"

@@ -1,0 +1,180 @@
+"""One table from one or more files, a chunk at a time."""
+
+import codecs
+import csv
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from jaxreg.caching import cached_property
+from jaxreg.cli.files.delimited import Delimited
+from jaxreg.cli.files.finding import find_files, is_parquet, partition_keys
+from jaxreg.cli.files.header import Names
+from jaxreg.cli.files.numbers import Mark, Marks
+from jaxreg.cli.files.parquet import Parquet, index_names
+from jaxreg.errors import InputError
+from jaxreg.text import Notation
+
+_AHEAD = 3  # chunks that are parsed while the caller works
+_ARCHIVES = ".zip", ".bz2", ".xz", ".zst"
+_WORKBOOKS = ".xlsx", ".xlsm", ".xls", ".ods"
+
+
+class Chunk(NamedTuple):
+    """Some rows. Plain numbers are parsed, and the other cells of a text file are not."""
+
+    frame: pl.DataFrame
+    mark: Mark
+    where: str  # the file, if there are several
+    start: int  # rows of that file before these
+    done: int  # bytes of all the files, up to here
+
+    def place(self, row: int) -> str:
+        return f"data row {self.start + row + 1:,}{self.where}"
+
+
+class Table:
+    """Files that have the same columns, in any order.
+
+    `wanted` names help to find the header, and `others` are further columns that are asked for.
+    `decimal` is the user's mark, and `usual` has that of the file which a model was fitted on.
+    """
+
+    def __init__(
+        self,
+        patterns: Sequence[str],
+        wanted: Sequence[str],
+        encoding: str | None = None,
+        decimal: str | None = None,
+        usual: Notation | None = None,
+        others: Sequence[str] = (),
+    ) -> None:
+        if decimal not in (None, ".", ","):
+            raise InputError(f"the decimal mark must be . or , and not {decimal!r}")
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"there is no encoding {encoding!r}; try utf-16 or cp1252") from None
+        if encoding and codecs.lookup(encoding).name.startswith("utf-8"):
+            encoding = None
+        self._usual = usual or Notation("")
+        self.paths, self._options = (
+            find_files(patterns),
+            (wanted, encoding, decimal or self._usual.decimal),
+        )
+        self._decimal = decimal
+        self.size = sum(path.stat().st_size for path in self.paths)
+        self._first = self._open(self.paths[0])
+        self._keys = partition_keys(self.paths, self._first.names, [*wanted, *others])
+        self.is_text = isinstance(self._first, Delimited)
+        self.separator = self._first.separator if isinstance(self._first, Delimited) else None
+        self._proofs: dict[str, tuple[set[str], Path]] = {}  # the first under each separator
+        self.names: list[str] = [*self._first.names, *self._keys]
+
+    def chunks(self, as_text: Collection[str] = ()) -> Iterator[Chunk]:
+        before = 0
+        with ThreadPoolExecutor(_AHEAD) as pool:
+            for path in self.paths:
+                file = self._open(path) if before else self._first
+                own, rows = self._own_names(file), 0
+                where = f" of {path}" * (len(self.paths) > 1)
+                with _reading(path):
+                    mark = self._mark_of(file)
+                    pieces = file.pieces({own[name] for name in as_text if name in own}, mark)
+                    for frame, done in _ahead(pool, pieces):
+                        if list(own.values()) != file.names or file.names != self._first.names:
+                            frame = frame.select(frame[old].alias(new) for new, old in own.items())
+                        if keys := {key: pl.lit(each[path]) for key, each in self._keys.items()}:
+                            frame = frame.with_columns(**keys)
+                        yield Chunk(frame, mark, where, rows, before + done)
+                        rows += len(frame)
+                before += path.stat().st_size
+
+    def _mark_of(self, file: Delimited | Parquet) -> Mark:
+        """The user's decimal mark, or the one that the file proves, or else that the others do."""
+        if self._decimal:
+            return Mark(self._decimal, is_certain=True)
+        if isinstance(file, Parquet):
+            return Mark(is_contested=True)
+        if not (proven := file.marks.proven):
+            return file.mark_beside(file.mark(self._marks_of_all), self._usual)
+        earlier, path = self._proofs.setdefault(file.separator, (proven, file.path))
+        if earlier != proven:
+            raise InputError(
+                f"{path} and {file.path} differ in their decimal marks; write them alike, or say "
+                "which is meant with --decimal=. or --decimal=,"
+            )
+        return file.mark_beside(file.mark(file.marks), self._usual)
+
+    @cached_property
+    def index_names(self) -> set[str]:
+        """The columns that any of the files calls its index."""
+        names = set()
+        for path in filter(is_parquet, self.paths):
+            with _reading(path):
+                names |= index_names(path)
+        return names
+
+    @cached_property
+    def _marks_of_all(self) -> Marks:
+        def marks(path: Path) -> Marks:
+            file = self._first if path == self.paths[0] else self._open(path)
+            with _reading(path):
+                return Marks(set(), None) if isinstance(file, Parquet) else file.marks
+
+        return reduce(Marks.merge, map(marks, self.paths))
+
+    def _open(self, path: Path) -> Delimited | Parquet:
+        if is_parquet(path):
+            with _reading(path):
+                return Parquet(path)
+        if path.suffix.lower() in _WORKBOOKS:
+            raise InputError(f"{path} is a workbook; save its sheet as a UTF-8 CSV file")
+        if path.suffix.lower() in _ARCHIVES:
+            raise InputError(f"{path} is compressed, and only .gz is read; unpack it")
+        with _reading(path):
+            return Delimited(path, *self._options)
+
+    def _own_names(self, file: Delimited | Parquet) -> dict[str, Any]:
+        names = Names(file.names)
+        own = {name: names.get(name) for name in self._first.names}
+        odd = [name for name in own if own[name] is None] + sorted({*file.names} - {*own.values()})
+        if odd:
+            raise InputError(
+                f"only one of {self.paths[0]} and {file.path} has the column {odd[0]!r}"
+            )
+        return own
+
+
+def _ahead(
+    pool: ThreadPoolExecutor, pieces: Iterator[tuple[Any, int]]
+) -> Iterator[tuple[Any, int]]:
+    waiting: deque[tuple[Future[Any], int]] = deque()
+    for parse, done in pieces:
+        waiting.append((pool.submit(parse), done))
+        if len(waiting) > _AHEAD:
+            parsed, done = waiting.popleft()
+            yield parsed.result(), done
+    yield from ((parsed.result(), done) for parsed, done in waiting)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {getattr(error, 'encoding', 'such').upper()} text; name its encoding, "
+            "as in --encoding=cp1252 or --encoding=utf-16, or save it as a UTF-8 CSV file"
+        ) from error
+    except csv.Error as error:
+        raise InputError(f"{path} has an unclosed quote or a very long cell: {error}") from error
+    except (pl.exceptions.PolarsError, OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {str(error).splitlines()[0][:300]}") from error

@@ -1,1 +1,0 @@
-"""The model and its arithmetic, as pure functions of arrays."""

@@ -1,1 +1,0 @@
-"""Rows that no one array holds: a stream, the shards of a JAX array, or Dask's partitions."""

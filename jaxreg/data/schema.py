@@ -1,0 +1,370 @@
+"""From the user's columns to the model's terms: their names, their map and their rounding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any, Literal
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.caching import cached_property
+from jaxreg.data.arrays import EPS, refuse_bad_values
+from jaxreg.data.feature_maps import BesideIndicators, UserFunction
+from jaxreg.data.frames import Column, RawColumns, read_inputs
+from jaxreg.data.matrices import Index, LazyMatrix, Matrix, blocks_of, is_compact, join_pieces
+from jaxreg.errors import InputError, listed
+from jaxreg.linalg.extended import TwoFloat, exact_sum
+from jaxreg.model.features import FeatureMap, centre_if_needed
+from jaxreg.text import MOST_LEVELS, disguised, is_free_text
+
+# What a fit learns about columns that are not plain numbers, and about missing values.
+
+
+Missing = Literal["raise", "drop", "mean"]
+
+
+@dataclass(frozen=True)
+class ColumnEncoding:
+    """How one column becomes numbers."""
+
+    name: str
+    kind: Literal["number", "date", "duration", "category"] = "number"
+    levels: tuple[Any, ...] = ()  # None stands for a missing label
+    has_reference: bool = True  # whether the first level goes without an indicator
+    fill: float | None = None
+
+    @property
+    def names(self) -> list[str]:
+        if self.kind != "category":
+            return [self.name]
+        return [f"{self.name}[{_shown(level)}]" for level in self.levels[self.has_reference :]]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """One `ColumnEncoding` for each of the user's columns."""
+
+    inputs: tuple[ColumnEncoding, ...]
+    missing: Missing
+
+    @cached_property
+    def widths(self) -> ndarray:
+        return np.array([len(each.names) for each in self.inputs], int)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for each in self.inputs for name in each.names]
+
+    @property
+    def categorical(self) -> list[int]:
+        return [at for at, each in enumerate(self.inputs) if each.kind == "category"]
+
+    @property
+    def is_indicator(self) -> ndarray:
+        return np.array([each.kind == "category" for each in self.inputs], bool).repeat(self.widths)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the coefficients needs to know."""
+        references = [
+            f"{each.name} = {_shown(each.levels[0])}"
+            for each in self.inputs
+            if each.levels and each.has_reference
+        ]
+        lines = {
+            "Reference levels": references,
+            "In days since 1970-01-01": [each.name for each in self.inputs if each.kind == "date"],
+            "In days": [each.name for each in self.inputs if each.kind == "duration"],
+        }
+        return [f"{title}: {listed(items, str)}" for title, items in lines.items() if items]
+
+    def apply(self, raw: RawColumns) -> Matrix:
+        if self.missing != "mean" and all(each.kind == "number" for each in self.inputs):
+            return raw.values
+        return Encoded(raw, self)
+
+
+class Encoded(LazyMatrix):
+    """Raw columns with their gaps filled, and indicators in place of their labels."""
+
+    def __init__(self, raw: RawColumns, encoding: Encoding) -> None:
+        self._raw, self._encoding = raw, encoding
+        self.shape = len(raw.values), int(encoding.widths.sum())
+        self.is_compact = bool(encoding.categorical) or is_compact(raw.values)
+        self._starts = np.cumsum(encoding.widths) - encoding.widths
+        self._numbers = np.flatnonzero([each.kind != "category" for each in encoding.inputs])
+        self._fills = np.array([each.fill for each in encoding.inputs], float)
+        self._levels = {}  # for each code of a column, its level; −1 if the fit saw none such
+        for at in encoding.categorical:
+            known = {level: place for place, level in enumerate(encoding.inputs[at].levels)}
+            self._levels[at] = np.array(
+                [known.get(each, -1) for each in raw.special[at].labels], int
+            )
+
+    def __getitem__(self, rows: Index) -> ndarray:
+        raw = self._raw.values[rows]
+        if self._encoding.missing == "mean":
+            raw = np.where(np.isnan(raw), self._fills, raw)
+        X = np.zeros((len(raw), self.shape[1]), order="F")
+        X[:, self._starts[self._numbers]] = raw[:, self._numbers]
+        for at, table in self._levels.items():
+            each, codes = self._encoding.inputs[at], raw[:, at].astype(np.intp)
+            levels = table[codes]
+            # A row that lacks a number is left out or refused for that.
+            if levels.min(initial=0) < 0 and (new := (levels < 0) & ~np.isnan(raw).any(1)).any():
+                label = self._raw.special[at].labels[codes[new.argmax()]]
+                found = "a missing value" if label is None else repr(label)[:60]
+                raise InputError(
+                    f"column {each.name!r} holds {found}, which the fit never saw; "
+                    f"its levels are {listed(each.levels)}"
+                )
+            (marked,) = np.nonzero(levels >= each.has_reference)
+            X[marked, self._starts[at] + levels[marked] - each.has_reference] = 1
+        return X
+
+    def count_filled(self, weights: ndarray | None) -> int:
+        """How many gaps get a column's mean, in the rows of positive weight."""
+        if self._encoding.missing != "mean":
+            return 0
+        return sum(
+            int(np.isnan(block if weights is None else block[weights[part] > 0]).sum())
+            for part, block in blocks_of(self._raw.values)
+        )
+
+
+def learn_encoding(
+    raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
+) -> Encoding | None:
+    """Levels and means from the rows of positive weight. None if there is nothing to learn."""
+    if not raw.special and missing == "raise":
+        return None
+    inputs = [ColumnEncoding(name) for name in names_of(raw)]
+    for at, column in raw.special.items():
+        if column.kind in ("date", "duration"):
+            inputs[at] = ColumnEncoding(inputs[at].name, column.kind)  # type: ignore[arg-type]
+        else:
+            levels = _levels(inputs[at].name, column, weights)
+            inputs[at] = ColumnEncoding(
+                inputs[at].name, "category", levels, has_reference=intercept
+            )
+            intercept = True  # without one, the first such column's levels stand in for it
+    if missing == "mean":
+        sums, totals = column_sums(raw.values, weights)
+        for at, mean in enumerate((sums / np.where(totals > 0, totals, np.nan)).tolist()):
+            if np.isnan(mean):
+                raise InputError(f"column {inputs[at].name!r} has no values to take a mean of")
+            inputs[at] = inputs[at] if inputs[at].levels else replace(inputs[at], fill=mean)
+    return Encoding(tuple(inputs), missing)
+
+
+def require_kinds(raw: RawColumns, encoding: Encoding | None) -> None:
+    """Refuse a column that is not of the kind that the fit had, unless it is empty."""
+    inputs = encoding.inputs if encoding else ()
+    for at in {*raw.special, *(at for at, each in enumerate(inputs) if each.kind != "number")}:
+        column, wanted = raw.special.get(at), inputs[at].kind if inputs else "number"
+        found = column.kind if column else "number"
+        if found != wanted and (column or not _is_empty(raw.values, at)):
+            sample = f", such as {column.labels[0]!r}"[:60] if column and column.labels else ""
+            raise InputError(
+                f"column {names_of(raw)[at]!r} holds {_PLURALS[found]}{sample}, "
+                f"but the fit had {_PLURALS[wanted]} there"
+            )
+
+
+_PLURALS = {
+    "number": "numbers",
+    "date": "dates",
+    "duration": "durations",
+    "text": "text",
+    "category": "categories",
+}
+
+
+def names_of(raw: RawColumns) -> tuple[str, ...]:
+    return raw.names or tuple(f"x{at}" for at in range(raw.values.shape[1]))
+
+
+def _is_empty(values: Matrix, at: int) -> bool:
+    return all(np.isnan(block[:, at]).all() for _, block in blocks_of(values))
+
+
+def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Any, ...]:
+    codes = join_pieces(column.pieces)
+    codes = codes if weights is None else codes[weights > 0]
+    is_seen = np.zeros(len(column.labels), bool)
+    is_seen[codes] = True
+    levels = tuple(dict.fromkeys(compress(column.labels, is_seen)))
+    require_categories(name, levels, len(codes) if column.kind == "text" else None)
+    return levels
+
+
+def require_categories(name: str, levels: Sequence[Any], rows: int | None) -> None:
+    """`rows` is given for plain text, which the user may not mean as categories."""
+    if rows is not None:
+        texts, remedy = [level for level in levels if level is not None], "name it in categorical="
+        if (found := disguised(texts)) and not all(text.isdecimal() for text in texts):
+            raise InputError(
+                f"column {name!r} is text that looks like {found.kind}, such as "
+                f"{listed(found.samples)}; convert it, or {remedy}"
+            )
+        if is_free_text(len(texts), rows):
+            raise InputError(
+                f"column {name!r} holds {len(texts):,} different texts in {rows:,} rows, as "
+                f"row labels or free text do; leave it out, or {remedy}"
+            )
+    if len(levels) > MOST_LEVELS:
+        raise InputError(
+            f"column {name!r} has {len(levels):,} levels, and the limit is {MOST_LEVELS:,}; "
+            "group the rare ones, or leave it out"
+        )
+
+
+def column_sums(values: Matrix, weights: ndarray | None) -> ndarray:
+    """The weighted sum of each column's numbers, and their weight."""
+    sums, totals = both = np.zeros((2, values.shape[1]))
+    for part, block in blocks_of(values):
+        share = np.ones(len(block)) if weights is None else weights[part].astype(np.float64)
+        is_known = np.isfinite(block) & (share > 0)[:, None]
+        sums += share @ np.where(is_known, block, 0)
+        totals += share @ is_known
+    return both
+
+
+def _shown(level: Any) -> str:
+    return "(missing)" if level is None else str(level)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a fit remembers about its columns, so that new rows get the same treatment."""
+
+    inputs: int  # once the columns are encoded
+    columns: tuple[str, ...] | None  # a dataframe's names
+    rounding: ndarray | float  # of the terms, relative to their size
+    absolute_rounding: ndarray | float = 0.0  # and absolute
+    features: FeatureMap | None = None
+    encoding: Encoding | None = None
+
+    @staticmethod
+    def learn(
+        raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
+    ) -> "Schema":
+        encoding = learn_encoding(raw, weights, missing, intercept)
+        if encoding is None:
+            return Schema(raw.values.shape[1], raw.names, raw.rounding)
+        rounding = np.broadcast_to(raw.rounding, len(encoding.inputs)).repeat(encoding.widths)
+        return Schema(len(rounding), raw.names, rounding, encoding=encoding)
+
+    @property
+    def missing(self) -> Missing:
+        return self.encoding.missing if self.encoding else "raise"
+
+    @property
+    def count(self) -> int:
+        return self.inputs if self.features is None else self.features.count(self.inputs)
+
+    @property
+    def needs_remainder(self) -> bool:
+        """Whether the terms are known more finely than float64 holds them."""
+        return self.features is not None and bool(
+            np.all(self.rounding + self.absolute_rounding < EPS / 2)
+        )
+
+    @property
+    def input_names(self) -> list[str]:
+        if self.encoding:
+            return self.encoding.names
+        return list(self.columns or (f"x{column}" for column in range(self.inputs)))
+
+    @property
+    def names(self) -> list[str]:
+        return self.input_names if self.features is None else self.features.names(self.input_names)
+
+    def beside_indicators(self, features: FeatureMap) -> FeatureMap:
+        """The map, kept off any indicators unless it is the user's own function."""
+        if isinstance(features, UserFunction | BesideIndicators) or not self.encoding:
+            return features
+        is_indicator = self.encoding.is_indicator
+        return BesideIndicators(features, is_indicator) if is_indicator.any() else features
+
+    def with_features(
+        self, features: FeatureMap, X: ndarray, weights: ndarray | None, may_centre: bool = False
+    ) -> "Schema":
+        """These inputs under a feature map, learnt from some checked training rows."""
+        X, eps = X.astype(np.float64), np.broadcast_to(self.rounding, self.inputs)
+        features = features.learn(X, weights)
+        if may_centre and isinstance(features, BesideIndicators):
+            is_number = ~features.is_indicator
+            features = replace(
+                features, map=centre_if_needed(features.map, X[:, is_number], eps[is_number])
+            )
+        elif may_centre:
+            features = centre_if_needed(features, X, eps)
+        rounding, absolute_rounding = features.rounding(X, float(eps.max(initial=0)))
+        return replace(
+            self, features=features, rounding=rounding, absolute_rounding=absolute_rounding
+        )
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether the terms are powers about another origin than the user's."""
+        return self.features is not None and self.features.is_centred
+
+    def uncentred(self) -> "Schema":
+        """The terms that the user asked for, and that the coefficients go with."""
+        if self.features is None or not self.is_centred:
+            return self
+        return replace(self, features=self.features.uncentred(), rounding=EPS)
+
+    def match(self, X: Any) -> Matrix:
+        """New rows, with their columns in the order of the fit and encoded as it had them."""
+        if isinstance(X, LazyMatrix):
+            return X
+        encoding = self.encoding
+        raw = read_inputs(X, encoding.categorical if encoding else (), self.columns, self.missing)
+        given, wanted = raw.values.shape[1], len(encoding.inputs) if encoding else self.inputs
+        if given != wanted:
+            raise InputError(
+                f"X has {given} column(s), but the fit has {wanted}. "
+                "A 1-D X is one feature; write a single row as [[x0, x1, …]]"
+            )
+        require_kinds(raw, encoding)
+        return self.encode(raw)
+
+    def encode(self, raw: RawColumns) -> Matrix:
+        return self.encoding.apply(raw) if self.encoding else raw.values
+
+    def expand(self, X: ndarray, numbers: Sequence[int]) -> ndarray:
+        """The terms of some rows. `numbers` gives each row's place in the input."""
+        if self.features is None:
+            return X
+        if not len(X):
+            return np.empty((0, self.count))
+        X = X.astype(np.float64)  # a copy, which a user's function is free to change
+        if not np.isfinite(X).all():  # the map might hide it
+            self._refuse_bad_inputs(X, numbers)
+        with np.errstate(all="ignore"):
+            return self.features.expand(X)
+
+    def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
+        """What rounding took from the `terms` of X, if the feature map can tell."""
+        if self.features is None or not len(X):
+            return None
+        return self.features.remainder(X.astype(np.float64), terms)
+
+    def shifted(self, X: ndarray, numbers: Sequence[int], shift: ndarray) -> TwoFloat:
+        """The checked terms less `shift`, with nothing lost to rounding."""
+        terms = self.expand(X, numbers).astype(np.float64, copy=False)
+        if not np.isfinite(terms).all():
+            self.refuse_bad_values(X, numbers)
+        exact, remainder = exact_sum(terms, -shift), self.remainder(X, terms)
+        return exact if remainder is None else exact + remainder
+
+    def refuse_bad_values(self, X: ndarray, numbers: Sequence[int]) -> None:
+        self._refuse_bad_inputs(X, numbers)
+        if self.features is not None:
+            refuse_bad_values("features(X)", self.expand(X, numbers), numbers, lambda: self.names)
+
+    def _refuse_bad_inputs(self, X: ndarray, numbers: Sequence[int]) -> None:
+        refuse_bad_values("X", X, numbers, (lambda: self.input_names) if self.columns else None)

@@ -1,0 +1,221 @@
+"""What the three kinds of source share: a fold over their batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxreg.errors import InputError, has_index, require_aligned
+from jaxreg.parallel import merge_pairwise
+
+Merge = Callable[[Any, Any], Any]
+
+
+class Batch(NamedTuple):
+    X: Any
+    y: Any
+    weights: Any = None
+    offset: Any = None
+
+
+# Takes a batch and its first row's number, which is the same on every pass. None means no rows.
+Visit = Callable[[Batch, int], Any]
+
+
+class Source(ABC):
+    can_repeat = True
+
+    @abstractmethod
+    def fold(self, visit: Visit, merge: Merge) -> Any:
+        """One pass: `visit` of every batch, merged. Both results may be None."""
+
+    def require_repeat(self, what: str) -> None:
+        if not self.can_repeat:
+            raise InputError(
+                f"{what}, and these rows can be read only once; give a list of batches, or a "
+                "function that yields them afresh"
+            )
+
+
+def visit_named(visit: Visit, batch: Batch, start: int, name: str) -> Any:
+    try:
+        return visit(batch, start)
+    except InputError as error:
+        raise InputError(f"in {name}, {error}") from error
+
+
+def merge_optional(merge: Merge, a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else merge(a, b)
+
+
+# Batches that come one after another.
+
+
+_JOINED_CELLS = 2**19  # small arrays are joined up to this, since each visit has a fixed cost
+_JOINED_BATCHES = 4096
+_FORMS = "(X, y), (X, y, weights) or (X, y, weights, offset)"
+
+
+class _Entry(NamedTuple):
+    batch: Batch
+    start: int
+    name: str
+
+
+class Stream(Source):
+    def __init__(self, batches: Any) -> None:
+        if hasattr(batches, "shape"):
+            raise InputError(f"y must be an array, unless X is a stream of {_FORMS}")
+        if not (callable(batches) or isinstance(batches, Iterable)):
+            raise InputError(f"give an iterable of {_FORMS}, or a function that returns one")
+        self._batches, self._is_used = batches, False
+        self.can_repeat = not isinstance(batches, Iterator)
+
+    def fold(self, visit: Visit, merge: Merge) -> Any:
+        if self._is_used:
+            self.require_repeat("this takes more than one pass")
+        self._is_used = True
+        return merge_pairwise(partial(merge_optional, merge), self._results(visit))
+
+    def _results(self, visit: Visit) -> Iterator[Any]:
+        waiting: list[_Entry] = []
+        rows, form = 0, None
+        for entry in self._entries():
+            own = _form(entry.batch)
+            is_small = own is not None and 4 * len(entry.batch.y) < _enough(own)
+            if (
+                not is_small
+                or own != form
+                or rows >= _enough(own)
+                or len(waiting) == _JOINED_BATCHES
+            ):
+                yield _visit_joined(visit, waiting)
+                waiting, rows = [], 0
+            if not is_small:
+                yield visit_named(visit, *entry)
+            else:  # copied, since the caller may fill the same arrays again
+                copy = Batch(*(each if each is None else each.copy() for each in entry.batch))
+                waiting.append(entry._replace(batch=copy))
+                rows, form = rows + len(copy.y), own
+        yield _visit_joined(visit, waiting)
+
+    def _entries(self) -> Iterator[_Entry]:
+        batches, start = self._batches() if callable(self._batches) else self._batches, 0
+        if not isinstance(batches, Iterable):
+            raise InputError(f"the function must return an iterable of {_FORMS}, not {batches!r}")
+        for number, each in enumerate(batches):
+            if not isinstance(each, tuple | list) or not 2 <= len(each) <= 4:
+                raise InputError(f"batch {number} must be {_FORMS}, not {repr(each)[:60]}")
+            try:
+                _, rows = np.shape(each[0])[0], len(each[1])
+            except (TypeError, IndexError, ValueError):
+                raise InputError(
+                    f"in batch {number}, X and y must each be an array of rows"
+                ) from None
+            yield _Entry(Batch(*each), start, f"batch {number}")
+            start += rows
+
+
+def _form(batch: Batch) -> Any:
+    """What batches must share to be joined, or None if this one cannot be."""
+    given = [each for each in batch if each is not None]
+    if any(type(each) is not np.ndarray or each.shape[:1] != (len(batch.y),) for each in given):
+        return None
+    return [None if each is None else (each.shape[1:], each.dtype) for each in batch]
+
+
+def _enough(form: Any) -> int:
+    width = int(np.prod(form[0][0])) + 1
+    return max(_JOINED_CELLS // width, 4 * width)
+
+
+def _visit_joined(visit: Visit, entries: list[_Entry]) -> Any:
+    if not entries:
+        return None
+    parts = zip(*(each.batch for each in entries), strict=True)
+    joined = Batch(*(None if each[0] is None else np.concatenate(each) for each in parts))
+    try:
+        return visit(joined, entries[0].start)
+    except InputError as error:
+        for entry in entries:  # to find the one at fault
+            visit_named(visit, *entry)
+        raise InputError(f"from {entries[0].name} to {entries[-1].name}, {error}") from error
+
+
+# A Dask array or dataframe: a task for each partition, and a tree of merges.
+
+
+def is_dask(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__")
+
+
+class Partitions(Source):
+    def __init__(self, whole: Batch) -> None:
+        X = (
+            whole.X.rechunk({1: -1})
+            if hasattr(whole.X, "chunks") and whole.X.ndim == 2
+            else whole.X
+        )
+        given = {"y": whole.y, "weights": whole.weights, "offset": whole.offset}
+        if hasattr(X, "index") and any(map(has_index, given.values())):
+            require_aligned(X=X.index.compute().to_series(), **given)
+        self._parts = [
+            _parts(name, each, X) for name, each in whole._replace(X=X)._asdict().items()
+        ]
+
+    def fold(self, visit: Visit, merge: Merge) -> Any:
+        import dask
+
+        # Each is one node of the graph, so that it travels to a worker once.
+        task, join = (dask.delayed([each], traverse=False) for each in (visit, merge))
+        results = [
+            dask.delayed(_visit)(task, number, *parts)
+            for number, parts in enumerate(zip(*self._parts, strict=True))
+        ]
+        return merge_pairwise(partial(dask.delayed(_merge), join), results).compute()
+
+
+def _visit(task: list[Visit], number: int, *parts: Any) -> Any:
+    return visit_named(task[0], Batch(*parts), number << 40, f"partition {number}")
+
+
+def _merge(join: list[Merge], a: Any, b: Any) -> Any:
+    return merge_optional(join[0], a, b)
+
+
+def _parts(name: str, values: Any, X: Any) -> list[Any]:
+    """One for each partition of X."""
+    import dask
+
+    if values is None:
+        return [None] * X.npartitions
+    if np.ndim(values) not in (1, 2):
+        raise InputError(f"{name} must have one or two dimensions, not {np.ndim(values)}")
+    is_array = hasattr(values, "chunks") and is_dask(values)
+    if not is_dask(values) or (is_array and not np.isnan(values.shape[0])):
+        lengths = _lengths(X)
+        if sum(lengths) != len(values):
+            raise InputError(f"X has {sum(lengths)} rows but {name} has {len(values)}")
+        if not is_array:
+            ends = pairwise(accumulate(lengths, initial=0))
+            return [dask.delayed(values[a:b], traverse=False) for a, b in ends]
+        values = values.rechunk({0: lengths})
+    if is_array and values.ndim == 2:
+        values = values.rechunk({1: -1})
+    if values.npartitions != X.npartitions:
+        raise InputError(
+            f"X has {X.npartitions} partitions but {name} has {values.npartitions}; "
+            "divide them alike"
+        )
+    return list(np.ravel(values.to_delayed(optimize_graph=False)))
+
+
+def _lengths(X: Any) -> tuple[int, ...]:
+    import dask
+
+    if hasattr(X, "chunks") and not np.isnan(X.shape[0]):
+        return X.chunks[0]
+    return dask.compute(*map(dask.delayed(len), np.ravel(X.to_delayed())))

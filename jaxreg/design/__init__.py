@@ -1,0 +1,1 @@
+"""The design matrix as one linear operator, and the passes over it."""

@@ -1,0 +1,1 @@
+"""Covariances, standard errors and the summary table."""

@@ -1,0 +1,274 @@
+"""The figures of `fit.summary()`."""
+
+import math
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.data.schema import Schema
+from jaxreg.inference.covariance import Inference, critical_t
+from jaxreg.linalg.factors import norms
+from jaxreg.text import printable
+
+_PER_TERM = ("estimate", "std_error", "t_value", "p_value", "ci_lower", "ci_upper")
+_CANCELLING = "An input lies so far from zero that these terms cancel; evaluate them by predict."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FitSummary:
+    """Estimates and statistics. Arrays start with the intercept; what is undefined is NaN."""
+
+    names: list[str]
+    estimate: ndarray
+    std_error: ndarray
+    t_value: ndarray
+    p_value: ndarray
+    ci_lower: ndarray
+    ci_upper: ndarray
+    identified: ndarray
+    level: float
+    cov: str
+    n_obs: int
+    n_dropped: int  # rows, for missing values
+    n_filled: int  # missing values, by their columns' means
+    n_clusters: int | None
+    df_model: float
+    df_resid: float
+    r_squared: float
+    adj_r_squared: float
+    f_statistic: float
+    f_p_value: float
+    residual_sd: float
+    sigma_ml: float
+    log_likelihood: float
+    aic: float
+    bic: float
+    condition_number: float
+    deviance: float
+    is_penalised: bool
+    title: str
+    test: str  # "t" or "z"; empty if the fit has no standard errors
+    notes: list[str]  # on reference levels and units
+
+    def to_dict(self) -> dict[str, Any]:
+        """The table's columns, in the form that any dataframe library takes."""
+        return {"term": self.names} | {column: getattr(self, column) for column in _PER_TERM}
+
+    def to_dataframe(self) -> Any:
+        """The table as a pandas dataframe, indexed by term."""
+        import pandas
+
+        return pandas.DataFrame(self.to_dict()).set_index("term")
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
+
+
+@np.errstate(divide="ignore", invalid="ignore")  # a perfect fit has infinite t and likelihood
+def summarise_fit(inference: Inference, terms: Schema, target: int, level: float) -> FitSummary:
+    from scipy.special import fdtrc, stdtr
+
+    found, lead, n = inference.estimate, inference.lead, inference.n_obs
+    estimate = np.append(found.b[target : target + lead], found.w[:, target])
+    rss, tss = found.rss[target], found.tss[target]
+    df_resid, df_test = inference.df_resid, inference.df_test
+    is_squares, is_joint = found.loss.is_quadratic, found.loss.is_joint
+    has_constant = int(inference.has_constant)
+    df_model = n - has_constant * (len(found.b) - 1 if is_joint else 1) - df_resid
+    identified = inference.identified() | bool(inference.lack)
+
+    std_error, f_statistic = np.full(len(estimate), np.nan), math.nan
+    has_errors = inference.has_errors and not inference.gaps.filled
+    if has_errors:
+        std_error = inference.std_errors(target)
+        f_statistic = _f_statistic(inference, target) if is_squares else math.nan
+    t_value, margin = estimate / std_error, critical_t(level, df_test) * std_error
+    unexplained = rss / tss if tss > 0 else math.nan
+    likelihood = (inference.log_weights - n * (np.log(2 * math.pi * rss / n) + 1)) / 2
+    deviance = rss
+    if found.likelihood is not None:
+        likelihood, deviance = (each[0 if is_joint else target] for each in found.likelihood)
+    return FitSummary(
+        names=["(intercept)"] * lead + terms.names,
+        estimate=estimate,
+        std_error=std_error,
+        t_value=t_value,
+        p_value=2 * stdtr(df_test, -np.abs(t_value)),
+        ci_lower=estimate - margin,
+        ci_upper=estimate + margin,
+        identified=identified,
+        level=level,
+        cov=inference.cov,
+        n_obs=n,
+        n_dropped=inference.gaps.dropped,
+        n_filled=inference.gaps.filled,
+        n_clusters=inference.clusters,
+        df_model=df_model,
+        df_resid=df_resid,
+        r_squared=1 - unexplained,
+        adj_r_squared=1 - unexplained * (n - has_constant) / (df_resid or math.nan),
+        f_statistic=f_statistic,
+        f_p_value=fdtrc(df_model, df_test, f_statistic),
+        residual_sd=np.sqrt(inference.variance[target]) if is_squares else math.nan,
+        sigma_ml=np.sqrt(rss / n),
+        log_likelihood=likelihood,
+        aic=2 * (n - df_resid) - 2 * likelihood,
+        bic=math.log(n) * (n - df_resid) - 2 * likelihood,
+        condition_number=_condition_number(inference),
+        deviance=deviance,
+        is_penalised=inference.is_penalised,
+        title=found.loss.title + ", penalised," * inference.is_penalised,
+        test="" if not has_errors else "z" if df_test == math.inf else "t",
+        notes=(terms.encoding.notes if terms.encoding else []) + [_CANCELLING] * terms.is_centred,
+    )
+
+
+def _f_statistic(inference: Inference, target: int) -> float:
+    """Wald's test that the model is no better than a constant, or with none than zero."""
+    found, lead = inference.estimate, inference.lead
+    count = (found.rank or 0) - (inference.means is not None)
+    if count <= 0 or not found.tss[target]:
+        return math.nan
+    if inference.meat is None:
+        explained = max(found.tss[target] - found.rss[target], 0)
+        return explained / count / inference.variance[target]
+    # The inverse factor's first column moves only the intercept, so the rest span the slopes.
+    B = inference.covariance_factor.inverse_factor[lead:, lead:]
+    scale = np.where(B.any(axis=1), norms(B.T), 1)
+    white = np.linalg.lstsq(
+        B / scale[:, None], inference.covariance_factor.theta[lead:, target] / scale, rcond=1e-15
+    )[0]
+    meat = inference.meat[target, lead:, lead:]
+    if inference.means is not None:  # leave out the direction of the constant
+        rest = np.linalg.qr((inference.means @ B)[:, None], mode="complete")[0][:, 1:]
+        white, meat = white @ rest, rest.T @ meat @ rest
+    if np.linalg.eigvalsh(meat)[0] <= inference.least_variance[target]:
+        return math.nan  # as with fewer clusters than coefficients
+    return white @ np.linalg.solve(meat, white) / count
+
+
+def _condition_number(inference: Inference) -> float:
+    """That of the weighted columns as given, with the column of ones."""
+    if inference.is_penalised or not inference.estimate.loss.is_quadratic:
+        return math.nan
+    if inference.estimate.rank != len(inference.estimate.w):
+        return math.inf
+    # Largest singular values are accurate however badly the columns are scaled; smallest are not.
+    L = inference.root()
+    scale = norms(L.T)
+    inverse = np.linalg.inv(L / scale[:, None]) / scale
+    return float(np.linalg.norm(L, 2) * np.linalg.norm(inverse, 2))
+
+
+# A fit's summary as plain text and as HTML.
+
+
+_MOST_TERMS = 200
+
+
+def as_text(summary: Any, most: int = _MOST_TERMS) -> str:
+    rows = _rows(summary, most)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    header, *body = (
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    )
+    rule = "-" * len(header)
+    return "\n".join([_title(summary), "", header, rule, *body, rule, *_footer(summary, most)])
+
+
+def as_html(summary: Any) -> str:
+    def line(row: list[str], tag: str) -> str:
+        cells = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row[1:])
+        return f'<tr><th style="text-align:left">{escape(row[0])}</th>{cells}</tr>'
+
+    header, *body = _rows(summary)
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(_title(summary))}</b></p>'
+        f"<table><thead>{line(header, 'th')}</thead>"
+        f"<tbody>{''.join(line(row, 'td') for row in body)}</tbody></table>"
+        f"<p>{'<br>'.join(map(escape, _footer(summary)))}</p></div>"
+    )
+
+
+def _title(summary: Any) -> str:
+    errors = f"{summary.cov} standard errors"
+    if summary.n_clusters:
+        errors = f"standard errors from {summary.n_clusters:,} clusters"
+    return f"{summary.title} on {summary.n_obs:,} rows" + f", {errors}" * bool(summary.test)
+
+
+def _rows(summary: Any, most: int = _MOST_TERMS) -> list[list[str]]:
+    columns = [("estimate", summary.estimate, ".6g")]
+    if summary.test:
+        tail = (1 - summary.level) / 2
+        columns += [
+            ("std error", summary.std_error, ".4g"),
+            (summary.test, summary.t_value, ".4g"),
+            ("p", summary.p_value, ".3g"),
+            (f"{100 * tail:.4g}%", summary.ci_lower, ".5g"),
+            (f"{100 - 100 * tail:.6g}%", summary.ci_upper, ".5g"),
+        ]
+    rows = [["term", *(heading for heading, _, _ in columns)]]
+    for at, name in enumerate(summary.names[:most]):
+        label = printable(name) + " *" * (not summary.identified[at])
+        rows.append([label, *(_number(values[at], form) for _, values, form in columns)])
+    return rows
+
+
+def _footer(s: Any, most: int = _MOST_TERMS) -> list[str]:
+    def figures(*pairs: tuple[str, float]) -> str:
+        return ", ".join(f"{name} {value:.6g}" for name, value in pairs if not math.isnan(value))
+
+    lines = [figures(("R²", s.r_squared), ("adjusted R²", s.adj_r_squared))]
+    if s.test:
+        name, size = (
+            ("Deviance", s.deviance)
+            if math.isnan(s.residual_sd)
+            else ("Residual sd", s.residual_sd)
+        )
+        lines.append(f"{name} {size:.6g} on {s.df_resid:,} degrees of freedom")
+    if not math.isnan(s.f_statistic):
+        df = s.n_clusters - 1 if s.n_clusters else s.df_resid
+        lines.append(f"F({s.df_model}, {df}) {s.f_statistic:.6g}, p {s.f_p_value:.3g}")
+    if s.df_resid > 0 or s.is_penalised:
+        likelihood = ("Log-likelihood", s.log_likelihood), ("ML sd", s.sigma_ml)
+        lines.append(figures(*likelihood, ("AIC", s.aic), ("BIC", s.bic)))
+    if not math.isnan(s.condition_number):
+        lines.append(f"Condition number {s.condition_number:.3g}")
+
+    lines += map(printable, s.notes)
+    if s.n_dropped:
+        lines.append(f"Rows dropped for missing values: {s.n_dropped:,}")
+    if s.n_filled:
+        lines.append(f"Missing values filled with their columns' means: {s.n_filled:,}")
+    if len(s.names) > most:
+        lines.append(f"{len(s.names) - most:,} more terms are in .to_dataframe().")
+    if not s.identified.all():
+        lines.append(
+            "* Not identified: other values fit equally well, so it has no standard error."
+        )
+    if s.test and any(map(math.isnan, s.std_error[s.identified])):
+        cause = "the rows that determine it fit exactly"
+        if s.n_clusters:
+            cause = "the fit leaves it no variation between clusters, so it needs more of them"
+        lines.append(f"No standard error where the variance is zero by construction: {cause}.")
+    if s.is_penalised:
+        lines.append("No standard errors or p-values: a penalty makes the classical ones wrong.")
+    elif s.n_filled:
+        lines.append("No standard errors or p-values: filled values would make them wrong.")
+    elif not s.test and s.df_resid > 0:
+        lines.append("No standard errors: jaxreg has none for this kind of fit.")
+    elif not s.test:
+        lines.append("No standard errors: the fit leaves no residual degrees of freedom.")
+    return list(filter(None, lines))
+
+
+def _number(value: float, form: str) -> str:
+    return "" if math.isnan(value) else format(value, form)

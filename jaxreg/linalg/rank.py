@@ -1,0 +1,96 @@
+"""The stable route to least squares: a triangular factor, the rank rule and the smallest norm.
+
+These functions run on NumPy arrays for `fit` and on traced JAX arrays for `solve`. Shapes
+therefore never depend on values: what lies beyond the rank is masked.
+"""
+
+from typing import NamedTuple
+
+from jaxreg.backend import AnyArray, namespace
+from jaxreg.linalg.factors import invert_upper, leaf_rows, norms, pivoted_qr, solve_upper
+
+_ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed one by a few times it
+
+
+def column_noise(rounding: AnyArray, shifted_norms: AnyArray, size: int) -> AnyArray:
+    """The rank rule: a direction v is null when ‖Xv‖ ≤ ‖noise∘v‖.
+
+    The noise is a few times the input's own `rounding`, which is its eps times the uncentred
+    norms, plus the rounding of a factorisation of `size` columns.
+    """
+    xp = namespace(rounding)
+    arithmetic_eps = float(xp.finfo(rounding.dtype).eps) * leaf_rows(size) / 8
+    noise = _ROUNDING_MARGIN * rounding + arithmetic_eps * shifted_norms
+    return xp.where(noise > 0, noise, 1)
+
+
+class IndependentColumns(NamedTuple):
+    """Independent columns of an (m, d) matrix A, m ≤ d, and how they make up the rest."""
+
+    columns: AnyArray  # (m,) indices, the independent ones first
+    kept: AnyArray  # (m,) true for those
+    lengths: AnyArray  # (m,) their norms
+    inverse: AnyArray  # (m, m): A[:, columns] @ inverse has orthonormal columns
+    mix: AnyArray  # (m, d): A = A[:, columns] @ mix, up to the noise
+
+
+def find_independent_columns(A: AnyArray, noise: AnyArray) -> IndependentColumns:
+    """Apply the rank rule, by pivoted QR in units of each column's noise."""
+    xp = namespace(A)
+    m = len(A)
+    R, order = pivoted_qr(A / noise[None])
+    columns, identity = order[:m], xp.eye(m, dtype=A.dtype)
+
+    # Column k of R⁻¹ is the direction that pivot k adds, scaled so that A maps it to length 1.
+    pivots = xp.where(xp.abs(xp.diagonal(R))[None] > 1, R[:, :m], identity)
+    inverse = invert_upper(pivots)
+    kept = xp.cumsum(~(norms(inverse) < 1)) == 0
+
+    R = xp.where(kept[:, None], R, 0)[:, xp.argsort(order)]
+    mix = solve_upper(xp.where(kept[None], pivots, identity), R)
+    own_noise = noise[columns][:, None]
+    inverse = xp.where(kept[None], inverse, 0) / own_noise
+    return IndependentColumns(
+        columns, kept, norms(A)[columns], inverse, mix * noise[None] / own_noise
+    )
+
+
+def mix_noise(basis: IndependentColumns, noise: AnyArray) -> AnyArray:
+    """How far each column may be from its mix by rounding alone."""
+    return noise + norms(noise[basis.columns][:, None] * basis.mix)
+
+
+def clean_mix(
+    basis: IndependentColumns, noise: AnyArray, misfit: AnyArray | None = None
+) -> AnyArray:
+    """The mix without the entries that rounding alone explains.
+
+    A stray 1e-16 that ties a duplicate to an unrelated column would otherwise move the
+    smallest-norm solution by 1e-16 times the square of the ratio of their units.
+    `misfit` (d,) is how far each column is from its mix, where that has been measured.
+    """
+    xp = namespace(noise)
+    columns, kept, lengths, inverse, mix = basis
+    doubt = mix_noise(basis, noise)
+    is_real = xp.abs(mix) * lengths[:, None] > doubt[None]
+    if misfit is not None:  # an exact dependence pins its mix down far better than the noise does
+        doubt = xp.clip(1e3 * misfit, 1e-6 * doubt, doubt)
+    is_own = kept[:, None] & (columns[:, None] == xp.arange(len(noise), dtype=columns.dtype)[None])
+    is_real &= xp.abs(mix) > norms(inverse.T)[:, None] * doubt[None]
+    return xp.where(is_own.any(axis=0)[None], is_own.astype(mix.dtype), xp.where(is_real, mix, 0))
+
+
+def row_space(mix: AnyArray, kept: AnyArray) -> AnyArray:
+    """E (d, m) whose columns span the rows of `mix`, where the smallest-norm solution lies.
+
+    A @ E is a set of A's own columns, so it is no harder to solve for than they are.
+    """
+    xp = namespace(mix)
+    m = len(mix)
+    identity, both_kept = xp.eye(m, dtype=mix.dtype), kept[:, None] & kept[None]
+    mix = mix / xp.where(kept, xp.abs(mix).max(axis=1), 1)[:, None]
+    # On its largest columns the mix has entries of about 1 at most, so its normal equations
+    # are safe. Unlike QR, they keep unrelated groups of columns exactly apart.
+    largest = pivoted_qr(mix)[1][:m]
+    mix = xp.linalg.solve(xp.where(both_kept, mix[:, largest], identity), mix)
+    return xp.linalg.solve(xp.where(both_kept, mix @ mix.T, identity), mix).T

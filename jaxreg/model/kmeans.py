@@ -1,0 +1,79 @@
+"""Seeded k-means."""
+
+from typing import Any, NamedTuple
+
+from jaxreg.backend import AnyArray, Array, ArrayLike, jax, jnp, namespace
+from jaxreg.errors import InputError, require_count
+from jaxreg.model.compiled import compiled
+from jaxreg.model.linear import as_floats, as_key, matmul
+
+_TRIALS = 16  # candidates for each starting centre; the best one is kept
+
+
+class Clusters(NamedTuple):
+    centres: Array  # (k, d)
+    labels: Array  # (n,), each row's nearest centre
+    inertia: Array  # the weighted sum of squared distances to those centres
+
+
+@compiled("k")
+def kmeans(
+    X: ArrayLike, k: int, seed: Any = 0, *, weights: ArrayLike | None = None, steps: Any = 300
+) -> Clusters:
+    """k centres by greedy k-means++ and then Lloyd's iteration, for `steps` at most.
+
+    A 1-D X is one feature. `seed` is a whole number or a JAX key. A row of weight 3 counts as
+    three equal rows, in the seeding too.
+    """
+    require_count("k", k, least=1)
+    rows, share = as_floats(X, weights)
+    rows = rows[:, None] if rows.ndim == 1 else rows
+    if rows.ndim != 2 or len(rows) < k:
+        raise InputError(f"k-means needs k = {k} rows or more, but X has shape {rows.shape}")
+    share = jnp.ones_like(rows[:, 0]) if share is None else share
+    if share.shape != rows.shape[:1]:
+        raise InputError(f"weights has shape {share.shape}, but X has {len(rows)} rows")
+
+    origin = (matmul(share, rows) / share.sum())[None]
+    rows = rows - origin
+
+    def nearest(centres: Array) -> Array:
+        return squared_distances(rows, centres).argmin(axis=1)
+
+    def move(state: tuple[Array, Array, Any, Any]) -> tuple[Array, Array, Any, Any]:
+        centres, labels, _, step = state
+        mass = jax.ops.segment_sum(share, labels, k)[:, None]
+        total = jax.ops.segment_sum(share[:, None] * rows, labels, k)
+        centres = jnp.where(mass > 0, total / jnp.where(mass > 0, mass, 1), centres)
+        relabelled = nearest(centres)
+        return centres, relabelled, ((relabelled != labels) & (share > 0)).any(), step + 1
+
+    start = _seed_centres(rows, share, k, as_key(seed))
+    centres, labels, _, _ = jax.lax.while_loop(
+        lambda state: state[2] & (state[3] < steps), move, (start, nearest(start), True, 0)
+    )
+    inertia = (share[:, None] * (rows - centres[labels]) ** 2).sum()
+    return Clusters(centres + origin, labels, inertia)
+
+
+def squared_distances(rows: AnyArray, centres: AnyArray) -> AnyArray:
+    """(n, k) squared distances. Centre both near the data first, or they lose digits."""
+    xp = namespace(rows)
+    cross = matmul(rows, centres.T) if xp is jnp else rows @ centres.T
+    return xp.maximum(
+        (rows**2).sum(axis=1)[:, None] - 2 * cross + (centres**2).sum(axis=1)[None], 0
+    )
+
+
+def _seed_centres(rows: Array, share: Array, k: int, key: Array) -> Array:
+    def add_centre(gaps: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        is_first, draws = step
+        odds = jnp.cumsum(share * jnp.where(is_first | ~(share * gaps).any(), 1, gaps))
+        candidates = rows[(odds[:, None] <= draws[None] * odds[-1]).sum(axis=0)]
+        trial_gaps = jnp.minimum(gaps[:, None], squared_distances(rows, candidates))
+        best = jnp.where(is_first, 0, matmul(share, trial_gaps).argmin())
+        return trial_gaps[:, best], candidates[best]
+
+    draws = jax.random.uniform(key, (k, _TRIALS), rows.dtype)
+    far = jnp.full_like(share, jnp.finfo(share.dtype).max)
+    return jax.lax.scan(add_centre, far, (jnp.arange(k) == 0, draws))[1]

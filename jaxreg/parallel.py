@@ -1,0 +1,142 @@
+"""Map and reduce over blocks, on the machine's cores."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_TASKS = 32  # enough to keep the workers evenly busy
+_BLOCKS_PER_WORKER = 10  # at least; this keeps the workers' scratch a small part of X
+_NARROW = 300  # coefficients; a factor of more is worth all of BLAS's threads
+
+# Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
+# returning it to the system and faulting it in again for every block.
+np.empty(2**21)
+
+
+def map_reduce(
+    function: Callable[[Item], Result],
+    merge: Callable[..., Any],
+    items: Sequence[Item],
+) -> Result:
+    """Merge function(item) over the items, in a tree that does not depend on the core count."""
+    if len(items) == 1:
+        return function(items[0])
+
+    size = -(-len(items) // _TASKS)
+
+    def run(start: int) -> Result:
+        return merge_pairwise(merge, map(function, items[start : start + size]))
+
+    tasks = range(0, len(items), size)
+    if len(items) < 2 * _BLOCKS_PER_WORKER:
+        return merge_pairwise(merge, map(run, tasks))
+
+    # BLAS shares one narrow product between cores badly, so each core gets its own blocks.
+    with borrowed_cores() as cores:
+        if cores == 1:
+            return merge_pairwise(merge, map(run, tasks))
+        workers = min(cores, len(items) // _BLOCKS_PER_WORKER)
+        share = cores // workers
+        pool = ThreadPoolExecutor(workers, initializer=limit_blas, initargs=(share,))
+        with limit_blas(share), pool:
+            return merge_pairwise(merge, pool.map(run, tasks))
+
+
+def many_passes(blocks: int, coefficients: int) -> AbstractContextManager[Any]:
+    """A context for a run of passes over this many blocks, with small products between them.
+
+    After any product that they share, BLAS's own threads spin for long enough to slow the next
+    few passes by half. So they stay idle throughout.
+    """
+    is_worthwhile = blocks >= 2 * _BLOCKS_PER_WORKER and coefficients <= _NARROW
+    return borrowed_cores() if is_worthwhile else nullcontext()
+
+
+def merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[Result]) -> Result:
+    """Merge equals with equals, so that rounding grows with the logarithm of the count."""
+    stack: list[Result] = []
+    for count, result in enumerate(results, start=1):
+        stack.append(result)
+        while count % 2 == 0:
+            stack[-2:] = [merge(*stack[-2:])]
+            count //= 2
+    while len(stack) > 1:
+        stack[-2:] = [merge(*stack[-2:])]
+    return stack[0]
+
+
+# Sharing the machine's cores between a pass's own threads and those of BLAS.
+
+
+# Where BLAS cannot be asked, as on a Mac, these are how the user limits its threads.
+_LIMIT_VARIABLES = "VECLIB_MAXIMUM_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"
+
+# BLAS's limit may be process-wide, so only the thread that holds this lock changes it.
+_lock = threading.RLock()
+_loans: list[tuple[int, Any]] = []  # the cores and the way to restore the limit, outermost first
+
+
+@contextmanager
+def borrowed_cores() -> Iterator[int]:
+    """Limit BLAS to one thread, and give the number of cores that this frees.
+
+    While another thread has borrowed them, this gives 1 at once and changes nothing.
+    """
+    lock, loans = _lock, _loans  # a fork replaces them
+    if not lock.acquire(blocking=False):
+        yield 1
+        return
+    try:
+        cores = loans[0][0] if loans else _allowed_threads()
+        with limit_blas(1) as limit:
+            loans.append((cores, limit))
+            try:
+                yield cores
+            finally:
+                loans.pop()
+    finally:
+        lock.release()
+
+
+def limit_blas(threads: int) -> Any:
+    """Set BLAS's limit, and return a context that restores it.
+
+    For MKL and OpenMP builds of OpenBLAS, the limit holds only in the thread that sets it.
+    """
+    return _blas().limit(limits=threads)
+
+
+def _allowed_threads() -> int:
+    if counts := [library["num_threads"] for library in _blas().info()]:
+        return max(counts)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    settings = [os.environ.get(name, "").split(",")[0].strip() for name in _LIMIT_VARIABLES]
+    limits = [int(each) for each in settings if each.isdecimal() and int(each)]
+    return min([cores or 1, *limits])
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _reset_after_fork() -> None:
+    """The thread that borrowed the cores does not exist in the child, and cannot give them back."""
+    global _lock, _loans
+    if _loans:
+        _loans[0][1].restore_original_limits()
+    _lock, _loans = threading.RLock(), []
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,1 +1,0 @@
-"""Gradient descent for `fit`: the scan of `train`, in chunks, until it has converged."""

@@ -1,1 +1,0 @@
-"""`solve`: minimisers as pure, differentiable JAX functions."""

@@ -1,0 +1,1 @@
+"""JAX programs: `train`, `solve`, their derivatives, and gradient descent for `fit`."""

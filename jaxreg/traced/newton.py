@@ -1,0 +1,275 @@
+"""Newton's method as one compiled loop, with derivatives from the optimality conditions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreg.linalg.gram_schmidt import row_space_solver
+from jaxreg.model.families import softmax_hessian, softmax_hessian_root
+from jaxreg.model.linear import full_precision
+from jaxreg.model.losses import Loss
+from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.solvers.active_set import Quadratic, minimise_by_signs
+
+_MAX_STEPS = 500
+
+
+class TracedProblem(NamedTuple):
+    """Minimise Σ share·loss(Zθ + offset, y) + penalty. θ is (p, k), flattened."""
+
+    Z: Array  # (n, p), with columns of about unit size
+    y: Array  # (n, k)
+    offset: Array
+    share: Array  # (n, 1), summing to 1
+    loss: Loss
+    penalty: PenaltyWeights
+    is_centred: Array  # (p,): the rows of θ that sum to zero over the classes of a joint loss
+
+    def centre(self, theta: Array) -> Array:
+        """Adding to every class alike changes no loss, so rounding must not steer that."""
+        if not self.loss.is_joint:
+            return theta
+        rows = theta.reshape(len(self.is_centred), -1)
+        return (rows - jnp.where(self.is_centred, rows.mean(axis=1), 0)[:, None]).ravel()
+
+    def times(self, theta: Array) -> Array:
+        return self.Z @ theta.reshape(self.Z.shape[1], -1)
+
+    def transposed_times(self, values: Array) -> Array:
+        return (self.weigh(values).T @ self.Z).T.ravel()  # Z.T @ would have XLA transpose Z
+
+    def weigh(self, values: Array) -> Array:
+        return self.share * jnp.where(jnp.isfinite(values) | (self.share > 0), values, 0)
+
+    def gradient(self, theta: Array) -> Array:
+        """Of the loss alone."""
+        return self.transposed_times(self.loss.derivative(self.times(theta) + self.offset, self.y))
+
+
+class _State(NamedTuple):
+    theta: Array
+    caution: Array  # how much of a safe curvature each row gets, where its own is less
+    error: Array
+    slack: Array  # on the optimality test; it grows while rounding stops all progress
+    steps: Array
+    is_done: Array
+    has_failed: Array
+    stride: Array  # the last long step
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def minimise(is_smooth: bool, problem: TracedProblem, start: Array) -> tuple[Array, Array, Array]:
+    """θ, whether it is the minimiser, and the number of steps. `is_smooth` is about the penalty."""
+    one, no = jnp.ones((), start.dtype), jnp.bool(False)
+    caution = 0 * one if problem.loss.is_likelihood else one
+    with full_precision(start):
+        end = jax.lax.while_loop(
+            lambda state: ~state.is_done & ~state.has_failed & (state.steps < _MAX_STEPS),
+            partial(_iterate, is_smooth, problem),
+            _State(start, caution, jnp.inf * one, one, jnp.int32(0), no, no, 0 * start),
+        )
+    return end.theta, end.is_done & ~end.has_failed, end.steps
+
+
+@minimise.defjvp
+def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
+    """Differentiate gradient + l2·θ + l1·sign θ = 0, which holds wherever θ is not held at zero."""
+    problem = primals[0]
+    theta, *_ = found = minimise(is_smooth, *primals)
+    active = (theta != 0) | problem.penalty.free
+
+    def balance(of: TracedProblem, at: Array) -> Array:
+        pull = of.gradient(at) + of.penalty.l2 * at + of.penalty.l1 * jnp.sign(theta)
+        return of.centre(jnp.where(active, pull, 0))
+
+    def hessian_times(v: Array) -> Array:
+        moved = problem.centre(jnp.where(active, v, 0))
+        bent = jax.jvp(partial(balance, problem), (theta,), (moved,))[1]
+        return bent + (v - moved)
+
+    with full_precision(theta):
+        still, at = jax.lax.stop_gradient((problem, theta))
+        prediction = still.times(at) + still.offset
+        curvature = still.loss.curvature(prediction, still.y)
+        rough = _hessian(still, prediction, curvature, is_convex=still.loss.is_convex).inverse(
+            active
+        )
+
+        def invert(times: Callable[[Array], Array], v: Array) -> Array:
+            x = rough(v) + (v - still.centre(jnp.where(active, v, 0)))
+            for _ in range(3):  # refinement removes the damping
+                x += rough(v - times(x))
+            return x
+
+        pull = jax.jvp(lambda of: balance(of, theta), (problem,), (tangents[0],))[1]
+        change = -jax.lax.custom_linear_solve(hessian_times, pull, invert, symmetric=True)
+    nothing = jnp.zeros((), jax.dtypes.float0)
+    return found, (change, nothing, nothing)
+
+
+class _Hessian(NamedTuple):
+    times: Callable[[Array], Array]  # without the ridge
+    inverse: Callable[[Array], Callable[[Array], Array]]  # on a mask, with ridge and damping
+    diagonal: Array
+
+
+def _hessian(
+    problem: TracedProblem, prediction: Array, curvature: Array, is_convex: bool
+) -> _Hessian:
+    """As a matrix, or with more columns than rows as the rows themselves."""
+    Z, share, loss = problem.Z, problem.share, problem.loss
+    curvature = problem.weigh(curvature)
+    diagonal = (abs(curvature).T @ (Z * Z)).T.ravel()
+    # Enough damping for a singular Hessian to be factored, and for its rounding to stay small.
+    damping = jnp.finfo(Z.dtype).eps * (32 + len(diagonal) / 8) * diagonal
+    ridge = problem.penalty.l2 + damping
+    ridge = jnp.where(ridge > 0, ridge, 1)
+    probability = loss.inverse_link(prediction) if loss.is_joint else None
+
+    def centred(inverse: Any, active: Array) -> Callable[[Array], Array]:
+        solve = inverse(active)
+        return lambda v: problem.centre(solve(problem.centre(v)))
+
+    if len(Z) < Z.shape[1] and is_convex:
+        roots = jnp.sqrt(curvature)[:, :, None]
+        if probability is not None:
+            roots = jnp.sqrt(share)[:, :, None] * softmax_hessian_root(probability)
+        A = (Z[:, None, :, None] * roots[:, :, None]).reshape(-1, len(ridge)).T
+        return _Hessian(
+            lambda v: A @ (v @ A), partial(centred, partial(row_space_solver, A, ridge)), diagonal
+        )
+
+    if probability is None:
+        gram = Z.T @ (curvature * Z)
+    else:
+        gram = softmax_hessian(Z, curvature, jnp.sqrt(share) * probability)
+
+    def inverse(active: Array) -> Callable[[Array], Array]:
+        matrix = jnp.where(active[:, None] & active[None], gram, 0) + jnp.diag(ridge)
+        factor = jnp.linalg.cholesky(matrix), True
+        return lambda v: jax.scipy.linalg.cho_solve(factor, jnp.where(active, v, 0))
+
+    return _Hessian(lambda v: gram @ v, partial(centred, inverse), diagonal)
+
+
+def _iterate(is_smooth: bool, problem: TracedProblem, state: _State) -> _State:
+    loss, penalty, theta = problem.loss, problem.penalty, state.theta
+    eps = float(jnp.finfo(theta.dtype).eps)
+    prediction = problem.times(theta) + problem.offset
+    _, scores, curvature = loss.evaluate(prediction, problem.y)
+    curvature = jnp.maximum(curvature, 0)
+    gradient = problem.transposed_times(scores)
+
+    # The test of optimality: each condition against the rounding of the sum that makes it.
+    sizes = problem._replace(Z=abs(problem.Z))
+    magnitude = sizes.times(abs(theta)) + abs(problem.offset) + 0.3 * loss.is_likelihood
+    pulls, blur = (sizes.transposed_times(each) for each in (abs(scores), curvature * magnitude))
+    noise = eps * (8 * pulls + 2 * blur)
+    violation = penalty.violation(theta, gradient)
+    error = jnp.where(violation > 0, violation / noise, 0).max()
+
+    # Where the loss is flat, the secant to the data point keeps the step in bounds.
+    distance = abs(prediction - problem.y)
+    if not loss.follows_residual:
+        distance = jnp.sqrt(problem.weigh(distance**2).sum())
+    safe = abs(scores) / jnp.where(distance > 0, distance, 1)
+    hessian = _hessian(problem, prediction, jnp.maximum(curvature, state.caution * safe), True)
+    if is_smooth:
+        step = -hessian.inverse(penalty.free)(gradient + penalty.l2 * theta)
+    else:
+        step = _active_set_step(problem, hessian, theta, gradient)
+
+    share = _line_search(problem, prediction, theta, step)
+    caution = jnp.where(share < 1, jnp.clip(30 * state.caution, 0, 1), state.caution / 10)
+    is_stuck = (error > state.error / 2) & (error < eps**-0.25)
+    # Rows on a flat stretch of the loss pull by a fixed amount, which must stand out of the noise.
+    flat = sizes.transposed_times(jnp.where(curvature > 0, 0, abs(scores)))
+    is_sharp = ((2 * flat <= pulls) | (violation <= eps**0.6 * flat)).all()
+    is_done, has_failed = (error <= state.slack) & is_sharp, ~jnp.isfinite(error + step.sum())
+    if loss.is_likelihood:  # whose gradient may vanish while θ runs off
+        loose = jnp.where(penalty.penalised | (penalty.positive & (step < 0)), 0, step)
+        is_done &= _largest(problem, abs(problem.times(loose))) <= 10 * eps**0.5
+        held = jnp.where(penalty.penalised, 0, theta)
+        has_failed |= _separates(problem, loose, eps) | _separates(problem, held, eps)
+    stride = jnp.where(
+        (abs(step).max() > 0.01 * abs(theta).max()) & (error > 10), step, state.stride
+    )
+    if not loss.is_convex:
+        has_failed |= (
+            is_done & (state.steps > 8) & _falls_for_ever(problem, prediction, stride, eps)
+        )
+    has_failed |= (share == 0) & ~is_stuck & ~is_done & (state.caution == caution)
+    return _State(
+        jnp.where(share == 1, theta + step, theta + share * step),
+        jnp.maximum(caution, 0 if loss.is_likelihood else eps),
+        error,
+        jnp.where(is_stuck, jnp.minimum(4 * state.slack, eps**-0.25), state.slack),
+        state.steps + 1,
+        is_done,
+        has_failed,
+        stride,
+    )
+
+
+def _active_set_step(
+    problem: TracedProblem, hessian: _Hessian, theta: Array, gradient: Array
+) -> Array:
+    eps = jnp.finfo(theta.dtype).eps
+    quadratic = Quadratic(
+        gradient=lambda at: gradient + hessian.times(at - theta),
+        solve=lambda active, v, _: hessian.inverse(active)(v),
+        norms=jnp.sqrt(hessian.diagonal),
+        noise=8 * eps * abs(gradient),
+        rank=problem.y.size,
+    )
+    return minimise_by_signs(quadratic, problem.penalty, theta)[0] - theta
+
+
+def _line_search(problem: TracedProblem, prediction: Array, theta: Array, step: Array) -> Array:
+    """The first of 1, ½, ¼, … of the step that lowers the cost enough, or else 0."""
+    step = (theta + step) - theta  # as rounding will leave it
+    loss, move, eps = problem.loss, problem.times(step), jnp.finfo(theta.dtype).eps
+    value, scores, _ = loss.evaluate(prediction, problem.y)
+    fall = problem.weigh(scores * move).sum()
+    promise = jnp.minimum(fall + problem.penalty.change(theta, theta + step), 0)
+    rounding = 16 * eps * problem.weigh(abs(value) + abs(scores * prediction)).sum()
+
+    def is_rejected(share: Array) -> Array:
+        moved, scores, _ = loss.evaluate(prediction + share * move, problem.y)
+        penalty_change = problem.penalty.change(theta, theta + share * step)
+        change = problem.weigh(moved - value).sum() + penalty_change
+        by_slopes = share * (fall + problem.weigh(scores * move).sum()) / 2  # which see more finely
+        change = jnp.where(abs(change) <= rounding, by_slopes + penalty_change, change)
+        return ~(change <= 1e-4 * share * promise) & (share > 0)
+
+    return jax.lax.while_loop(
+        is_rejected, lambda share: jnp.where(share > eps**2, share / 2, 0), jnp.ones_like(fall)
+    )
+
+
+def _largest(problem: TracedProblem, values: Array) -> Array:
+    return jnp.where(problem.share > 0, values, 0).max()
+
+
+def _falls_for_ever(problem: TracedProblem, prediction: Array, stride: Array, eps: float) -> Array:
+    """Whether the loss is no higher far along the last long step, where that pays no penalty."""
+    move = problem.times(jnp.where(problem.penalty.penalised, 0, stride))
+    here, far = (problem.loss.value(prediction + t * move, problem.y) for t in (0, eps**-0.25))
+    blur = abs(here) + eps**-0.25 * abs(move).max() * abs(
+        problem.loss.derivative(prediction, problem.y)
+    )
+    return move.any() & (problem.weigh(far - here - 8 * eps * blur).sum() <= 0)
+
+
+def _separates(problem: TracedProblem, direction: Array, eps: float) -> Array:
+    """Whether no row's loss ever rises along this direction."""
+    move = problem.times(direction)
+    move = move - move[:, :1] if problem.loss.is_joint else move
+    size = _largest(problem, abs(move))
+    return (size > 0.1) & (
+        _largest(problem, problem.loss.rise(move, problem.y)) <= 1e3 * eps * size
+    )

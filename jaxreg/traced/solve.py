@@ -1,0 +1,221 @@
+"""`solve`: the minimiser for any smooth loss and any penalty, under jit, vmap and grad."""
+
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreg.backend import is_jax
+from jaxreg.errors import InputError
+from jaxreg.model.compiled import compiled, on_any_mesh
+from jaxreg.model.families import Softmax
+from jaxreg.model.linear import Params, as_floats, full_precision
+from jaxreg.model.losses import SQUARED, Loss, require_solvable
+from jaxreg.model.objective import Examples, prepare
+from jaxreg.model.penalties import Penalty, PenaltyWeights
+from jaxreg.traced import newton
+from jaxreg.traced.ridge import shifted, solve_ridge
+
+
+class Status(IntEnum):
+    """How `solve` ended. Compiled code cannot raise, so it returns one of these."""
+
+    SOLVED = 0
+    RANK_DEFICIENT = 1  # many minimisers; the one of smallest ‖w‖ is returned
+    INVALID_INPUT = 2  # NaN, overflow, a negative weight or λ, or a bad label; the params are NaN
+    NOT_CONVERGED = 3  # separable classes, or beyond the precision; the params are NaN
+
+
+class Solution(NamedTuple):
+    """The minimiser, a `Status` code, and the number of steps taken (1 for a direct solve)."""
+
+    params: Params
+    status: Array
+    steps: Array
+
+
+class _Found(NamedTuple):
+    w: Array  # (d, k)
+    b: Array  # (k,)
+    is_unique: Any
+    has_converged: Any
+    steps: Any
+
+
+def _before_tracing(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """Shapes must be known before tracing, so read the number of classes off labels that are."""
+    require_solvable(keywords.get("loss"), keywords.get("penalty"))
+    y = arguments[1] if len(arguments) > 1 else keywords.get("y", 0)
+    if keywords.get("loss") == Softmax() and not isinstance(y, jax.core.Tracer) and np.ndim(y) == 1:
+        keywords["loss"] = Softmax(_count_classes(y, keywords.get("weights")))
+
+
+def _count_classes(y: Any, weights: Any) -> int:
+    # Labels that lie on several hosts cannot be fetched, but their maximum can.
+    xp = jnp if is_jax(y) or is_jax(weights) else np
+    labels = y if is_jax(y) else np.asarray(y)
+    if labels.dtype.kind not in "biuf":
+        raise InputError("solve takes class numbers from 0; for other labels, use jaxreg.fit")
+    with jax.ensure_compile_time_eval():
+        labels = xp.asarray(labels, np.float32)
+        is_counted = labels < len(labels)
+        if np.shape(weights) == labels.shape and not isinstance(weights, jax.core.Tracer):
+            is_counted &= xp.asarray(weights) > 0
+        return int(xp.where(is_counted, labels, 1).max(initial=1)) + 1
+
+
+@compiled("intercept", before=_before_tracing)
+@on_any_mesh
+def solve(
+    X: ArrayLike,
+    y: ArrayLike,
+    intercept: bool = True,
+    *,
+    loss: Loss = SQUARED,
+    penalty: Penalty | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+) -> Solution:
+    """The parameters that minimise `cost`. A 1-D X is one feature, and gives a scalar w.
+
+    Least squares and ridge go by QR, and the rest by Newton's method. Derivatives with respect to
+    X, y, the weights, the offset and the numbers of the loss and the penalty come from the
+    optimality conditions. Without an intercept, b is zero.
+    """
+    X, y = jnp.asarray(X), jnp.asarray(y)
+    if X.ndim not in (1, 2) or y.ndim not in (1, 2) or 0 in X.shape[1:]:
+        raise InputError(f"X must be (n,) or (n, d) and y (n,) or (n, k), not {X.shape}, {y.shape}")
+    if not loss.is_smooth:
+        raise InputError(f"solve needs a smooth loss; for {type(loss).__name__}, use jaxreg.fit")
+    targets = y.shape[1:]
+    if loss.is_joint and not targets:
+        targets = (getattr(loss, "classes", None) or 0,)
+        if not targets[0]:
+            raise InputError("traced labels hide the number of classes; pass Softmax(classes=k)")
+    columns = X[:, None] if X.ndim == 1 else X
+    template = jnp.zeros(columns.shape[1:] + targets, jnp.int8)
+    _, batch = prepare(Params(template, None), columns, y, weights, offset, loss)
+    batch = _as_matrices(batch)
+    stored = X.dtype if jnp.issubdtype(X.dtype, jnp.floating) else batch.X.dtype
+    eps = float(jnp.finfo(stored).eps)
+
+    is_ridge = penalty is None or (
+        penalty.is_smooth and penalty.factors is None and not jnp.ndim(penalty.lam)
+    )
+    method = _by_qr if loss.is_quadratic and is_ridge else _by_newton
+    w, b, is_unique, has_converged, steps = method(batch, loss, penalty, intercept, eps)
+
+    is_valid = jnp.isfinite(w).all() & jnp.isfinite(b).all()
+    if method is _by_newton:
+        is_valid = jnp.stack([jnp.isfinite(each).all() for each in jax.tree.leaves(batch)]).all()
+    if penalty is not None:
+        is_valid &= jnp.stack(
+            [(each >= 0) & (each < jnp.inf) for each in penalty.strengths(w)]
+        ).all()
+    if weights is not None:
+        is_valid &= (as_floats(weights)[0] >= 0).all()
+    failures = [~is_valid, ~jnp.asarray(has_converged), ~is_unique]
+    codes = [Status.INVALID_INPUT, Status.NOT_CONVERGED, Status.RANK_DEFICIENT]
+    w, b = (jnp.where(is_valid & has_converged, each, jnp.nan) for each in (w, b))
+    w = w.reshape(X.shape[1:] + targets) if X.ndim > 1 or not targets else w
+    status = jnp.select(failures, codes, 0).astype(jnp.int32)
+    return Solution(Params(w, b.reshape(targets)), status, jnp.asarray(steps, jnp.int32))
+
+
+def _as_matrices(batch: Examples) -> Examples:
+    """With a column for each target, and any weights as a column that sums to 1."""
+    n = len(batch.y)
+    share, offset = (None if each is None else each.reshape(n, -1) for each in batch[2:])
+    return Examples(batch.X, batch.y.reshape(n, -1), None if share is None else share / n, offset)
+
+
+def _by_qr(
+    batch: Examples, _: Loss, penalty: Penalty | None, intercept: bool, eps: float
+) -> _Found:
+    X, y, share, offset = batch
+    lam = None if penalty is None else jnp.asarray(penalty.lam, X.dtype)
+    w, b, space = solve_ridge(X, y if offset is None else y - offset, share, lam, intercept, eps)
+    return _Found(w, b, (space.rank == len(w)) | (lam is not None and lam > 0), True, 1)
+
+
+def _by_newton(
+    batch: Examples, loss: Loss, penalty: Penalty | None, intercept: bool, eps: float
+) -> _Found:
+    """Newton's method on whitened columns, or under a penalty on columns of unit size."""
+    still, lead, share = jax.lax.stop_gradient, int(intercept), batch.weights
+    share = jnp.full_like(batch.y[:, :1], 1 / len(batch.y)) if share is None else share
+    X, x_mean = shifted(batch.X, share, intercept)
+    X, rest = shifted(X, share, intercept)  # what the first mean lost to a large offset
+    x_mean += rest
+    with full_precision(X):
+        if penalty is None:
+            space = solve_ridge(
+                still(batch.X), still(X[:, :0]), still(share), None, intercept, eps
+            )[2]
+            B, is_unique = space.plain_inverse_factor, space.rank == X.shape[1]
+            zero = jnp.zeros(B.shape[1], X.dtype)
+            Z, penalty_weights = X @ B, PenaltyWeights(zero, zero, zero > 0)
+        else:
+            l1, l2 = penalty.strengths(x_mean)
+            spread = still(jnp.sqrt((share * X**2).sum(axis=0)))
+            varies = spread > 3 * eps * still(abs(x_mean))
+            gain = jnp.where(varies, 1 / spread, ((l1 > 0) | (l2 > 0)).astype(X.dtype))
+            is_unique, positive = jnp.bool(True), jnp.full(len(gain), penalty.positive)
+            Z, penalty_weights = X * gain[None], PenaltyWeights(l1 * gain, l2 * gain**2, positive)
+
+        Z = jnp.pad(Z, ((0, 0), (lead, 0)), constant_values=1)
+        penalty_weights = PenaltyWeights(*(jnp.pad(each, (lead, 0)) for each in penalty_weights))
+        is_smooth = penalty is None or penalty.is_smooth
+        run = partial(_run, Z, share, loss, penalty_weights, lead, is_smooth)
+        offset = jnp.zeros_like(batch.y) if batch.offset is None else batch.offset
+        if loss.is_joint or batch.y.shape[1] == 1:
+            theta, has_converged, steps = run(batch.y, offset)
+        else:
+            theta, has_converged, steps = jax.vmap(run, 1)(batch.y[..., None], offset[..., None])
+            theta, has_converged, steps = theta[..., 0].T, has_converged.all(), steps.max()
+
+        if penalty is None:
+            w = B @ theta[lead:]
+            # Zero in value: as the rows turn, so does the space that the smallest w lies in.
+            dual = still(share * (X @ (B @ (B.T @ w))))
+            w += space.outside((X - still(X)).T @ dual)
+        else:
+            w = gain[:, None] * theta[lead:]
+        b = theta[:lead].sum(axis=0) - x_mean @ w
+        return _Found(w, b - b.mean() if loss.is_joint else b, is_unique, has_converged, steps)
+
+
+def _run(
+    Z: Array,
+    share: Array,
+    loss: Loss,
+    penalty_weights: PenaltyWeights,
+    lead: int,
+    is_smooth: bool,
+    y: Array,
+    offset: Array,
+) -> tuple[Array, Array, Array]:
+    """θ (p, k) for one target, or for the k classes of a joint loss."""
+    (p, k), level = (Z.shape[1], y.shape[1]), jnp.zeros_like(y[0])
+    start = jnp.zeros((p, k), Z.dtype)
+    if loss.follows_residual:
+        y, offset = y - offset, 0 * offset
+        if lead:  # by a median, which no outlier drags away
+            level = jnp.nanmedian(jnp.where(share > 0, jax.lax.stop_gradient(y), jnp.nan), axis=0)
+    elif lead and loss.is_likelihood:
+        start = start.at[0].set(loss.link((share * y).sum(axis=0)) - (share * offset).sum(axis=0))
+
+    # Adding to every class alike meets the constraint, where that is free.
+    is_loose = ~penalty_weights.penalised & loss.is_joint
+    bound = penalty_weights._replace(positive=penalty_weights.positive & ~is_loose)
+    flat = PenaltyWeights(*(jnp.repeat(each, k) for each in bound))
+    problem = newton.TracedProblem(Z, y - level[None], offset, share, loss, flat, bound.free)
+    theta, has_converged, steps = newton.minimise(is_smooth, problem, problem.centre(start.ravel()))
+    theta = theta.reshape(p, k)
+    lowest = jnp.where(penalty_weights.positive & is_loose, theta.min(axis=1), 0)
+    return (theta - lowest[:, None]).at[:lead].add(level[None]), has_converged, steps
