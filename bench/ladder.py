@@ -12,8 +12,8 @@ import vectorised
 from harness import Case, Contender
 
 import jaxreg
-from jaxreg.api.inputs import check_data
-from jaxreg.traced.standin import stand_in
+from jaxreg.api.inputs import array_inputs
+from jaxreg.traced.descent_problem import descent_problem
 
 ROWS, SUMMARY = "JAX on the rows", "JAX on the summary"
 SAME, BETTER = "same algorithm", "better algorithm"
@@ -68,9 +68,9 @@ def _at_a_point(case: Case, in_python, in_numpy, in_jax, fetch):
     X, y = case.data()
     w, b = np.linspace(-1, 1, case.columns), np.float64(-2)
     rows = jax.device_put((jaxreg.Params(w, b), X, y))
-    design = check_data(X, y, jaxreg.Squared(), None, None, True, None).under(None).design
-    frame = stand_in(design, design.ridge(0.0, None), exact=False).user_frame()
-    summary = jax.device_put((jaxreg.Params(np.append(b, w), None), frame.A, frame.y[:, 0]))
+    problem = array_inputs(X, y).problem(None)
+    few = descent_problem(problem, jaxreg.GradientDescent(1.0)).rows
+    summary = jax.device_put((jaxreg.Params(np.append(b, w), None), few[:, :-1], few[:, -1]))
     return in_numpy(w, b, X, y), [
         _python(case, X.size, in_python, w, b, X, y),
         Contender("NumPy", [lambda: in_numpy(w, b, X, y)]),

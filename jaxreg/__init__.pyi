@@ -6,8 +6,8 @@ from .api.fit import fit_batches as fit_batches
 from .api.path import Path as Path
 from .api.path import path as path
 from .api.result import Fit as Fit
+from .api.result import load as load
 from .api.row_summary import RowSummary as RowSummary
-from .api.saving import load as load
 from .api.sweep import Sweep as Sweep
 from .api.sweep import sweep as sweep
 from .api.tune import Tuning as Tuning

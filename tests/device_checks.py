@@ -50,7 +50,7 @@ def resident_rows_stay(device):
 
     with (
         patch.object(on_device.DeviceMatrix, "__getitem__", counted),
-        patch("jaxreg.solvers.coordinates._HELD_CELLS", 0),
+        patch("jaxreg.design.evaluation._HELD_CELLS", 0),
     ):
         for y, loss in (targets["y"], jaxreg.Squared()), (targets["binary"], jaxreg.Logistic()):
             assert_same(jaxreg.fit(*put(device, X, y), loss=loss), jaxreg.fit(X, y, loss=loss))

@@ -2,19 +2,20 @@
 
 from typing import Any
 
-from jaxreg.api.inputs import Data, Setting, check_penalty, is_void
-from jaxreg.api.opening import open_data, with_summary
+import numpy as np
+
+from jaxreg.api.inputs import adopt_summary, check_penalty, open_inputs
 from jaxreg.api.result import Fit
 from jaxreg.data.schema import Missing
-from jaxreg.design.statistics import Summary
+from jaxreg.design.design import Design
 from jaxreg.errors import InputError, require_aligned
-from jaxreg.inference.covariance import Inference, lack_of_errors
+from jaxreg.inference.covariance import Inference, why_no_errors
 from jaxreg.inference.sandwich import CLASSICAL, CovarianceChoice, check_covariance
-from jaxreg.model.losses import SQUARED
+from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty
 from jaxreg.model.scaling import Method
 from jaxreg.solvers.choose import solve_problem
-from jaxreg.solvers.problem import Estimate
+from jaxreg.solvers.problem import Estimate, Problem
 from jaxreg.traced.options import GradientDescent
 
 
@@ -50,17 +51,19 @@ def fit(
     """
     if not isinstance(solver, GradientDescent | None):
         raise InputError(f"solver must be None or jaxreg.GradientDescent(...), not {solver!r}")
-    data = open_data(X, y, loss, weights, offset, intercept, scale, missing, categorical, device)
-    data, features = with_summary(data, features)
-    penalty = check_penalty(penalty, data)
+    inputs = open_inputs(
+        X, y, loss, weights, offset, intercept, scale, missing, categorical, device
+    )
+    features = adopt_summary(inputs, features)
+    penalty = check_penalty(penalty, inputs.dataset)
     if features is not None and solver is None:
-        data = data._replace(may_centre=is_void(penalty))
+        # A penalty is on the user's own terms, so only an unpenalised polynomial may be centred.
+        is_unpenalised = penalty is None or not (penalty.positive or np.any(penalty.lam))
+        inputs = inputs._replace(may_centre=is_unpenalised)
     if clusters is not None:
         require_aligned(X=X, y=y, weights=weights, offset=offset, clusters=clusters)
-    request = check_covariance(cov, clusters, data.rows if isinstance(data, Data) else None)
-    if request.kind != "classical" and not isinstance(data, Data):
-        data.source.require_repeat("robust errors take a second pass")
-    return fit_setting(data.under(features), penalty, solver, request)
+    covariance = check_covariance(cov, clusters, inputs.dataset)
+    return fit_design(inputs.design(features), inputs.loss, penalty, solver, covariance)
 
 
 def fit_batches(batches: Any, **keywords: Any) -> Fit:
@@ -73,68 +76,69 @@ def fit_batches(batches: Any, **keywords: Any) -> Fit:
     return fit(batches, None, **keywords)
 
 
-def fit_setting(
-    setting: Setting,
+def fit_design(
+    design: Design,
+    loss: Loss,
     penalty: Penalty | None,
     solver: GradientDescent | None = None,
-    request: CovarianceChoice = CLASSICAL,
-    summary: Summary | None = None,
+    covariance: CovarianceChoice = CLASSICAL,
 ) -> Fit:
-    """`fit`, once its arguments are checked. A `summary` spares the first pass."""
-    problem, rows, loss = setting.problem(penalty), setting.design.rows, setting.data.loss
+    """Do what `fit` does, once its arguments are checked."""
+    problem = Problem.of(design, loss, penalty)
     is_penalised = penalty is not None and not problem.penalty.is_zero
-    if request.kind != "classical" and (why := lack_of_errors(loss, is_penalised, rows.y.shape[1])):
+    if covariance.kind != "classical" and (
+        why := why_no_errors(loss, is_penalised, design.n_targets)
+    ):
         raise InputError(f"{why} has no standard errors, so leave out cov and clusters")
+    if solver is None:
+        return _make_fit(design, penalty, solve_problem(problem), is_penalised, covariance)
 
-    if solver is not None:
-        from jaxreg.traced.descent import solve_by_descent
-        from jaxreg.traced.descent_run import Interrupted
+    from jaxreg.traced.descent import solve_by_descent  # which imports JAX
+    from jaxreg.traced.descent_run import Interrupted
 
-        earlier = getattr(solver.init, "_schema", rows.terms)
-        if earlier.columns and rows.terms.columns and earlier.input_names != rows.terms.input_names:
-            raise InputError(
-                f"init was fitted on the columns {earlier.input_names}; give X the same, in order"
-            )
-        try:
-            estimate = solve_by_descent(problem, setting.scaling, solver)
-        except Interrupted as stop:
-            interrupt: Any = KeyboardInterrupt()
-            unfinished = stop.args[0]._replace(loss=loss)
-            interrupt.fit = _wrap(setting, penalty, unfinished, is_penalised, CLASSICAL)
-            interrupt.add_note(
-                "Its .fit holds the steps so far; GradientDescent(init=) resumes it."
-            )
-            raise interrupt from None
-    else:
-        estimate = solve_problem(problem, summary)
-    return _wrap(setting, penalty, estimate, is_penalised, request)
+    schema = design.dataset.schema
+    earlier = getattr(solver.init, "_schema", schema)
+    if earlier.columns and schema.columns and earlier.input_names != schema.input_names:
+        raise InputError(
+            f"init was fitted on the columns {earlier.input_names}; give X the same, in order"
+        )
+    try:
+        estimate = solve_by_descent(problem, solver)
+    except Interrupted as stop:
+        interrupt: Any = KeyboardInterrupt()
+        unfinished = stop.args[0]._replace(loss=loss)
+        interrupt.fit = _make_fit(design, penalty, unfinished, is_penalised, CLASSICAL)
+        interrupt.add_note("Its .fit holds the steps so far; GradientDescent(init=) resumes it.")
+        raise interrupt from None
+    return _make_fit(design, penalty, estimate, is_penalised, covariance)
 
 
-def _wrap(
-    setting: Setting,
+def _make_fit(
+    design: Design,
     penalty: Penalty | None,
     estimate: Estimate,
     is_penalised: bool,
-    request: CovarianceChoice,
+    covariance: CovarianceChoice,
 ) -> Fit:
-    (design, data, scaling), rows = setting, setting.design.rows
-    if estimate.shifted and rows.terms.features and rows.terms.is_centred:
+    dataset = design.dataset
+    schema = dataset.schema
+    if estimate.shifted and schema.features and schema.is_centred:
         theta = estimate.shifted.coefficients()
-        rows.terms.features.uncentre(theta)
+        schema.features.uncentre(theta)
         estimate = estimate._replace(w=theta.hi[1:], b=theta.hi[0])
-    one_target = rows.y.shape[1] == 1
+    has_one_target = design.n_targets == 1
     return Fit(
-        coef=(estimate.w[:, 0] if one_target else estimate.w).copy(),
-        intercept=float(estimate.b[0]) if one_target else estimate.b.copy(),
-        n_obs=rows.n_obs,
+        coef=(estimate.w[:, 0] if has_one_target else estimate.w).copy(),
+        intercept=float(estimate.b[0]) if has_one_target else estimate.b.copy(),
+        n_obs=dataset.n_obs,
         converged=estimate.converged,
         history=estimate.history,
-        scaling=scaling,
+        scaling=design.scaling,
         loss=estimate.loss,
         penalty=penalty,
-        classes=data.classes,
-        _schema=rows.terms,
-        _inference=Inference.of(design, estimate, is_penalised, request, data.gaps),
-        _target_names=data.target_names,
-        _has_offset=rows.offset is not None,
+        classes=dataset.classes,
+        _schema=schema,
+        _inference=Inference.of(design, estimate, is_penalised, covariance),
+        _target_names=dataset.target_names,
+        _has_offset=dataset.has_offset,
     )

@@ -1,4 +1,4 @@
-"""From rows in memory to a checked problem for the solvers."""
+"""From the user's arguments to a checked dataset, and from that to a design."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -6,94 +6,68 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.api.records import decode, encode
+from jaxreg.api.row_summary import RowSummary
+from jaxreg.backend import find_device
 from jaxreg.data.arrays import check_weights, column_names
-from jaxreg.data.dataset import Rows, check_rows, require_counts
+from jaxreg.data.batches import BatchReader
+from jaxreg.data.dataset import Dataset, make_dataset
 from jaxreg.data.frames import positions, read_inputs
 from jaxreg.data.labels import Order, declared_order, encode_labels
-from jaxreg.data.missing import MissingCounts, count_missing, drop_incomplete_rows, require_policy
+from jaxreg.data.missing import count_missing, drop_incomplete_rows, require_policy
 from jaxreg.data.schema import Missing, Schema
+from jaxreg.data.shards import Codec, Shards, is_sharded
+from jaxreg.data.sources import Batch, Partitions, Source, Stream, is_dask
 from jaxreg.design.design import Design
-from jaxreg.design.scaling import measure_scaling
+from jaxreg.design.scaling import learn_design_scaling
+from jaxreg.design.streaming import StreamDataset, StreamDesign
 from jaxreg.errors import InputError, require_aligned
-from jaxreg.model.losses import Loss, as_loss, require_solvable
+from jaxreg.model.losses import SQUARED, Loss, as_loss, require_solvable
 from jaxreg.model.penalties import Penalty, require_penalty
-from jaxreg.model.scaling import Method, Scaling, require_method
-from jaxreg.solvers.choose import Problem
-from jaxreg.solvers.coordinates import shift_for
+from jaxreg.model.scaling import Method, require_method
+from jaxreg.solvers.problem import Problem
+
+LARGEST_LAMBDA = 1e200
+_LARGEST_FACTOR = 1e40  # of a penalty
 
 
-class Data(NamedTuple):
-    """Checked rows, and what the user asks of them besides features and a penalty."""
+class FitInputs(NamedTuple):
+    """A dataset, and what the user asks of it besides features and a penalty."""
 
-    rows: Rows
+    dataset: Dataset
     loss: Loss
-    intercept: bool
+    has_intercept: bool
     scale: Method | None
-    classes: ndarray | None
-    target_names: tuple[str, ...] | None
-    gaps: MissingCounts = MissingCounts()
     may_centre: bool = False  # whether a polynomial may be fitted about another origin
+    is_fold: bool = False
 
-    @property
-    def is_used(self) -> ndarray:
-        weights = self.rows.weights
-        return np.ones(len(self.rows.X), bool) if weights is None else weights > 0
-
-    @property
-    def terms(self) -> Schema:
-        return self.rows.terms
-
-    def held_out(self, numbers: ndarray, features: Any, design: Design) -> Design:
-        """These rows, under the terms and the shift of a design."""
-        rows = replace(self.rows.subset(numbers), terms=design.rows.terms)
-        kept = design.rows.kept_classes
-        return design.on(rows if kept is None else rows.with_classes(kept))
-
-    def subset(self, numbers: ndarray) -> "Data":
-        """The training rows of a fold. Softmax goes without any class that they lack."""
-        rows = self.rows.subset(numbers)
-        if self.loss.is_joint:
-            is_present = np.asarray(rows.y.any(axis=0))
-            rows = rows.with_classes(is_present) if 1 < is_present.sum() < len(is_present) else rows
-        if self.classes is not None and (rows.y.all(axis=0) | ~rows.y.any(axis=0)).any():
-            raise InputError("a class is missing; each needs rows in every training set")
-        return self._replace(rows=rows)
-
-    def under(self, features: Any) -> "Setting":
-        """Learn the features and the scaling from these rows."""
-        rows, scaling = self.rows, None
+    def design(self, features: Any = None) -> Design:
+        """Learn the feature map and the scaling from the rows, and return their design."""
+        dataset = self.dataset
         if features is not None:
-            rows = rows.with_features(features, self.may_centre and self.intercept)
-        design = Design(rows, self.intercept)
+            dataset = dataset.with_features(features, self.may_centre and self.has_intercept)
+        if self.loss.is_likelihood and (self.is_fold or not dataset.is_in_memory):
+            dataset = _with_present_classes(dataset, self.loss)
+        design = (Design if dataset.is_in_memory else StreamDesign)(dataset, self.has_intercept)
         if self.scale is not None:
-            measured = design
-            if rows.terms.is_centred:  # the scaling is that of the user's own terms
-                measured = Design(replace(rows, terms=rows.terms.uncentred()), intercept=True)
-            scaling = measure_scaling(measured, self.scale)
-        if not self.loss.is_quadratic:
-            design.shift = shift_for(design, self.loss)
-        return Setting(design, self, scaling)
+            design.scaling = learn_design_scaling(design, self.scale)
+        return design if self.loss.is_quadratic else design.for_iterating(self.loss)
+
+    def problem(self, penalty: Penalty | None, features: Any = None) -> Problem:
+        return Problem.of(self.design(features), self.loss, penalty)
+
+    def fold(self, selection: ndarray) -> "FitInputs":
+        """Return the training rows of a fold."""
+        return self._replace(dataset=self.dataset.subset(selection), is_fold=True)
+
+    def held_out(self, selection: ndarray, training: Design) -> Design:
+        """Return the design of these rows, with the terms, shift and classes of the training's."""
+        dataset = self.dataset.subset(selection).with_terms_of(training.dataset)
+        kept = training.dataset.kept_classes
+        return training.on(dataset if kept is None else dataset.with_classes(kept))
 
 
-class Setting(NamedTuple):
-    """The data under their features, with what has been learnt from them."""
-
-    design: Design
-    data: Data
-    scaling: Scaling | None
-
-    @property
-    def unit(self) -> ndarray | None:
-        return None if self.scaling is None else self.scaling.unit
-
-    def problem(self, penalty: Penalty | None, unit: ndarray | None = None) -> Problem:
-        unit = self.unit if unit is None else unit
-        return Problem(
-            self.design, self.data.loss, self.design.penalty_weights(penalty, unit), unit
-        )
-
-
-def check_data(
+def open_inputs(
     X: Any,
     y: Any,
     loss: Any,
@@ -101,86 +75,114 @@ def check_data(
     offset: Any,
     intercept: bool,
     scale: Method | None,
+    missing: Missing,
+    categorical: Any,
+    device: Any,
+) -> FitInputs:
+    """Check the arguments of `fit`, `path` or `tune`. With no y, X is a stream of batches."""
+    if device is not None:
+        device = find_device(device)
+    source = _as_source(Batch(X, y, weights, offset))
+    if source is None:
+        return array_inputs(
+            X, y, loss, weights, offset, intercept, scale, missing, categorical, device
+        )
+    loss = _check_options(loss, intercept, scale, missing)
+    if not loss.is_smooth:
+        raise InputError(
+            f"{type(loss).__name__} needs all the rows in one array; batches, shards and "
+            "partitions take the smooth losses, such as Huber"
+        )
+    if not loss.is_quadratic:
+        source.require_repeat(f"{type(loss).__name__} takes several passes")
+    if missing == "mean":
+        source.require_repeat('missing="mean" takes a pass of its own')
+    reader = BatchReader(loss, missing, categorical, device)
+    dataset = StreamDataset(source, reader, bool(intercept), scale in ("max", "mean"))
+    return FitInputs(dataset, loss, bool(intercept), scale)
+
+
+def array_inputs(
+    X: Any,
+    y: Any,
+    loss: Any = SQUARED,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    scale: Method | None = None,
     missing: Missing = "raise",
     categorical: Any = (),
-    terms: Schema | None = None,
     device: Any = None,
+    schema: Schema | None = None,
     class_order: Order = None,
-) -> Data:
-    """`terms` and `class_order` are those of earlier rows, to encode these by."""
-    loss, given, given_weights = check_options(loss, intercept, scale, missing), y, weights
+) -> FitInputs:
+    """Check rows in memory. `schema` and `class_order` are those of earlier rows, if X has them."""
+    loss = _check_options(loss, intercept, scale, missing)
     require_aligned(X=X, y=y, weights=weights, offset=offset)
-    if terms is None:
+    given_y, given_weights = y, weights
+    if schema is None:
         raw = read_inputs(X, positions(categorical, X), None, missing)
         if not len(raw.values):
             raise InputError("X has no rows")
-        y, weights, offset = drop_incomplete_rows(missing, raw.values, y, weights, offset)
-        is_plain = weights is None or (missing == "raise" and not raw.special)
-        checked = None if is_plain else check_weights(weights, len(raw.values))
-        terms = Schema.learn(raw, checked, missing, bool(intercept))
-        X = terms.encode(raw)
+        if missing != "raise":
+            y, weights, offset = drop_incomplete_rows(missing, raw.values, y, weights, offset)
+        needs_weights = weights is not None and (missing != "raise" or raw.special)
+        checked = check_weights(weights, len(raw.values)) if needs_weights else None
+        schema = Schema.learn(raw, checked, missing, bool(intercept))
+        X = schema.encode(raw)
     else:
-        y, weights, offset = drop_incomplete_rows(terms.missing, X, y, weights, offset)
+        y, weights, offset = drop_incomplete_rows(schema.missing, X, y, weights, offset)
+
     classes = None
     if loss.is_classifier:
-        y, classes = encode_labels(y, weights, loss, class_order or declared_order(given))
-    rows = check_rows(X, y, weights, offset, terms, device)
-    if loss.is_joint and offset is not None and np.shape(offset) != rows.y.shape:
-        raise InputError(f"offset must have a column for each class, so the shape {rows.y.shape}")
+        y, classes = encode_labels(y, weights, loss, class_order or declared_order(given_y))
+    dataset = make_dataset(X, y, weights, offset, schema, device)
+    dataset.classes = classes
+    if loss.is_joint and offset is not None and np.shape(offset) != dataset.y.shape:
+        shape = dataset.y.shape
+        raise InputError(f"offset must have a column for each class, so the shape {shape}")
     if loss.is_likelihood and not loss.is_classifier:
-        require_counts(rows)
-    names = column_names(given) if rows.y.shape[1] > 1 and not loss.is_joint else None
-    gaps = MissingCounts() if missing == "raise" else count_missing(X, given_weights, rows.weights)
-    return Data(rows, loss, bool(intercept), scale, classes, names, gaps)
+        dataset.refuse_negative_counts()
+        if not dataset.count_positive().all():
+            raise InputError("y is zero in every row, so a Poisson fit has no minimum")
+    if dataset.n_targets > 1 and not loss.is_joint:
+        dataset.target_names = column_names(given_y)
+    if missing != "raise":
+        dataset.missing_counts = count_missing(X, given_weights, dataset.weights)
+    return FitInputs(dataset, loss, bool(intercept), scale)
 
 
-# Telling rows in one array from scattered ones, for `fit`, `path` and `tune`.
+def adopt_summary(inputs: FitInputs, features: Any) -> Any:
+    """If the source is a `RowSummary`, take its first pass. Return the features to fit with."""
+    dataset = inputs.dataset
+    if not (isinstance(dataset, StreamDataset) and isinstance(dataset.source, RowSummary)):
+        return features
+    summary = dataset.source
+    if features is not None or dataset.reader.categorical or dataset.reader.missing != "raise":
+        raise InputError("features, missing and categorical are given to the RowSummary itself")
+    if not summary.n_obs:
+        raise InputError("this RowSummary has no rows yet")
+    dataset.features = summary.features
+    dataset.accept(summary.first_pass)
+    return summary.features
 
 
-# Checks of the loss, the penalty and the other options, whatever holds the rows.
-
-
-LARGEST_LAMBDA = 1e200
-
-
-def check_penalty(penalty: Any, data: Any) -> Penalty | None:
-    """The penalty with its numbers as float64 arrays. A series goes by the names of X's columns."""
-    require_penalty(penalty)
+def check_penalty(penalty: Any, dataset: Dataset) -> Penalty | None:
+    """Return the penalty with its numbers as float64 arrays, in the order of X's columns."""
     if penalty is None:
         return None
+    require_penalty(penalty)
     require_solvable(penalty=penalty)
     if not isinstance(penalty.positive, bool | np.bool_):
         raise InputError(f"positive must be True or False, not {penalty.positive!r}")
     ratio = np.asarray(penalty.ratio)
     if ratio.dtype.kind not in "fiu" or ratio.ndim or not 0 <= ratio <= 1:
         raise InputError(f"l1_ratio must be one number from 0 to 1, not {penalty.ratio!r}")
-    lam = check_strength("the penalty's lam (λ)", _by_name(penalty.lam, data))
-    factors = (
-        None
-        if penalty.factors is None
-        else check_strength("factors", _by_name(penalty.factors, data), 1e40)
-    )
+    lam = check_strength("the penalty's lam (λ)", _by_name(penalty.lam, dataset))
+    factors = None
+    if penalty.factors is not None:
+        factors = check_strength("factors", _by_name(penalty.factors, dataset), _LARGEST_FACTOR)
     return replace(penalty, lam=lam, factors=factors)
-
-
-def is_void(penalty: Penalty | None) -> bool:
-    """Whether a checked penalty leaves the fit as it would be with none."""
-    return penalty is None or not (penalty.positive or np.any(penalty.lam))
-
-
-def _by_name(values: Any, data: Any) -> Any:
-    if not hasattr(values, "keys"):
-        return values
-    terms = data.terms  # which for a stream takes a pass
-    named, columns = {str(name): value for name, value in values.items()}, terms.columns
-    if set(named) == set(terms.input_names):
-        return [named[name] for name in terms.input_names]
-    if columns and terms.encoding and set(named) == set(columns):
-        return np.repeat([named[column] for column in columns], terms.encoding.widths)
-    if columns and set(named) < set(columns):
-        missing = [column for column in columns if column not in named]
-        raise InputError(f"the penalty has no number for the columns {missing}")
-    return values
 
 
 def check_strength(name: str, values: Any, most: float = LARGEST_LAMBDA) -> ndarray:
@@ -193,8 +195,25 @@ def check_strength(name: str, values: Any, most: float = LARGEST_LAMBDA) -> ndar
     return array.astype(np.float64)
 
 
-def check_options(loss: Any, intercept: bool, scale: Method | None, missing: Missing) -> Loss:
-    """The checked loss."""
+def _by_name(values: Any, dataset: Dataset) -> Any:
+    """Turn a dict or a series of numbers into a list, by the names of the terms or the columns."""
+    if not hasattr(values, "keys"):
+        return values
+    schema = dataset.schema  # which for a stream takes a pass
+    columns = schema.columns
+    named = {str(name): value for name, value in values.items()}
+    if set(named) == set(schema.input_names):
+        return [named[name] for name in schema.input_names]
+    if columns and schema.encoding and set(named) == set(columns):
+        return np.repeat([named[column] for column in columns], schema.encoding.widths)
+    if columns and set(named) < set(columns):
+        missing = [column for column in columns if column not in named]
+        raise InputError(f"the penalty has no number for the columns {missing}")
+    return values
+
+
+def _check_options(loss: Any, intercept: bool, scale: Method | None, missing: Missing) -> Loss:
+    """Check the options that do not depend on the rows, and return the loss."""
     if not isinstance(intercept, bool | np.bool_):
         raise InputError(f"intercept must be True or False, not {intercept!r}")
     if scale is not None:
@@ -202,11 +221,38 @@ def check_options(loss: Any, intercept: bool, scale: Method | None, missing: Mis
     require_policy(missing)
     loss = as_loss(loss)
     require_solvable(loss)
-    if loss.rule:
-        given = {name: value for name, value in vars(loss).items() if value is not None}
-        numbers = list(map(np.asarray, given.values()))
-        is_one = len(numbers) == 1 and numbers[0].dtype.kind in "fiu" and not numbers[0].ndim
-        if not (loss.lacks_scale or (is_one and loss.is_valid())):
-            raise InputError(f"{loss.rule}, but the loss is {loss!r}")
-        loss = replace(loss, **{name: float(value) for name, value in given.items()})
-    return loss
+    if not loss.rule:
+        return loss
+    given = {name: value for name, value in vars(loss).items() if value is not None}
+    numbers = list(map(np.asarray, given.values()))
+    is_one_number = len(numbers) == 1 and numbers[0].dtype.kind in "fiu" and not numbers[0].ndim
+    if not (loss.lacks_scale or (is_one_number and loss.is_valid())):
+        raise InputError(f"{loss.rule}, but the loss is {loss!r}")
+    return replace(loss, **{name: float(value) for name, value in given.items()})
+
+
+def _as_source(whole: Batch) -> Source | None:
+    """Return the source of these rows, or None if arrays in memory hold them."""
+    if type(whole.X) is ndarray and whole.y is not None:
+        return None
+    if whole.y is None:
+        if whole.weights is not None or whole.offset is not None:
+            raise InputError("weights and offsets go in the batches, as (X, y, weights, offset)")
+        return whole.X if isinstance(whole.X, Source) else Stream(whole.X)
+    if is_dask(whole.X):
+        return Partitions(whole)
+    return Shards(whole, Codec(encode, decode)) if is_sharded(whole.X) else None
+
+
+def _with_present_classes(dataset: Dataset, loss: Loss) -> Dataset:
+    """Check y for a fold or a stream. Softmax goes without any class that a fold lacks."""
+    if not loss.is_classifier:
+        if not (dataset.is_in_memory or dataset.count_positive().all()):
+            raise InputError("y is zero in every row, so the loss has no minimum")
+        return dataset
+    counts = dataset.count_positive()
+    if loss.is_joint and 1 < np.count_nonzero(counts) < len(counts):
+        return dataset.with_classes(counts > 0)
+    if not counts.all() or (counts == dataset.n_obs).any():
+        raise InputError("a class is missing; each needs rows in every training set")
+    return dataset

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.api.inputs import check_penalty, check_strength
-from jaxreg.api.opening import open_data, with_summary
+from jaxreg.api.inputs import adopt_summary, check_penalty, check_strength, open_inputs
+from jaxreg.data.dataset import Dataset
 from jaxreg.data.schema import Missing
 from jaxreg.errors import InputError, require_count
 from jaxreg.model.losses import SQUARED, Loss
@@ -28,7 +28,7 @@ class Path:
     coef: (λ, d) in the user's units, or (λ, d, k) for k targets or classes.
     intercept: (λ,), or (λ, k).
     loss: with the δ that was held fixed, if it had to be estimated.
-    classes: a classifier's sorted labels.
+    classes: a classifier's labels, in the order of the last axis.
     """
 
     lambdas: ndarray
@@ -55,31 +55,34 @@ def path(
     missing: Missing = "raise",
     categorical: Any = (),
 ) -> Path:
-    """What `fit` gives with each of `lambdas` in place of the penalty's own λ.
+    """Return what `fit` gives with each of `lambdas` in place of the penalty's own λ.
 
     `lambdas` is a sequence, which keeps its order, or the size of an automatic grid: 100 by
     default. That grid falls from the least λ that makes every penalised coefficient zero.
     With no y, X is a stream, as for `fit_batches`.
     """
-    data = open_data(X, y, loss, weights, offset, intercept, scale, missing, categorical, device)
-    data, features = with_summary(data, features)
-    penalty, grid = unit_penalty(penalty, data), check_lambdas(lambdas)
-    setting = data.under(features)
-    design, problem = setting.design, setting.problem(penalty)
+    inputs = open_inputs(
+        X, y, loss, weights, offset, intercept, scale, missing, categorical, device
+    )
+    features = adopt_summary(inputs, features)
+    penalty = check_path_penalty(penalty, inputs.dataset)
+    grid = check_lambdas(lambdas)
+    problem = inputs.problem(penalty, features)
     if not problem.penalty.penalised.any():
         raise InputError("no column is penalised, so λ would change nothing")
-
     solver = PathSolver(problem)
-    grid = solver.grid(grid) if isinstance(grid, int) else grid
-    w, b = design.coefficients(solver.solve(grid))
+    if isinstance(grid, int):
+        grid = solver.grid(grid)
+    w, b = problem.design.coefficients(solver.solve(grid))
     if b.shape[1] == 1:
         w, b = w[:, :, 0], b[:, 0]
-    return Path(grid, w, b, design.rows.terms.names, solver.loss, setting.data.classes)
+    dataset = problem.design.dataset
+    return Path(grid, w, b, dataset.schema.names, solver.loss, dataset.classes)
 
 
-def unit_penalty(penalty: Any, data: Any) -> Penalty:
-    """The checked penalty at λ = 1."""
-    checked = check_penalty(penalty, data)
+def check_path_penalty(penalty: Any, dataset: Dataset) -> Penalty:
+    """Check a penalty whose λ is to vary, and return it with λ = 1."""
+    checked = check_penalty(penalty, dataset)
     if checked is None or checked.lam.ndim:
         raise InputError(
             "this needs a penalty with one lam to vary, such as jaxreg.L1(); "
@@ -89,11 +92,12 @@ def unit_penalty(penalty: Any, data: Any) -> Penalty:
 
 
 def check_lambdas(lambdas: Any) -> ndarray | int:
-    """The values, or the size of an automatic grid."""
+    """Return the checked values of λ, or the size of an automatic grid."""
     lambdas = 100 if lambdas is None else lambdas
     if isinstance(lambdas, Integral):
         require_count("lambdas, as the size of a grid,", lambdas, least=1)
-        count, grid = int(lambdas), None
+        count = int(lambdas)
+        grid = None
     else:
         grid = np.atleast_1d(check_strength("lambdas", lambdas))
         if grid.ndim > 1 or not len(grid):

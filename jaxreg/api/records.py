@@ -1,10 +1,14 @@
-"""Results as plain data, and back. Decoding builds only the record types listed here."""
+"""The file format: results as versioned JSON with a checksum, which holds no code.
+
+Decoding builds only the record types that are listed here.
+"""
 
 import base64
 import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import fields
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
@@ -19,9 +23,11 @@ from jaxreg.data.batches import BatchSchema
 from jaxreg.data.feature_maps import BesideIndicators
 from jaxreg.data.missing import MissingCounts
 from jaxreg.data.schema import ColumnEncoding, Encoding, Schema
-from jaxreg.design.refinement import Dependence
-from jaxreg.design.statistics import Summary
-from jaxreg.design.streaming import Digest
+from jaxreg.design.evaluation import LossSums
+from jaxreg.design.first_pass import FirstPass
+from jaxreg.design.inverse_factor import Dependence
+from jaxreg.design.statistics import SufficientStatistics
+from jaxreg.design.streaming import TargetSums
 from jaxreg.errors import InputError
 from jaxreg.linalg.extended import TwoFloat
 from jaxreg.model.families import Logistic, Poisson, Softmax
@@ -29,6 +35,7 @@ from jaxreg.model.features import CentredPolynomial, Fourier, Polynomial, Radial
 from jaxreg.model.losses import Huber, Quantile, Squared
 from jaxreg.model.penalties import L1, L2, ElasticNet
 from jaxreg.model.scaling import Scaling
+from jaxreg.solvers.correction import ResidualSums
 from jaxreg.solvers.problem import CovarianceFactor, LikelihoodSums, ShiftedModel
 from jaxreg.text import Notation
 
@@ -41,9 +48,41 @@ class _Record(NamedTuple):
     attributes: dict[str, str]  # for each key in the file, the attribute that holds its value
 
 
+class SavedStatistics(NamedTuple):
+    """A row summary's schema and sufficient statistics, as its file holds them."""
+
+    schema: BatchSchema
+    factor: ndarray
+    shift: ndarray
+    n_obs: int
+    total_weight: float
+    log_weights: float
+    extremes: ndarray | None
+
+    @staticmethod
+    def of(schema: BatchSchema, found: SufficientStatistics) -> "SavedStatistics":
+        totals = found.n_obs, found.total_weight, found.log_weights
+        return SavedStatistics(schema, found.R, found.shift, *totals, found.extremes)
+
+    def to_statistics(self) -> SufficientStatistics:
+        fields = self._asdict()
+        n_params = len(self.shift) - fields.pop("schema").targets
+        return SufficientStatistics(n_params=n_params, has_intercept=True, **fields)
+
+
+def attributes_by_key(keys: str, **renamed: str) -> dict[str, str]:
+    """Map each of a file's keys to the attribute of the same name, or to the one in `renamed`."""
+    return {key: renamed.get(key, key) for key in keys.split()}
+
+
 def _record(tag: str, cls: type, keys: str = "", **renamed: str) -> _Record:
-    """Describe a record. `renamed` gives the attribute for each key that has another name."""
-    return _Record(tag, cls, {key: renamed.get(key, key) for key in keys.split()})
+    return _Record(tag, cls, attributes_by_key(keys, **renamed))
+
+
+def _message(cls: Any) -> _Record:
+    """Describe a result of a pass. Only the hosts of one run exchange it, so it is in no file."""
+    names = getattr(cls, "_fields", None) or [each.name for each in fields(cls)]
+    return _record(f"pass {cls.__name__}", cls, " ".join(names))
 
 
 _RECORDS = [
@@ -72,11 +111,23 @@ _RECORDS = [
         "whitener theta shift spread dependence floor",
         whitener="inverse_factor",
     ),
-    _record("Dependence", Dependence, "basis dependent mix doubt involves_intercept"),
+    _record(
+        "Dependence",
+        Dependence,
+        "basis dependent mix doubt involves_intercept",
+        basis="independent",
+        doubt="tolerance",
+    ),
     _record("Likelihood", LikelihoodSums, "log deviance"),
     _record("Shifted", ShiftedModel, "x_shift w level"),
     _record("TwoFloat", TwoFloat, "hi lo"),
-    _record("Digest", Digest, "layout R shift n_obs total_weight log_weights extremes"),
+    _record(
+        "Digest",
+        SavedStatistics,
+        "layout R shift n_obs total_weight log_weights extremes",
+        layout="schema",
+        R="factor",
+    ),
     _record(
         "Layout",
         BatchSchema,
@@ -87,8 +138,7 @@ _RECORDS = [
     _record("CentredPolynomial", CentredPolynomial, "map origin spacing"),
     _record("Gaps", MissingCounts, "dropped filled"),
     _record("Notation", Notation, "column decimal separator unit date_format is_format_given"),
-    # Only the hosts of one run exchange this, so it is in no file.
-    _record("Summary", Summary, "gram cross squares"),
+    *map(_message, [FirstPass, SufficientStatistics, LossSums, ResidualSums, TargetSums]),
 ]
 _BY_CLASS = {record.cls: record for record in _RECORDS}
 _BY_TAG = {record.tag: record for record in _RECORDS}
@@ -96,7 +146,7 @@ _READABLE = 10_000  # numbers; a larger array is written as bytes, which is ten 
 
 
 def encode(value: Any) -> Any:
-    """The value as what JSON holds. Every kind of sequence comes back as a tuple."""
+    """Return the value as what JSON holds. Every kind of sequence comes back as a tuple."""
     if record := _BY_CLASS.get(type(value)):
         content = {key: encode(getattr(value, name)) for key, name in record.attributes.items()}
         return {"type": record.tag} | content
@@ -151,9 +201,6 @@ def decode(value: Any) -> Any:
         case tag:
             _, cls, attributes = _BY_TAG[tag]
             return cls(**{attributes[key]: each for key, each in record.items()})
-
-
-# Versioned JSON files of plain data, with a checksum.
 
 
 Result = TypeVar("Result")
@@ -218,7 +265,7 @@ def _parse_int(text: str) -> float:
 
 
 def _readings(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The document as it is, and then as it may have been before its floats lost their points."""
+    """Yield the document, and then each way it may have been before floats lost their points."""
     yield document
     for count in range(len(_EITHER) + 1):
         for keys in combinations(_EITHER, count):
@@ -235,5 +282,5 @@ def _with_floats(value: Any, keys: set[str], is_float: bool) -> Any:
 
 
 def _checksum(document: dict[str, Any]) -> str:
-    """Of the content, so that spacing, line ends and the order of keys may change."""
+    """Hash the content alone, so that spacing, line ends and the order of keys may change."""
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

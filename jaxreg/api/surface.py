@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.api.inputs import check_data
+from jaxreg.api.inputs import array_inputs
 from jaxreg.api.result import Fit
-from jaxreg.design.statistics import summarise
+from jaxreg.design.basis import users_basis
 from jaxreg.errors import InputError, require_aligned
 from jaxreg.model.linear import Params
 from jaxreg.model.losses import on_host
-from jaxreg.model.scaling import Scaling
 from jaxreg.solvers.choose import solve_problem
-from jaxreg.solvers.cross_validation import Part, mean_losses
+from jaxreg.solvers.cross_validation import mean_losses, mean_squared_losses
+from jaxreg.solvers.problem import Problem
 
 _POINTS = 101  # along each side
 
@@ -30,60 +30,59 @@ class Surface(NamedTuple):
 
 
 def cost_surface(fit: Fit, X: Any, y: Any, terms: Any, weights: Any, offset: Any) -> Surface:
-    """Around the fit's path and the minimum. The other parameters stay at the minimum."""
+    """Return the cost around the fit's path and the minimum, where the other parameters stay."""
     require_aligned(X=X, y=y, weights=weights, offset=offset)
-    lead = fit._inference.lead
-    names = ["intercept"] * lead + fit.names
+    has_intercept = bool(fit._inference.lead)
+    names = ["intercept", *fit.names] if has_intercept else fit.names
     if fit.coef.ndim > 1 or len(names) < 2:
         raise InputError("contours need a fit of one target with at least two parameters")
     if terms is None:
-        terms = names[1::-1] if len(names) == 2 and lead else names[lead : lead + 2]
+        terms = fit.names[:2] if len(fit.names) > 1 else names[::-1]
     places = [names.index(each) if each in names else -1 for each in terms]
     if len(places) != 2 or -1 in places or places[0] == places[1]:
         raise InputError(f"terms must be two of the names {names[:20]}, not {terms!r}")
 
-    own, order = (
-        fit._schema.uncentred(),
-        None if fit.classes is None else tuple(fit.classes.tolist()),
+    schema = fit._schema.uncentred()
+    order = None if fit.classes is None else tuple(fit.classes.tolist())
+    inputs = array_inputs(
+        schema.match(X),
+        y,
+        fit.loss,
+        weights,
+        offset,
+        has_intercept,
+        schema=schema,
+        class_order=order,
     )
-    setting = check_data(
-        own.match(X), y, fit.loss, weights, offset, bool(lead), None, terms=own, class_order=order
-    ).under(None)
-    design, scaling = (
-        setting.design,
-        fit.scaling or Scaling(np.zeros(len(fit.coef)), np.ones(len(fit.coef))),
-    )
-    problem = setting.problem(fit.penalty, None if fit.scaling is None else scaling.unit)
+    design = inputs.design().with_scaling(fit.scaling)
+    problem = Problem.of(design, inputs.loss, fit.penalty)
+    basis = users_basis(design, problem.penalty)
 
-    def scaled(params: Params) -> ndarray:
-        w = np.atleast_2d(params.w)
-        return np.column_stack([params.b + w @ scaling.centre, w * scaling.unit])[:, 1 - lead :]
+    def coordinates(params: Params) -> ndarray:
+        """Return a row for each step of a path, or one row for a fit."""
+        return basis.coordinates(np.atleast_2d(params.w).T, np.ravel(params.b)).T
 
     found = solve_problem(problem)
-    path, minimum = scaled(fit.path or fit.params), scaled(Params(found.w.T, found.b))[0]
-    corners = np.vstack([path, minimum, 0 * minimum if len(path) == 1 else minimum])[:, places]
-    reach = 1.25 * abs(corners - minimum[places]).max(axis=0)
+    path = coordinates(fit.path or fit.params)
+    (minimum,) = coordinates(Params(found.w.T, found.b))
+    start = path if len(path) > 1 else np.vstack([path, 0 * minimum])
+    reach = 1.25 * abs(start - minimum)[:, places].max(axis=0)
     reach = np.where(reach > 0, reach, reach.max() or 1.0)
     axes = np.linspace(minimum[places] - reach, minimum[places] + reach, _POINTS).T
 
     points = np.tile(minimum, (_POINTS**2, 1))
     points[:, places] = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
-    w = points[:, lead:] / scaling.unit
-    level = (
-        points[:, :lead]
-        + (w @ (design.shift[lead : design.inputs] - scaling.centre) - design.shift[-1])[:, None]
-    )
-    thetas = np.hstack([level, w])
-    if fit.loss.is_quadratic and not design.is_wide:
-        losses = Part(design, summarise(design)).mean_losses(thetas[:, :, None])
+    thetas = design.parameters(*basis.coefficients(points.T)).T
+    if fit.loss.is_quadratic:
+        losses = mean_squared_losses(design, thetas[:, :, None])
     else:
         losses = mean_losses(design, on_host(fit.loss), thetas[:, :, None])[0]
     cost = losses + abs(thetas) @ problem.penalty.l1 + thetas**2 @ problem.penalty.l2 / 2
     return Surface(
-        [names[at] for at in places],
-        axes[0],
-        axes[1],
-        cost.reshape(_POINTS, -1),
-        path[:, places],
-        minimum[places],
+        names=[names[at] for at in places],
+        first=axes[0],
+        second=axes[1],
+        cost=cost.reshape(_POINTS, -1),
+        path=path[:, places],
+        minimum=minimum[places],
     )

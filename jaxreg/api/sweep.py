@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.api.inputs import check_data, check_penalty, check_strength
+from jaxreg.api.inputs import array_inputs, check_penalty, check_strength
 from jaxreg.data.schema import Missing
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.model.losses import SQUARED
@@ -65,10 +65,10 @@ def sweep(
         raise InputError(f"the rates' histories may hold {LARGEST_RECORD:,} costs at most")
     if optimizer is not None and not callable(optimizer):
         raise InputError("optimizer must be a function of the rate, such as optax.adam")
-    data = check_data(X, y, loss, weights, offset, intercept, scale, missing, categorical)
-    setting, solver = data.under(features), GradientDescent(1.0, steps, optimizer)
-    problem = setting.problem(check_penalty(penalty, data))
-    rates, histories, is_stable, stable_rate = try_rates(problem, setting.scaling, solver, rates)
+    inputs = array_inputs(X, y, loss, weights, offset, intercept, scale, missing, categorical)
+    problem = inputs.problem(check_penalty(penalty, inputs.dataset), features)
+    solver = GradientDescent(1.0, steps, optimizer)
+    rates, histories, is_stable, stable_rate = try_rates(problem, solver, rates)
     if not is_stable.any():
         raise ConvergenceError(
             f"every one of the rates diverged; plain steps are stable below {stable_rate:.2e}"

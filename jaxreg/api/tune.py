@@ -4,24 +4,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.api.fit import fit_setting
-from jaxreg.api.inputs import Data, check_data
-from jaxreg.api.opening import open_data
-from jaxreg.api.path import check_lambdas, unit_penalty
+from jaxreg.api.inputs import FitInputs, array_inputs, open_inputs
+from jaxreg.api.path import check_lambdas, check_path_penalty
 from jaxreg.api.result import Fit
-from jaxreg.api.streams import ScatteredData
 from jaxreg.api.validation import Trial, Validator
 from jaxreg.data.arrays import in_order
-from jaxreg.data.dataset import check_rows
+from jaxreg.data.dataset import ArrayDataset, Dataset, make_dataset
 from jaxreg.data.labels import Order, as_labels, declared_order
 from jaxreg.data.matrices import StackedRows
 from jaxreg.data.missing import count_missing, drop_incomplete_rows
 from jaxreg.data.schema import Missing
+from jaxreg.data.sources import Batch
 from jaxreg.data.splits import (
     MOST_FOLDS,
     MOST_STREAM_FOLDS,
@@ -30,11 +28,14 @@ from jaxreg.data.splits import (
     equal_folds,
     given_folds,
 )
+from jaxreg.design.streaming import StreamDataset
 from jaxreg.errors import ConvergenceError, InputError, require_aligned, require_count
 from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import L1, ElasticNet, Penalty
 from jaxreg.model.scaling import Method
 from jaxreg.solvers.paths import PathSolver
+
+DEFAULT_FOLDS = 5
 
 _LASSO = L1()
 
@@ -90,189 +91,223 @@ def tune(
     validation: in place of `cv`, held-out rows as (X, y), with their weights and offset if any.
     With no y, X is a stream, as for `fit_batches`, and `cv` must be a number.
     """
-    data = open_data(X, y, loss, weights, offset, intercept, scale, missing, categorical, device)
-    folds: Any = None
-    if not isinstance(data, Data):
-        data, folds = _dealt_as_they_come(data, 5 if cv is None else cv, validation, seed)
-    penalties, grid = _penalties(penalty, data), check_lambdas(lambdas)
+    inputs = open_inputs(
+        X, y, loss, weights, offset, intercept, scale, missing, categorical, device
+    )
+    folds: Folds | None = None  # None leaves out one row at a time, by ridge's shortcut
+    if isinstance(inputs.dataset, StreamDataset):
+        inputs, folds = _stream_folds(inputs, inputs.dataset, cv, validation, seed)
+    penalties = _each_penalty(penalty, inputs.dataset)
+    grid = check_lambdas(lambdas)
     maps = list(features) if isinstance(features, list | tuple) else [features]
     if not maps or not penalties:
         raise InputError("features and penalty must each leave at least one choice")
-    if not isinstance(data, Data):
+
+    if folds is not None:
         if len(maps) > 1:
-            data.source.require_repeat("each of the features takes a pass")
+            inputs.dataset.require_repeat("each of the features takes a pass")
     elif validation is None:
-        has_shortcut = data.loss.is_quadratic and all(
-            each is None or each.is_smooth for each in penalties
-        )
-        folds = _folds(data, 5 if cv is None else cv, seed, has_shortcut, (X, y))
+        is_ridge = inputs.loss.is_quadratic and all(e is None or e.is_smooth for e in penalties)
+        folds = _array_folds(inputs, cv, seed, is_ridge, X, y)
     elif cv is None:
-        count, data = len(data.rows.X), with_validation(data, validation, declared_order(y))
-        folds = given_folds(data.is_used, [np.split(np.arange(len(data.rows.X)), [count])])
+        inputs, folds = _with_validation(inputs, validation, declared_order(y))
     else:
         raise InputError("give either cv or validation, not both")
-    if data.loss.lacks_scale:
-        data = _with_one_scale(data, folds, maps, penalties[0])
+    if inputs.loss.lacks_scale:
+        inputs = _with_one_delta(inputs, folds, maps, penalties[0])
 
-    settings, failure = {}, None
+    validators: dict[Trial, Validator] = {}
     for each in maps:
-        validators: dict[bool, Validator] = {}
-        for one in penalties:
-            may_centre = one is None and each is not None  # a penalty is on the user's own terms
-            if may_centre not in validators:
-                own = data._replace(may_centre=may_centre)
-                validators[may_centre] = Validator(own, each, folds)
-            validator = validators[may_centre]
-            trial = validator.run(one, 1 if one is None else grid)
-            settings[trial] = validator.setting, validator.summary
-            failure = failure or validator.failure
-    trials = list(settings)
-
-    def refit(trial: Trial, at: int) -> tuple[Fit, float]:
-        (setting, summary), lam = settings[trial], float(trial.lambdas[at])
-        chosen = trial.penalty and replace(trial.penalty, lam=np.asarray(lam))
-        return fit_setting(setting, chosen, summary=summary), lam
-
-    best, simplest = _choose(trials, failure)
-    found = refit(*best)
-    return Tuning(*found, *(found if simplest == best else refit(*simplest)), best[0], trials)
+        validators |= _run_trials(inputs, each, folds, penalties, grid)
+    failures = (each.failure for each in validators.values() if each.failure)
+    best, simplest = _choose(list(validators), next(failures, None))
+    best_fit = validators[best.trial].refit(best.trial.penalty, best.lam)
+    one_se = best_fit
+    if simplest != best:
+        one_se = validators[simplest.trial].refit(simplest.trial.penalty, simplest.lam)
+    return Tuning(best_fit, best.lam, one_se, simplest.lam, best.trial, list(validators))
 
 
-def _choose(
-    trials: list[Trial], failure: Exception | None
-) -> tuple[tuple[Trial, int], tuple[Trial, int]]:
-    """The lowest score; and within its standard error, the fewest terms and then the largest λ."""
-    choices = [
-        (trial, int(at)) for trial in trials for at in np.flatnonzero(np.isfinite(trial.mean))
-    ]
-    if not choices:
+def _run_trials(
+    inputs: FitInputs,
+    features: Any,
+    folds: Folds | None,
+    penalties: list[Penalty | None],
+    grid: ndarray | int,
+) -> dict[Trial, Validator]:
+    """Score one feature map with each penalty. Return each trial with what can refit it."""
+    trials = {}
+    shared: dict[bool, Validator] = {}
+    for penalty in penalties:
+        may_centre = penalty is None and features is not None  # a penalty is on the user's terms
+        if may_centre not in shared:
+            shared[may_centre] = Validator(inputs._replace(may_centre=may_centre), features, folds)
+        validator = shared[may_centre]
+        trials[validator.run(penalty, 1 if penalty is None else grid)] = validator
+    return trials
+
+
+class _Choice(NamedTuple):
+    """One λ of one trial."""
+
+    trial: Trial
+    at: int
+
+    @property
+    def lam(self) -> float:
+        return float(self.trial.lambdas[self.at])
+
+    @property
+    def score(self) -> float:
+        return self.trial.mean[self.at]
+
+    def complexity(self) -> tuple[int, float]:
+        return self.trial.terms, -self.lam
+
+
+def _choose(trials: list[Trial], failure: Exception | None) -> tuple[_Choice, _Choice]:
+    """Return the choice of lowest score, and the simplest one within its standard error."""
+    lowest = []  # of each trial
+    for trial in trials:
+        if len(finite := np.flatnonzero(np.isfinite(trial.mean))):
+            order = np.lexsort([-trial.lambdas[finite], trial.mean[finite]])
+            lowest.append(_Choice(trial, int(finite[order[0]])))
+    if not lowest:
         raise failure or ConvergenceError(
             "every choice has an infinite or undefined loss on held-out rows"
         )
-    best = trial, at = min(
-        choices, key=lambda c: (c[0].mean[c[1]], c[0].terms, -c[0].lambdas[c[1]])
-    )
-    limit = trial.mean[at] + np.nan_to_num(trial.standard_error[at], posinf=0)
-    near = (c for c in choices if c[0].penalty is trial.penalty and c[0].mean[c[1]] <= limit)
-    return best, min(near, key=lambda c: (c[0].terms, -c[0].lambdas[c[1]]))
+    best = min(lowest, key=lambda choice: (choice.score, choice.complexity()))
+    limit = best.score + np.nan_to_num(best.trial.standard_error[best.at], posinf=0)
+    near = [
+        _Choice(trial, at)
+        for trial in trials
+        if trial.penalty is best.trial.penalty
+        for at in np.flatnonzero(np.isfinite(trial.mean) & (trial.mean <= limit)).tolist()
+    ]
+    return best, min(near, key=_Choice.complexity)
 
 
-def _penalties(penalty: Any, data: Any) -> list[Penalty | None]:
+def _each_penalty(penalty: Any, dataset: Dataset) -> list[Penalty | None]:
+    """Return the checked penalties to try, from one, a list, or an elastic net of several mixes."""
     if isinstance(penalty, ElasticNet) and np.ndim(penalty.l1_ratio) == 1:
         penalty = [replace(penalty, l1_ratio=ratio) for ratio in penalty.l1_ratio]
     if isinstance(penalty, list | tuple):
-        return [one for each in penalty for one in _penalties(each, data)]
-    return [None if penalty is None else unit_penalty(penalty, data)]
+        return [one for each in penalty for one in _each_penalty(each, dataset)]
+    return [None if penalty is None else check_path_penalty(penalty, dataset)]
 
 
-def _dealt_as_they_come(
-    data: ScatteredData, cv: Any, validation: Any, seed: int
-) -> tuple[ScatteredData, Folds]:
-    count = cv.size if isinstance(cv, StreamFolds) else cv
+def _stream_folds(
+    inputs: FitInputs, dataset: StreamDataset, cv: Any, validation: Any, seed: int
+) -> tuple[FitInputs, Folds]:
+    """Have the stream assign its rows to folds as they come."""
+    count = cv.size if isinstance(cv, StreamFolds) else DEFAULT_FOLDS if cv is None else cv
     if validation is not None or not isinstance(count, Integral) or int(count) > MOST_STREAM_FOLDS:
         raise InputError(
             f"where no one array holds the rows, cv must be from 2 to {MOST_STREAM_FOLDS}"
         )
     require_count("cv", count, least=2)
     require_count("seed", seed, least=0)
-    deal = cv if isinstance(cv, StreamFolds) else StreamFolds(int(count), int(seed))
-    test = np.eye(deal.size, dtype=bool)
-    return data._replace(deal=deal), Folds(None, ~test, test)
+    folds = cv if isinstance(cv, StreamFolds) else StreamFolds(int(count), int(seed))
+    test = np.eye(folds.size, dtype=bool)
+    return inputs._replace(dataset=replace(dataset, folds=folds)), Folds(None, ~test, test)
 
 
-def _folds(data: Data, cv: Any, seed: int, has_shortcut: bool, given: Any) -> Folds | None:
-    """None for ridge's leave-one-out."""
+def _array_folds(
+    inputs: FitInputs, cv: Any, seed: int, is_ridge: bool, X: Any, y: Any
+) -> Folds | None:
+    """Return the folds that `cv` asks for, or None for ridge's leave-one-out."""
+    dataset = inputs.dataset.in_memory()
+    cv = DEFAULT_FOLDS if cv is None else cv
     if isinstance(cv, str) and cv.lower() == "loo":
-        if data.rows.n_obs < 2:
+        if dataset.n_obs < 2:
             raise InputError('cv="loo" needs at least 2 rows')
-        return None if has_shortcut else equal_folds(data.is_used, data.rows.n_obs, None, None)
+        return None if is_ridge else equal_folds(dataset.is_used, dataset.n_obs, None, None)
     if isinstance(cv, Integral):
         require_count("cv", cv, least=2)
         require_count("seed", seed, least=0)
-        y, classes = data.rows.y, None
-        if data.classes is not None:
-            classes = y.argmax(axis=1) if data.loss.is_joint else y[:, 0]
-        return equal_folds(data.is_used, int(cv), seed, classes)
+        classes = None
+        if dataset.classes is not None:
+            classes = dataset.y.argmax(axis=1) if inputs.loss.is_joint else dataset.y[:, 0]
+        return equal_folds(dataset.is_used, int(cv), seed, classes)
     if isinstance(cv, str | type) or not (isinstance(cv, Iterable) or hasattr(cv, "split")):
         raise InputError(f'cv must be a count, "loo", or (train, test) pairs of rows, not {cv!r}')
     try:
-        pairs = list(islice(cv.split(*given), MOST_FOLDS + 1)) if hasattr(cv, "split") else cv
+        pairs = list(islice(cv.split(X, y), MOST_FOLDS + 1)) if hasattr(cv, "split") else cv
     except ValueError as error:
         raise InputError(
             f"cv failed: {error} For groups, pass cv=cv.split(X, y, groups)"
         ) from error
-    return given_folds(data.is_used, pairs, given[0])
+    return given_folds(dataset.is_used, pairs, X)
 
 
-def _with_one_scale(
-    data: Any, folds: Folds | None, maps: list[Any], penalty: Penalty | None
-) -> Any:
-    """Scores under different values of Huber's δ cannot be compared, so take the least."""
-    seen = data.subset(folds.rows(folds.train[0])) if folds and len(folds.train) == 1 else data
-    losses: list[Any] = [
-        PathSolver(seen.under(each).problem(penalty or _LASSO)).loss for each in maps
-    ]
+def _with_one_delta(
+    inputs: FitInputs, folds: Folds | None, maps: list[Any], penalty: Penalty | None
+) -> FitInputs:
+    """Fix Huber's δ at the least that any map estimates, so that the scores can be compared."""
+    seen = inputs.fold(folds.rows(folds.train[0])) if folds and len(folds.train) == 1 else inputs
+    losses: list[Any] = [PathSolver(seen.problem(penalty or _LASSO, each)).loss for each in maps]
     if np.ndim(losses[0].delta):
         raise InputError("with several targets, tune needs a delta for Huber")
-    return data._replace(loss=min(losses, key=lambda each: each.delta))
+    return inputs._replace(loss=min(losses, key=lambda each: each.delta))
 
 
-# `tune`'s validation rows, set below the training rows and encoded as those are.
-
-
-def with_validation(train: Data, validation: Any, class_order: Order) -> Data:
-    """The training rows followed by the validation rows."""
+def _with_validation(
+    inputs: FitInputs, validation: Any, class_order: Order
+) -> tuple[FitInputs, Folds]:
+    """Return the training rows with the validation rows below them, and the fold that they make."""
     if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
         raise InputError("validation must be (X, y), (X, y, weights) or (X, y, weights, offset)")
-    X_held, y_held, held_weights, held_offset = (list(validation) + [None] * 2)[:4]
-    rows, y_held = train.rows, in_order("y", y_held, train.target_names)
-    y, weights, offset = rows.y, rows.weights, rows.offset
-    if (offset is None) != (held_offset is None):
+    train = inputs.dataset.in_memory()
+    given = Batch(*validation)
+    given = given._replace(y=in_order("y", given.y, train.target_names))
+    if train.has_offset != (given.offset is not None):
         raise InputError("an offset must be given for both the training and the validation rows")
     try:
-        require_aligned(X=X_held, y=y_held, weights=held_weights, offset=held_offset)
-        given_weights = held_weights
-        X_held = rows.terms.match(X_held)
-        y_held, held_weights, held_offset = drop_incomplete_rows(
-            rows.terms.missing, X_held, y_held, held_weights, held_offset
-        )
-        if train.classes is not None:
-            chosen = y.argmax(axis=1)[:, None] if train.loss.is_joint else y.astype(int)
-            y, y_held = train.classes[chosen], as_labels(y_held, held_weights)[0]
-            y, y_held = (
-                each if y.dtype == y_held.dtype else each.astype(object) for each in (y, y_held)
-            )
-        targets = y_held if train.classes is None else np.zeros((len(y_held), rows.y.shape[1]))
-        held = check_rows(X_held, targets, held_weights, held_offset, rows.terms)
-        held.reduce(held.refuse_bad_values, lambda *_: None)
-        if held.y.shape[1] != rows.y.shape[1]:
-            raise InputError(f"y has {held.y.shape[1]} columns, not {rows.y.shape[1]}")
+        held, held_y = _read_validation(train, given)
     except InputError as error:
         raise InputError(f"in validation, {error}") from error
 
-    if weights is not None or held_weights is not None:  # rows without any get the others' mean
-        given = [each for each in (rows, held) if each.weights is not None]
-        mean = given[0].total_weight / given[0].n_obs
-        weights = np.concatenate(
-            [
-                np.full(len(each.X), mean) if each.weights is None else each.weights
-                for each in (rows, held)
-            ]
-        )
-    X = StackedRows(rows.X, held.X)
-    y = np.concatenate([y, held.y if train.classes is None else y_held])
-    offset = None if offset is None else np.concatenate([rows.offset, held.offset])  # type: ignore[arg-type]
-    both = check_data(
-        X,
-        y,
-        train.loss,
+    y = train.y
+    if train.classes is not None:  # the validation rows may add a class, so go back to labels
+        y = train.classes[y.argmax(axis=1)[:, None] if inputs.loss.is_joint else y.astype(int)]
+        if y.dtype != held_y.dtype:
+            y, held_y = y.astype(object), held_y.astype(object)
+    weights = None
+    if weighted := [each for each in (train, held) if each.weights is not None]:
+        mean = weighted[0].total_weight / weighted[0].n_obs  # for the rows that have none
+        parts = [np.full(len(e.y), mean) if e.weights is None else e.weights for e in (train, held)]
+        weights = np.concatenate(parts)
+    offsets = [each.offset for each in (train, held) if each.offset is not None]
+    both = array_inputs(
+        StackedRows(train.X, held.X),
+        np.concatenate([y, held_y]),
+        inputs.loss,
         weights,
-        offset,
-        train.intercept,
-        train.scale,
-        terms=rows.terms,
-        device=rows.device,
+        np.concatenate(offsets) if offsets else None,
+        inputs.has_intercept,
+        inputs.scale,
+        device=train.device,
+        schema=train.schema,
         class_order=class_order,
     )
-    gaps = train.gaps.merge(count_missing(held.X, given_weights, held.weights))
-    return both._replace(target_names=train.target_names, gaps=gaps)
+    dataset = both.dataset.in_memory()
+    dataset.target_names = train.target_names
+    held_missing = count_missing(held.X, given.weights, held.weights)
+    dataset.missing_counts = train.missing_counts.merge(held_missing)
+    return both, given_folds(dataset.is_used, [np.split(np.arange(len(dataset.y)), [len(y)])])
+
+
+def _read_validation(train: ArrayDataset, given: Batch) -> tuple[ArrayDataset, ndarray]:
+    """Check the validation rows, encoded as the training rows are. Also return their own y."""
+    require_aligned(**given._asdict())
+    X = train.schema.match(given.X)
+    y, weights, offset = drop_incomplete_rows(train.schema.missing, X, *given[1:])
+    labels = None
+    if train.classes is not None:
+        labels = as_labels(y, weights)[0]
+        y = np.zeros((len(labels), train.n_targets))
+    held = make_dataset(X, y, weights, offset, train.schema)
+    held.refuse_bad_values()
+    if held.n_targets != train.n_targets:
+        raise InputError(f"y has {held.n_targets} columns, not {train.n_targets}")
+    return held, held.y if labels is None else labels

@@ -1,4 +1,8 @@
-"""From a batch to checked rows: on the first pass by its own layout, and later by that of all."""
+"""From one batch of a stream to a dataset.
+
+On the first pass each batch is encoded by its own schema, since a level may first appear anywhere.
+Those schemas are merged, and later passes encode every batch by the result.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -8,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import check_weights, column_names, in_order
-from jaxreg.data.dataset import Chunk, Rows, check_rows, refuse_negative
+from jaxreg.data.dataset import ArrayDataset, Chunk, column_extremes, make_dataset, merge_extremes
 from jaxreg.data.feature_maps import UserFunction
 from jaxreg.data.frames import RawColumns, positions, read_inputs
 from jaxreg.data.labels import (
@@ -20,7 +24,14 @@ from jaxreg.data.labels import (
     distinct,
     require_few_classes,
 )
-from jaxreg.data.missing import MissingCounts, count_missing, count_wanted, drop_incomplete_rows
+from jaxreg.data.matrices import Matrix
+from jaxreg.data.missing import (
+    NONE_MISSING,
+    MissingCounts,
+    count_missing,
+    count_wanted,
+    drop_incomplete_rows,
+)
 from jaxreg.data.schema import (
     ColumnEncoding,
     Encoding,
@@ -31,27 +42,27 @@ from jaxreg.data.schema import (
     names_of,
     require_categories,
 )
-from jaxreg.data.sources import Batch
+from jaxreg.data.sources import Batch, Source
 from jaxreg.errors import InputError, NoRows, listed, require_aligned
 from jaxreg.model.features import FeatureMap
 from jaxreg.model.losses import Loss
 
-# What some batches show of the columns. Layouts merge, so a level may first appear anywhere.
-
 
 @dataclass(frozen=True, eq=False)
 class BatchSchema:
+    """What some batches have shown of their columns and targets."""
+
     columns: tuple[str, ...] | None
     rounding: ndarray  # of each column
     encoding: Encoding
-    orders: tuple[
-        Any, ...
-    ]  # each categorical column's labels in order, or () if batches differ; None for text
+    # Each categorical column's labels in their declared order, or () if the batches differ in it.
+    # None stands for any other column, plain text included.
+    orders: tuple[Order, ...]
     corners: ndarray | None  # under a feature map, the least and the greatest of each number
     targets: int
     target_names: tuple[str, ...] | None
     has_offset: bool
-    classes: ndarray | None
+    classes: ndarray | None  # sorted
     class_order: Order = None  # if all the batches declare the same
 
     def merge(self, other: "BatchSchema") -> "BatchSchema":
@@ -62,18 +73,14 @@ class BatchSchema:
                 )
         if len({self.target_names, other.target_names} - {None}) > 1:
             raise InputError(f"the targets differ: {self.target_names} and {other.target_names}")
-        pairs = zip(self.orders, other.orders, strict=True)
-        orders = tuple(None if None in (a, b) else a if a == b else () for a, b in pairs)
+        orders = tuple(map(_common_order, self.orders, other.orders))
         inputs = map(_with_levels, self.encoding.inputs, other.encoding.inputs, orders)
-        corners, classes = self.corners, self.classes
+        corners = self.corners
         if corners is not None and other.corners is not None:
-            corners = np.array(
-                [np.minimum(corners[0], other.corners[0]), np.maximum(corners[1], other.corners[1])]
-            )
+            corners = merge_extremes(corners, other.corners)
+        classes = self.classes
         if classes is not None and other.classes is not None:
-            is_alike = (classes.dtype.kind in "biuf") == (other.classes.dtype.kind in "biuf")
-            both = [each if is_alike else each.astype(object) for each in (classes, other.classes)]
-            require_few_classes(classes := distinct(np.concatenate(both)))
+            classes = _join_classes(classes, other.classes)
         return replace(
             self,
             rounding=np.maximum(self.rounding, other.rounding),
@@ -84,36 +91,40 @@ class BatchSchema:
             class_order=self.class_order if self.class_order == other.class_order else None,
         )
 
-    def settled(self, intercept: bool, rows: int) -> "BatchSchema":
-        """As a fit on all the rows at once would have it."""
+    def settled(self, has_intercept: bool, n_obs: int) -> "BatchSchema":
+        """Check the levels and choose the references, as a fit on all the rows at once would."""
         inputs = list(self.encoding.inputs)
+        has_reference = has_intercept
         for at in self.encoding.categorical:
             is_text = self.orders[at] is None
-            require_categories(inputs[at].name, inputs[at].levels, rows if is_text else None)
-            inputs[at], intercept = replace(inputs[at], has_reference=intercept), True
+            require_categories(inputs[at].name, inputs[at].levels, n_obs if is_text else None)
+            inputs[at] = replace(inputs[at], has_reference=has_reference)
+            has_reference = True  # with no intercept, the first column's levels stand in for one
         return replace(self, encoding=replace(self.encoding, inputs=tuple(inputs)))
 
     @property
     def ordered_classes(self) -> ndarray | None:
-        """`classes`, which is kept sorted, in the order that the fit gives them."""
+        """The classes in the order that the fit gives them."""
         if self.classes is None:
             return None
         return self.classes[argsort_classes(self.classes, self.class_order)]
 
-    def terms(self, features: FeatureMap | None) -> Schema:
-        encoding, rounding = self.encoding, self.rounding.repeat(self.encoding.widths)
+    def to_schema(self, features: FeatureMap | None) -> Schema:
+        """Return the schema that a fit remembers, under this feature map."""
+        encoding = self.encoding
+        rounding = self.rounding.repeat(encoding.widths)
         is_plain = encoding.missing == "raise" and all(e.kind == "number" for e in encoding.inputs)
-        terms = Schema(
+        schema = Schema(
             len(rounding), self.columns, rounding, encoding=None if is_plain else encoding
         )
         if features is None:
-            return terms
-        corners = np.zeros((2, terms.inputs))
+            return schema
+        corners = np.zeros((2, schema.inputs))
         corners[:, ~encoding.is_indicator] = self.corners
-        return terms.with_features(terms.beside_indicators(features), corners, None)
+        return schema.with_features(schema.beside_indicators(features), corners, None)
 
     def indicators(self, count: int) -> ndarray:
-        """Which of so many terms are indicators. A feature map puts them last."""
+        """Return which of `count` terms are indicators. A feature map puts them last."""
         flags = self.encoding.is_indicator
         return flags if self.corners is None else np.arange(count) >= count - flags.sum()
 
@@ -131,21 +142,36 @@ _FACTS = (
 )
 
 
-def _with_levels(
-    own: ColumnEncoding, other: ColumnEncoding, order: tuple[Any, ...] | None
-) -> ColumnEncoding:
+def _common_order(a: Order, b: Order) -> Order:
+    if a is None or b is None:
+        return None
+    return a if a == b else ()
+
+
+def _with_levels(own: ColumnEncoding, other: ColumnEncoding, order: Order) -> ColumnEncoding:
+    """Return a column's encoding with the levels of both, in the declared order or else sorted."""
     if own.levels == other.levels:
         return own
     levels = {*own.levels, *other.levels}
-    ordered = [each for each in order or () if each in levels] or sorted(
-        levels, key=lambda level: (level is None, isinstance(level, str), level)
-    )
+    ordered = [each for each in order or () if each in levels]
+    if not ordered:
+        ordered = sorted(levels, key=lambda level: (level is None, isinstance(level, str), level))
     require_categories(own.name, ordered, None)
     return replace(own, levels=tuple(dict.fromkeys(ordered)))
 
 
-class _Read(NamedTuple):
-    raw: RawColumns
+def _join_classes(a: ndarray, b: ndarray) -> ndarray:
+    if (a.dtype.kind in "biuf") != (b.dtype.kind in "biuf"):  # NumPy would turn numbers into text
+        a, b = a.astype(object), b.astype(object)
+    classes = distinct(np.concatenate([a, b]))
+    require_few_classes(classes)
+    return classes
+
+
+class _RawBatch(NamedTuple):
+    """A batch whose incomplete rows have lost their weight, before any encoding."""
+
+    columns: RawColumns
     y: Any
     weights: ndarray | None
     offset: Any
@@ -154,132 +180,148 @@ class _Read(NamedTuple):
 
 @dataclass
 class BatchReader:
+    """Reads batches under the user's options. A batch with no rows to use gives None."""
+
     loss: Loss
     missing: Missing
     categorical: Any
     device: Any
-    fills: ndarray | None = None  # for missing="mean"
-    model: BatchSchema | None = (
-        None  # an earlier batch's, whose order of columns the later ones take
-    )
+    fills: ndarray | None = None  # each column's mean, for missing="mean"
+    seen: BatchSchema | None = None  # of the batches so far, whose order of columns the rest take
 
-    def sums(self, batch: Batch) -> ndarray | None:
-        """For the means that fill the gaps."""
-        if (found := self._raw(batch)) is None:
-            return None
-        self._note(self._layout(found))
-        return column_sums(found.raw.values, found.weights)
+    def find_fills(self, source: Source) -> None:
+        """Make a pass for the means that fill missing values."""
 
-    def alone(self, batch: Batch, features: FeatureMap | None) -> tuple[Rows, BatchSchema] | None:
-        """A classifier's labels are only noted here, and its y is zero."""
-        if (found := self._raw(batch)) is None:
+        def visit(batch: Batch, _: int) -> ndarray | None:
+            if (raw := self._read_raw(batch)) is None:
+                return None
+            self._remember(self._schema_of(raw))
+            return column_sums(raw.columns.values, raw.weights)
+
+        if (found := source.fold(visit, np.add)) is not None:
+            sums, totals = found
+            if not totals.all():
+                raise InputError(f"column {int(totals.argmin())} has no values to take a mean of")
+            self.fills = sums / totals
+
+    def read_alone(
+        self, batch: Batch, features: FeatureMap | None
+    ) -> tuple[ArrayDataset, BatchSchema] | None:
+        """Encode a batch by its own schema. A classifier's labels are only noted, and y is zero."""
+        if (raw := self._read_raw(batch)) is None:
             return None
-        (raw, y, weights, offset, _), layout = found, self._layout(found)
+        columns, y, weights, offset, _ = raw
+        own = self._schema_of(raw)
         if self.loss.is_classifier:
             labels, used = as_labels(y, weights)
-            layout = replace(
-                layout, classes=distinct(labels[used]), class_order=declared_order(batch.y)
-            )
-            y, offset = np.zeros(len(labels)), None
-        self._note(layout)
-        terms = layout.terms(None)
-        rows = self._rows(terms.encode(raw), y, weights, offset, terms)
+            own = replace(own, classes=distinct(labels[used]), class_order=declared_order(batch.y))
+            y = np.zeros(len(labels))
+            offset = None
+        self._remember(own)
+        schema = own.to_schema(None)
+        dataset = self._make_dataset(schema.encode(columns), y, weights, offset, schema)
         if features is None:
-            return rows, layout
-        if isinstance(features, UserFunction) and layout.encoding.categorical:
+            return dataset, own
+
+        if isinstance(features, UserFunction) and own.encoding.categorical:
             raise InputError(
                 "a features function needs numbers alone here; encode the categories in it"
             )
-        corners = rows.reduce(_corners, np.maximum)[:, ~layout.encoding.is_indicator] * [[-1], [1]]
-        rows = rows.with_features(features)
+        corners = dataset.fold(_extremes, merge_extremes)[:, ~own.encoding.is_indicator]
+        dataset = dataset.with_features(features)
         if corners.shape[1] == 1:  # only all the rows tell whether its powers need two floats
-            rows = replace(rows, terms=replace(rows.terms, rounding=0.0, absolute_rounding=0.0))
-        return rows, replace(layout, corners=corners)
+            exact = replace(dataset.schema, rounding=0.0, absolute_rounding=0.0)
+            dataset = replace(dataset, schema=exact)
+        return dataset, replace(own, corners=corners)
 
-    def gaps(self, batch: Batch, rows: Rows | None) -> MissingCounts:
-        """What `alone` dropped and filled, given the rows that it left."""
-        if self.missing == "raise":
-            return MissingCounts()
-        if rows is None:
-            return MissingCounts(count_wanted(batch.weights, len(batch.y)))
-        return count_missing(rows.X, batch.weights, rows.weights)
-
-    def blank_columns(self, batch: Batch) -> tuple[str, ...]:
-        """Those with no value at all, which pass for numbers though they may be text elsewhere."""
-        if _is_empty(batch) or not (names := column_names(batch.X)):
-            return ()
-        known = (
-            self.model.encoding.categorical if self.model else positions(self.categorical, batch.X)
-        )
-        raw = read_inputs(batch.X, known, self.model.columns if self.model else None, self.missing)
-        return tuple(compress(raw.names or names, column_sums(raw.values, None)[1] == 0))
-
-    def among_all(self, batch: Batch, layout: BatchSchema, terms: Schema) -> Rows | None:
+    def read_again(self, batch: Batch, merged: BatchSchema, schema: Schema) -> ArrayDataset | None:
+        """Encode a batch by the schema of all the batches."""
         if _is_empty(batch):
             return None
-        X, y = terms.match(batch.X), in_order("y", batch.y, layout.target_names)
+        X = schema.match(batch.X)
+        y = in_order("y", batch.y, merged.target_names)
         try:
-            y, weights, offset = drop_incomplete_rows(terms.missing, X, y, *batch[2:])
-            if (classes := layout.ordered_classes) is not None:
+            y, weights, offset = drop_incomplete_rows(
+                schema.missing, X, y, batch.weights, batch.offset
+            )
+            if (classes := merged.ordered_classes) is not None:
                 y = as_flags(*as_labels(y, weights), classes, self.loss)
-            return self._rows(X, y, weights, offset, terms)
+            return self._make_dataset(X, y, weights, offset, schema)
         except NoRows:
             return None
 
-    def _note(self, layout: BatchSchema) -> None:
-        """This also refuses a misfit while it is known which batch that is."""
-        self.model = self.model.merge(layout) if self.model else layout
+    def count_missing(self, batch: Batch, dataset: ArrayDataset | None) -> MissingCounts:
+        """Count what `read_alone` dropped and filled, given the dataset that it returned."""
+        if self.missing == "raise":
+            return NONE_MISSING
+        if dataset is None:
+            return MissingCounts(dropped=count_wanted(batch.weights, len(batch.y)))
+        return count_missing(dataset.X, batch.weights, dataset.weights)
 
-    def _rows(self, X: Any, y: Any, weights: Any, offset: Any, terms: Schema) -> Rows:
-        rows = check_rows(X, y, weights, offset, terms, self.device)
+    def blank_columns(self, batch: Batch) -> tuple[str, ...]:
+        """Name the columns with no value at all. They pass for numbers, but may hold text later."""
+        if _is_empty(batch) or not (names := column_names(batch.X)):
+            return ()
+        columns = self._read_columns(batch.X)
+        return tuple(compress(columns.names or names, column_sums(columns.values, None)[1] == 0))
+
+    def _remember(self, schema: BatchSchema) -> None:
+        # Merging also refuses a batch that does not fit, while it is known which batch that is.
+        self.seen = self.seen.merge(schema) if self.seen else schema
+
+    def _make_dataset(
+        self, X: Matrix, y: Any, weights: Any, offset: Any, schema: Schema
+    ) -> ArrayDataset:
+        dataset = make_dataset(X, y, weights, offset, schema, self.device)
         if self.loss.is_likelihood and not self.loss.is_classifier:
-            refuse_negative(rows)
-        return rows
+            dataset.refuse_negative_counts()
+        return dataset
 
-    def _raw(self, batch: Batch) -> _Read | None:
+    def _read_columns(self, X: Any) -> RawColumns:
+        if seen := self.seen:
+            return read_inputs(X, seen.encoding.categorical, seen.columns, self.missing)
+        return read_inputs(X, positions(self.categorical, X), None, self.missing)
+
+    def _read_raw(self, batch: Batch) -> _RawBatch | None:
         if _is_empty(batch):
             return None
         require_aligned(**batch._asdict())
-        X, y, weights, offset = batch
-        if model := self.model:
-            raw = read_inputs(X, model.encoding.categorical, model.columns, self.missing)
-            y = in_order("y", y, model.target_names)
-        else:
-            raw = read_inputs(X, positions(self.categorical, X), None, self.missing)
+        columns = self._read_columns(batch.X)
+        y = in_order("y", batch.y, self.seen.target_names) if self.seen else batch.y
         try:
-            known, weights, offset = drop_incomplete_rows(
-                self.missing, raw.values, y, weights, offset
+            complete, weights, offset = drop_incomplete_rows(
+                self.missing, columns.values, y, batch.weights, batch.offset
             )
-            weights = None if weights is None else check_weights(weights, len(raw.values))
+            weights = None if weights is None else check_weights(weights, len(columns.values))
         except NoRows:
             return None
-        return _Read(raw, known, weights, offset, column_names(y))
+        return _RawBatch(columns, complete, weights, offset, column_names(y))
 
-    def _layout(self, read: _Read) -> BatchSchema:
-        raw, names, width = read.raw, read.target_names, read.raw.values.shape[1]
-        # Whether text is fit to be categories shows only in all the rows.
-        special = {
-            at: each._replace(kind="category") if each.labels else each
-            for at, each in raw.special.items()
-        }
-        learnt = learn_encoding(raw._replace(special=special), read.weights, "raise", True)
-        inputs = learnt.inputs if learnt else tuple(map(ColumnEncoding, names_of(raw)))
+    def _schema_of(self, raw: _RawBatch) -> BatchSchema:
+        columns = raw.columns
+        width = columns.values.shape[1]
+        orders: list[Order] = [None] * width
+        special = dict(columns.special)
+        for at, column in columns.special.items():
+            if column.kind == "category":
+                orders[at] = tuple(column.labels)
+            elif column.labels:  # whether text is fit to be categories shows only in all the rows
+                special[at] = column._replace(kind="category")
+        learnt = learn_encoding(columns._replace(special=special), raw.weights, "raise", True)
+        inputs = learnt.inputs if learnt else tuple(map(ColumnEncoding, names_of(columns)))
         if self.fills is not None:
             pairs = zip(inputs, self.fills.tolist(), strict=False)
-            inputs = tuple(
-                each if each.levels else replace(each, fill=fill) for each, fill in pairs
-            )
-        orders = [raw.special.get(at) for at in range(width)]
-        targets = (np.shape(read.y)[1:] or (1,))[0]
+            inputs = tuple(each if each.levels else replace(each, fill=x) for each, x in pairs)
+        targets = np.shape(raw.y)[1] if np.ndim(raw.y) > 1 else 1
         return BatchSchema(
-            columns=raw.names,
-            rounding=np.broadcast_to(raw.rounding, width).copy(),
+            columns=columns.names,
+            rounding=np.broadcast_to(columns.rounding, width).copy(),
             encoding=Encoding(inputs, self.missing),
-            orders=tuple(tuple(e.labels) if e and e.kind == "category" else None for e in orders),
+            orders=tuple(orders),
             corners=None,
             targets=targets,
-            target_names=names if targets > 1 else None,
-            has_offset=read.offset is not None,
+            target_names=raw.target_names if targets > 1 else None,
+            has_offset=raw.offset is not None,
             classes=None,
         )
 
@@ -288,6 +330,5 @@ def _is_empty(batch: Batch) -> bool:
     return not len(batch.y) and not np.shape(batch.X)[0]
 
 
-def _corners(block: Chunk) -> ndarray:
-    X = block.X.astype(np.float64, copy=False)
-    return np.array([-X.min(axis=0, initial=np.inf), X.max(axis=0, initial=-np.inf)])
+def _extremes(chunk: Chunk) -> ndarray:
+    return column_extremes(chunk.X.dense().astype(np.float64, copy=False))

@@ -1,127 +1,281 @@
-"""The user's rows: checked once, then read in blocks."""
+"""The rows of a fit. A dataset folds a function over them, one chunk at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg import backend
 from jaxreg.caching import cached_property
-from jaxreg.data import device as resident
 from jaxreg.data.arrays import as_columns, check_weights, per_row, refuse_bad_values, refuse_cells
-from jaxreg.data.device import DeviceMatrix, DeviceWindows
+from jaxreg.data.device import DeviceMatrix, DeviceWindows, is_worth_a_device
 from jaxreg.data.feature_maps import as_feature_map
-from jaxreg.data.matrices import LazyMatrix, Matrix, SelectedRows, block_ranges, is_compact
-from jaxreg.data.missing import describe_missing
+from jaxreg.data.matrices import Index, LazyMatrix, Matrix, SelectedRows, block_ranges, is_compact
+from jaxreg.data.missing import NONE_MISSING, MissingCounts, describe_missing
 from jaxreg.data.schema import Schema
+from jaxreg.data.sources import Merge
 from jaxreg.errors import InputError
+from jaxreg.linalg.blocks import Block, DenseBlock
 from jaxreg.model.features import FeatureMap
 from jaxreg.parallel import map_reduce
 
 Result = TypeVar("Result")
+RowNumbers = range | ndarray
 
 LARGEST_EXPANSION = 250_000_000  # cells that a fit may hold beyond what X itself does: 2 GB
 
 
 class Chunk(NamedTuple):
-    """Some rows of positive weight, in the user's dtype."""
+    """Some rows of positive weight: a block of X, and what goes with it."""
 
-    numbers: Sequence[int]  # where each row stands in the input
-    X: ndarray
-    y: ndarray
-    weights: ndarray | None
-    offset: ndarray | None
+    numbers: RowNumbers  # where each row stands in the input
+    X: Block
+    y: ndarray  # (rows, targets), in the user's dtype
+    weights: ndarray | None  # (rows,)
+    offset: ndarray | None  # (rows, targets)
+
+    def y_less_offset(self) -> ndarray:
+        return self.y if self.offset is None else np.subtract(self.y, self.offset, dtype=float)
+
+    def weights_or_ones(self) -> ndarray:
+        return np.ones(len(self.y)) if self.weights is None else self.weights
 
 
-@dataclass(frozen=True)
-class Rows:
+class Dataset(ABC):
+    """Checked rows, whether arrays hold them (`ArrayDataset`) or a stream (`StreamDataset`)."""
+
+    is_in_memory: ClassVar[bool]
+
+    schema: Schema
+    n_obs: int  # rows of positive weight
+    total_weight: float
+    n_targets: int  # columns of y; for softmax, one for each class
+    n_chunks: int  # 0 if it is not known beforehand
+    has_offset: bool
+    device: Any  # for the products with X, and for gradient steps
+    classes: ndarray | None
+    kept_classes: ndarray | None  # a mask, if y's columns are only some of the classes
+    target_names: tuple[str, ...] | None
+    missing_counts: MissingCounts
+
+    @abstractmethod
+    def fold(
+        self, function: Callable[[Chunk], Result], merge: Merge, on_device: bool = False
+    ) -> Result:
+        """Make one pass: apply `function` to every chunk, and merge the results pairwise.
+
+        `on_device` says that the function only multiplies by X, which may then stay on a device.
+        """
+
+    @abstractmethod
+    def in_memory(self) -> "ArrayDataset":
+        """Return this dataset if any row can be taken at will, and otherwise raise."""
+
+    @abstractmethod
+    def require_repeat(self, reason: str) -> None:
+        """Raise an error that gives `reason` if the rows can be read only once."""
+
+    @abstractmethod
+    def subset(self, selection: ndarray) -> Self:
+        """Return the rows of a fold. `selection` comes from `Folds.rows`."""
+
+    @abstractmethod
+    def with_features(self, features: Any, may_centre: bool = False) -> Self:
+        """Return the rows under a feature map. `may_centre` lets a polynomial move its origin."""
+
+    @abstractmethod
+    def uncentred(self) -> Self:
+        """Return the rows under the user's own polynomial, in place of the centred one."""
+
+    @abstractmethod
+    def with_terms_of(self, other: Self) -> Self:
+        """Return the rows under the feature map that `other` has learnt."""
+
+    @abstractmethod
+    def with_classes(self, kept: ndarray) -> Self:
+        """Keep the columns of y for these classes only. A row of another class is then all zero."""
+
+    @abstractmethod
+    def log_weights(self) -> float:
+        """Return the sum of the logarithms of the positive weights."""
+
+    @abstractmethod
+    def count_positive(self) -> ndarray:
+        """Return how many rows have y > 0, for each target."""
+
+    # Solvers need the next three only roughly, to start from.
+
+    @abstractmethod
+    def target_means(self) -> tuple[ndarray, ndarray]:
+        """Return the means of a likelihood's y and of the offset. y's is never 0, nor a share 1."""
+
+    @abstractmethod
+    def target_median(self) -> ndarray:
+        """Return the median of y − offset, for each target."""
+
+    @abstractmethod
+    def target_spread(self) -> ndarray:
+        """Return how far y − offset typically lies from its median, or 1 if it is constant."""
+
+
+@dataclass(eq=False)
+class ArrayDataset(Dataset):
     """Views of the caller's arrays. Their values are checked by the pass that reads them."""
 
     X: Matrix  # (n, d)
     y: ndarray  # (n, k)
     weights: ndarray | None  # (n,)
     offset: ndarray | None  # (n, k)
-    n_obs: int
-    total_weight: float
-    terms: Schema
-    device: Any = None  # for the products with X, and for gradient steps
-    kept_classes: ndarray | None = None  # a mask, if y's columns are only some of the classes
+    schema: Schema
+    device: Any = None
+    classes: ndarray | None = None
+    kept_classes: ndarray | None = None
+    target_names: tuple[str, ...] | None = None
+    missing_counts: MissingCounts = NONE_MISSING
 
-    is_local: ClassVar[bool] = True  # whether any row can be taken at will
+    is_in_memory = True
 
-    def with_features(self, features: Any, may_centre: bool = False) -> "Rows":
-        """These rows under a feature map, which learns from a seeded draw of them."""
-        features = self.terms.beside_indicators(as_feature_map(features))
-        self._require_room(features)
-        numbers = np.random.default_rng(0).choice(
-            self.n_obs, min(self.n_obs, features.rows_to_learn), replace=False
-        )
-        numbers.sort()
-        block = self.take(
-            numbers if self.weights is None else np.flatnonzero(self.weights)[numbers]
-        )
-        if self.terms.columns:  # the map would stop at the first gap, and not know its column
-            self._refuse_gaps()
-        self.terms.refuse_bad_values(block.X, block.numbers)
-        # With fewer rows than terms, the answer is the smallest in the user's own terms.
-        may_centre &= self.n_obs > features.count(self.terms.inputs)
-        terms = self.terms.with_features(features, block.X, block.weights, may_centre)
-        self._require_room(terms.features or features)  # a function's width is known only now
-        return replace(self, terms=terms)
+    def __post_init__(self) -> None:
+        self.n_obs = len(self.y)
+        self.total_weight = float(self.n_obs)
+        if self.weights is not None:
+            self.n_obs = int(np.count_nonzero(self.weights))
+            self.total_weight = float(self.weights.sum(dtype=np.float64))
+        self.n_targets = self.y.shape[1]
+        self.has_offset = self.offset is not None
 
-    def _require_room(self, features: FeatureMap) -> None:
-        features.require_room(self.terms.inputs)
-        terms = features.count(self.terms.inputs)
-        if (cells := min(self.n_obs, terms) * terms) > LARGEST_EXPANSION:
-            raise InputError(
-                f"the features make too many terms: {terms:,} on {self.n_obs:,} rows would need "
-                f"{cells:,} numbers at once, and the limit is {LARGEST_EXPANSION:,}"
-            )
+        terms = self.schema.count
+        width = max(terms, self.schema.inputs) + self.n_targets
+        if isinstance(self.X, LazyMatrix):  # gathering holds Python's lock, so take more at once
+            width //= 2
+        # With fewer than 2d rows, merging d×d results would cost as much as making them.
+        self._ranges = block_ranges(len(self.y), width, least=2 * terms)
+        self.n_chunks = len(self._ranges)
 
-    def _refuse_gaps(self) -> None:
-        for block in map(self.take, self.blocks):
-            if len(gaps := np.argwhere(np.isnan(block.X))):
-                (row, column), names = gaps[0], self.terms.input_names
-                raise InputError(
-                    f"X holds NaN at row {block.numbers[row]}, column {column}"
-                    + f" ({names[column]!r})" * bool(self.terms.columns)
-                    + f"; values are missing in {describe_missing(self.X, self.weights, names)}. "
-                    'Fill them, or pass missing="drop" or missing="mean"'
-                )
+    def fold(
+        self,
+        function: Callable[[Chunk], Result],
+        merge: Merge,
+        on_device: bool = False,
+        among: ndarray | None = None,
+    ) -> Result:
+        """`among` limits the pass to the rows with these numbers."""
+        windows = self._windows if on_device and self.device else None
 
-    def refuse_bad_values(self, block: Chunk) -> None:
-        if np.isnan(block.X).any():
-            self._refuse_gaps()
-        self.terms.refuse_bad_values(block.X, block.numbers)
-        refuse_bad_values("y", block.y, block.numbers)
-        if block.offset is not None:
-            refuse_bad_values("offset", block.offset, block.numbers)
+        def visit(numbers: RowNumbers) -> Result:
+            chunk = self._take_window(windows, numbers, among) if windows else self.take(numbers)
+            with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
+                return function(chunk)
 
-    def log_weights(self) -> float:
-        """The sum of the logarithms of the positive weights."""
-        if self.weights is None:
-            return 0.0
-        parts = (self.weights[part.start : part.stop] for part in block_ranges(len(self.X), 1))
-        return math.fsum(np.log(part + (part == 0), dtype=np.float64).sum() for part in parts)
+        if windows:
+            return map_reduce(visit, merge, windows.ranges)
+        if among is None:
+            return map_reduce(visit, merge, self._ranges)
+        size = len(self._ranges[0])
+        return map_reduce(visit, merge, np.split(among, range(size, len(among), size)))
 
-    def take(self, numbers: range | ndarray) -> Chunk:
-        """These rows, less those of weight zero."""
+    def take(self, numbers: RowNumbers) -> Chunk:
+        """Return these rows, less those of weight zero."""
         numbers, index, y, weights, offset = self.select(numbers)
-        return Chunk(numbers, self.X[index], y, weights, offset)
+        X = DenseBlock(self.X[index], is_copy=isinstance(self.X, LazyMatrix))
+        return Chunk(numbers, X, y, weights, offset)
 
-    def select(self, numbers: range | ndarray) -> tuple[Any, Any, ndarray, Any, Any]:
-        """The same with an index in place of X, which is not read."""
-        index: Any = numbers
-        if isinstance(numbers, range):
-            index = slice(numbers.start, numbers.stop, numbers.step)
+    def select(
+        self, numbers: RowNumbers
+    ) -> tuple[RowNumbers, Index, ndarray, ndarray | None, ndarray | None]:
+        """Return the fields of `take`'s chunk with an index in place of X, which is not read."""
+        index = as_index(numbers)
         weights = None if self.weights is None else self.weights[index].astype(np.float64)
         if weights is not None and not weights.all():
             return self.select(np.asarray(numbers)[weights > 0])
         offset = None if self.offset is None else self.offset[index]
         return numbers, index, self.y[index], weights, offset
+
+    def whole(self) -> Chunk:
+        """Return all the rows of positive weight as one chunk."""
+        self.require_room_for_all()
+        return self.take(range(len(self.y)))
+
+    def sample(self, size: int) -> Chunk:
+        """Return about `size` evenly spaced rows, and the heaviest one."""
+        return self.take(self._sample_numbers(size))
+
+    @property
+    def is_used(self) -> ndarray:
+        """Whether each row has a positive weight."""
+        return np.ones(len(self.y), bool) if self.weights is None else self.weights > 0
+
+    def in_memory(self) -> Self:
+        return self
+
+    def require_repeat(self, reason: str) -> None:
+        pass
+
+    def subset(self, selection: ndarray) -> Self:
+        numbers, _, y, weights, offset = self.select(selection)
+        # A copy is quicker to read again, unless it would be far larger than X is as it stands.
+        X = SelectedRows(self.X, np.asarray(numbers)) if is_compact(self.X) else self.X[numbers]
+        return replace(self, X=X, y=y, weights=weights, offset=offset)
+
+    def reweighted(self, counts: ndarray) -> Self:
+        """Return the same rows, with each weight multiplied by a count, which may be zero."""
+        return replace(self, weights=counts * (1.0 if self.weights is None else self.weights))
+
+    def with_features(self, features: Any, may_centre: bool = False) -> Self:
+        features = self.schema.beside_indicators(as_feature_map(features))
+        self._require_room(features)
+        # The map learns from a seeded draw of the rows.
+        size = min(self.n_obs, features.rows_to_learn)
+        numbers = np.sort(np.random.default_rng(0).choice(self.n_obs, size, replace=False))
+        if self.weights is not None:
+            numbers = np.flatnonzero(self.weights)[numbers]
+        chunk = self.take(numbers)
+        X = chunk.X.dense()
+        if self.schema.columns:  # the map would stop at the first gap, and not know its column
+            self._refuse_missing()
+        self.schema.refuse_bad_values(X, chunk.numbers)
+        # With fewer rows than terms, the answer is the smallest in the user's own terms.
+        may_centre &= self.n_obs > features.count(self.schema.inputs)
+        schema = self.schema.with_features(features, X, chunk.weights, may_centre)
+        self._require_room(schema.features or features)  # a function's width is known only now
+        return replace(self, schema=schema)
+
+    def uncentred(self) -> Self:
+        return replace(self, schema=self.schema.uncentred())
+
+    def with_terms_of(self, other: Self) -> Self:
+        return replace(self, schema=other.schema)
+
+    def with_classes(self, kept: ndarray) -> Self:
+        offset = None if self.offset is None else self.offset[:, kept]
+        return replace(self, y=self.y[:, kept], offset=offset, kept_classes=kept)
+
+    def log_weights(self) -> float:
+        if self.weights is None:
+            return 0.0
+        parts = (self.weights[as_index(part)] for part in block_ranges(len(self.y), 1))
+        return math.fsum(np.log(part + (part == 0), dtype=np.float64).sum() for part in parts)
+
+    def count_positive(self) -> ndarray:
+        return np.count_nonzero((self.y > 0) & self.is_used[:, None], axis=0)
+
+    def target_means(self) -> tuple[ndarray, ndarray]:
+        sample = self._sample_targets(4096)
+        weights = sample.weights_or_ones()
+        shares = weights / weights.sum()
+        mean = (len(shares) * shares @ sample.y + 0.5) / (len(shares) + 1)  # a class may be absent
+        return mean, 0 * mean if sample.offset is None else shares @ sample.offset
+
+    def target_median(self) -> ndarray:
+        y = self._sample_targets(64).y_less_offset()
+        return np.sort(y, axis=0)[len(y) // 2].astype(np.float64)
+
+    def target_spread(self) -> ndarray:
+        distances = abs(self._sample_targets(256).y_less_offset() - self.target_median())
+        return np.array([np.median(each[each > 0]) if each.any() else 1.0 for each in distances.T])
 
     def require_room_for_all(self) -> None:
         if self.n_obs * self.X.shape[1] > LARGEST_EXPANSION and is_compact(self.X):
@@ -130,98 +284,77 @@ class Rows:
                 f"{self.X.shape[1]:,} is over the limit of {LARGEST_EXPANSION:,} numbers"
             )
 
-    def whole(self) -> Chunk:
-        self.require_room_for_all()
-        return self.take(range(len(self.X)))
+    def refuse_bad_values(self) -> None:
+        """Read all the rows, and raise for the first NaN, infinity or value past the limit."""
 
-    def sample(self, size: int) -> Chunk:
-        """About `size` rows from all over the input, the heaviest one among them."""
-        numbers = range(0, len(self.X), -(-len(self.X) // size))
-        if self.weights is None:
-            return self.take(numbers)
-        if (heaviest := int(self.weights.argmax())) in numbers:
-            return self.take(numbers)
-        return self.take(np.sort(np.append(np.arange(0, numbers.stop, numbers.step), heaviest)))
+        def check(chunk: Chunk) -> None:
+            X = chunk.X.dense()
+            if np.isnan(X).any():
+                self._refuse_missing()
+            self.schema.refuse_bad_values(X, chunk.numbers)
+            refuse_bad_values("y", chunk.y, chunk.numbers)
+            if chunk.offset is not None:
+                refuse_bad_values("offset", chunk.offset, chunk.numbers)
 
-    def subset(self, numbers: ndarray) -> "Rows":
-        """These rows, less those of weight zero: a copy, unless that would be far larger."""
-        numbers, _, *rest = self.select(numbers)
-        X: Any = SelectedRows(self.X, numbers) if is_compact(self.X) else self.X[numbers]
-        return replace(Rows.of(Chunk(numbers, X, *rest), self.terms), device=self.device)
+        self.fold(check, lambda *_: None)
 
-    def only(self, is_kept: ndarray) -> "Rows | None":
-        """With no weight on the other rows, which keep their numbers. None if that leaves none."""
-        weights = is_kept * (1.0 if self.weights is None else self.weights)
-        used, total = int(np.count_nonzero(weights)), float(weights.sum(dtype=np.float64))
-        return replace(self, weights=weights, n_obs=used, total_weight=total) if used else None
+    def refuse_negative_counts(self) -> None:
+        y = self.y if self.weights is None else np.where(self.weights[:, None] > 0, self.y, 0)
+        refuse_cells("y", y, y < 0, range(len(y)), "Poisson counts cannot be negative")
 
-    def with_classes(self, kept: ndarray) -> "Rows":
-        """With the columns of y for only these classes. A row of another class is then all zero."""
-        offset = None if self.offset is None else self.offset[:, kept]
-        return replace(self, y=self.y[:, kept], offset=offset, kept_classes=kept)
+    def _refuse_missing(self) -> None:
+        for chunk in map(self.take, self._ranges):
+            if len(cells := np.argwhere(np.isnan(chunk.X.dense()))):
+                row, column = cells[0]
+                names = self.schema.input_names
+                label = f" ({names[column]!r})" if self.schema.columns else ""
+                raise InputError(
+                    f"X holds NaN at row {chunk.numbers[row]}, column {column}{label}; "
+                    f"values are missing in {describe_missing(self.X, self.weights, names)}. "
+                    'Fill them, or pass missing="drop" or missing="mean"'
+                )
 
-    @staticmethod
-    def of(block: Chunk, terms: Schema) -> "Rows":
-        _, X, y, weights, offset = block
-        total = float(len(X) if weights is None else weights.sum())
-        return Rows(X, y, weights, offset, len(X), total, terms)
-
-    def reduce(
-        self,
-        function: Callable[[Chunk], Result],
-        merge: Callable[..., Any],
-        among: ndarray | None = None,
-        on_device: bool = False,
-    ) -> Result:
-        """The one pass: `function` of every block, merged. `among` limits it to those rows.
-
-        With `on_device`, the function must also take blocks whose X is a `DeviceBlock`.
-        """
-
-        def visit_window(window: range) -> Result:
-            own = (
-                window if among is None else among[(among >= window.start) & (among < window.stop)]
+    def _require_room(self, features: FeatureMap) -> None:
+        features.require_room(self.schema.inputs)
+        terms = features.count(self.schema.inputs)
+        if (cells := min(self.n_obs, terms) * terms) > LARGEST_EXPANSION:
+            raise InputError(
+                f"the features make too many terms: {terms:,} on {self.n_obs:,} rows would need "
+                f"{cells:,} numbers at once, and the limit is {LARGEST_EXPANSION:,}"
             )
-            numbers, _, *rest = self.select(own)
-            with np.errstate(invalid="ignore", over="ignore"):
-                return function(Chunk(numbers, windows.block(window, numbers), *rest))  # type: ignore[union-attr, arg-type]
 
-        def visit(numbers: range | ndarray) -> Result:
-            with np.errstate(invalid="ignore", over="ignore"):  # reported later, with the cell
-                return function(self.take(numbers))
+    def _sample_numbers(self, size: int) -> RowNumbers:
+        numbers = range(0, len(self.y), math.ceil(len(self.y) / size))
+        if self.weights is None or (heaviest := int(self.weights.argmax())) in numbers:
+            return numbers
+        return np.sort(np.append(np.arange(0, numbers.stop, numbers.step), heaviest))
 
-        if on_device and self.device and (windows := self._windows):
-            return map_reduce(visit_window, merge, windows.ranges)
-        if among is None:
-            return map_reduce(visit, merge, self.blocks)
-        size = len(self.blocks[0])
-        return map_reduce(visit, merge, np.split(among, range(size, len(among), size)))
+    def _sample_targets(self, size: int) -> Chunk:
+        """Return `sample`'s chunk without reading any column of X."""
+        numbers, _, y, weights, offset = self.select(self._sample_numbers(size))
+        return Chunk(numbers, DenseBlock(np.empty((len(y), 0))), y, weights, offset)
+
+    def _take_window(
+        self, windows: DeviceWindows, window: RowNumbers, among: ndarray | None
+    ) -> Chunk:
+        assert isinstance(window, range)
+        wanted = window if among is None else among[(among >= window.start) & (among < window.stop)]
+        numbers, _, y, weights, offset = self.select(wanted)
+        return Chunk(numbers, windows.block(window, numbers), y, weights, offset)
 
     @cached_property
     def _windows(self) -> DeviceWindows | None:
-        is_large = len(self.X) * self.X.shape[1] >= resident.LEAST_CELLS
-        if is_large and self.terms.features is None and backend.is_accelerator(self.device):
+        if self.schema.features is None and is_worth_a_device(self.X, self.device):
             return DeviceWindows(self.X, self.device)
         return None
 
-    @cached_property
-    def blocks(self) -> list[range]:
-        d = self.terms.count
-        width = max(d, self.terms.inputs) + self.y.shape[1]
-        if isinstance(
-            self.X, LazyMatrix
-        ):  # gathering holds Python's lock, so its blocks are larger
-            width //= 2
-        # With fewer than 2d rows, merging d×d results would cost as much as making them.
-        return block_ranges(len(self.X), width, least=2 * d)
 
-
-def check_rows(
-    X: Matrix, y: Any, weights: Any, offset: Any, terms: Schema, device: Any = None
-) -> Rows:
+def make_dataset(
+    X: Matrix, y: Any, weights: Any, offset: Any, schema: Schema, device: Any = None
+) -> ArrayDataset:
     """Check the types and shapes of what goes with X, and the weights. A 1-D y is one target."""
     y = as_columns("y", y)
-    n, device = len(X), device or (X.device if isinstance(X, DeviceMatrix) else None)
+    n = len(X)
     if n == 0:
         raise InputError("X has no rows")
     if len(y) != n:
@@ -230,21 +363,24 @@ def check_rows(
         raise InputError("y has no columns")
     if offset is not None:
         offset = per_row("offset", offset, n, y.shape[1])
-    if weights is None:
-        return Rows(X, y, None, offset, n, float(n), terms, device)
-    weights = check_weights(weights, n)
-    total = float(weights.sum(dtype=np.float64))
-    return Rows(X, y, weights, offset, int(np.count_nonzero(weights)), total, terms, device)
+    if weights is not None:
+        weights = check_weights(weights, n)
+    if device is None and isinstance(X, DeviceMatrix):
+        device = X.device
+    return ArrayDataset(X, y, weights, offset, schema, device)
 
 
-def require_counts(rows: Rows) -> None:
-    """Refuse a negative y, and one with no positive entry. Counts need not be whole."""
-    if not refuse_negative(rows).any(axis=0).all():
-        raise InputError("y is zero in every row, so a Poisson fit has no minimum")
+def as_index(numbers: RowNumbers) -> Index:
+    """Return an index for these rows, which for a range takes a view and no copy."""
+    if isinstance(numbers, range):
+        return slice(numbers.start, numbers.stop, numbers.step)
+    return numbers
 
 
-def refuse_negative(rows: Rows) -> ndarray:
-    """y, with zero in the rows of no weight."""
-    y = rows.y if rows.weights is None else np.where(rows.weights[:, None] > 0, rows.y, 0)
-    refuse_cells("y", y, y < 0, range(len(y)), "Poisson counts cannot be negative")
-    return y
+def column_extremes(rows: ndarray) -> ndarray:
+    """Return each column's least value in one row, and its greatest in another."""
+    return np.array([rows.min(axis=0, initial=np.inf), rows.max(axis=0, initial=-np.inf)])
+
+
+def merge_extremes(a: ndarray, b: ndarray) -> ndarray:
+    return np.array([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])])

@@ -1,215 +1,401 @@
-"""The design matrix Z = [1, X − shift, y − shift], built a block at a time."""
+"""The design matrix A = [1, X − shift]: the only view of the rows that a solver has."""
 
 import math
+from collections.abc import Callable
 from copy import copy
-from typing import Any
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import LARGEST_VALUE
-from jaxreg.data.dataset import Chunk, Rows
+from jaxreg.data.dataset import Chunk, Dataset
+from jaxreg.data.sources import Merge
+from jaxreg.design.statistics import CrossProducts, SufficientStatistics
 from jaxreg.errors import InputError
+from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 from jaxreg.linalg.extended import TwoFloat, exact_sum
-from jaxreg.linalg.factors import quick_order
+from jaxreg.linalg.factors import cross_products, qr_factor, quick_order, sum_squares
 from jaxreg.linalg.rank import column_noise
+from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import Penalty, PenaltyWeights
+from jaxreg.model.scaling import Scaling
+
+Result = TypeVar("Result")
+Rows = TypeVar("Rows", ndarray, TwoFloat)
 
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
+RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come from the rows
 
 _SHIFT_BITS = 6  # the shift is rounded to about this many binary places below the spread
 _FEW_ROWS = 32  # in sums this short, rounding errors have no room to build up
+_FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
 
 
 class Design:
-    """Rows moved close to their mean, so that a large offset costs no digits.
+    """A dataset's terms as a linear operator, with an intercept, a shift and a scale.
 
-    The solvers find θ with Z[:, :inputs] @ θ ≈ Z[:, inputs:]. Without an intercept there is no
-    column of ones and no shift.
+    The shift moves each column close to its mean, so that a large mean costs no digits. y is
+    shifted too, and Z stands for A with those targets beside it. Solvers find θ with A @ θ close
+    to the targets, and `coefficients` turns θ into the user's w and b. The scale changes no
+    column; it sets the units of the penalty and of "smallest". With no intercept there is
+    neither a column of ones nor a shift.
     """
 
-    summary: Any = None  # the cross-products, if a pass has found them already
-    _centred: "Design | None" = None
+    def __init__(self, dataset: Dataset, has_intercept: bool) -> None:
+        self.dataset = dataset
+        self.has_intercept = has_intercept
+        self.scaling: Scaling | None = None
+        self.first_term = int(has_intercept)  # the column where X starts; for this package alone
+        n_terms = dataset.schema.count
+        self.n_params = self.first_term + n_terms
+        self.n_targets = dataset.n_targets
+        self._check_size(n_terms)
+        if has_intercept:
+            self.shift = self._find_shift()
+        else:
+            self.shift = np.zeros(self.n_params + self.n_targets)
+        self._statistics: SufficientStatistics | None = None
+        self._factored: SufficientStatistics | None = None
+        self._with_intercept: Self | None = None
 
-    def __init__(self, rows: Rows, intercept: bool, shift: ndarray | None = None) -> None:
-        self.rows = rows
-        self.lead = int(intercept)  # where the columns of X start
-        terms = rows.terms.count
-        self.inputs = self.lead + terms
-        self.width = self.inputs + rows.y.shape[1]
-        self.is_wide = rows.n_obs < self.inputs and rows.is_local
-        if self.inputs == 0:
-            raise InputError("X has no columns and intercept=False, which leaves nothing to fit")
-        if min(rows.n_obs, terms) > LARGEST_FACTOR:
-            raise InputError(
-                f"there are {rows.n_obs:,} rows and {terms:,} terms; one of the two must number "
-                f"{LARGEST_FACTOR:,} at most"
-            )
-        if not rows.is_local and terms > LARGEST_FACTOR:
-            raise InputError(f"there are {terms:,} terms, and the limit here is {LARGEST_FACTOR:,}")
-        if self.is_wide:
-            rows.require_room_for_all()
-        self.shift = np.zeros(self.width)
-        if intercept:
-            self.shift[1:] = (
-                self._sample_mean(rows.sample(min(32 + terms, 256))) if shift is None else shift[1:]
-            )
+    @property
+    def is_wide(self) -> bool:
+        """Whether there are fewer rows than parameters, so that all are best read at once."""
+        return self.dataset.n_obs < self.n_params and self.dataset.is_in_memory
 
-    def on(self, rows: Rows) -> "Design":
-        """Other rows of the same terms, under the same shift."""
+    @property
+    def scale(self) -> ndarray | None:
+        return None if self.scaling is None else self.scaling.unit
+
+    # Other designs
+
+    def on(self, dataset: Dataset, statistics: SufficientStatistics | None = None) -> Self:
+        """Return the design of other rows, with the same terms and the same shift."""
         other = copy(self)
-        other.rows, other.is_wide = rows, rows.n_obs < self.inputs
-        other.summary = other._centred = None
+        other.dataset = dataset
+        other._statistics = statistics
+        other._factored = other._with_intercept = None
         return other
 
-    @property
-    def centred(self) -> "Design":
-        """The design of the same rows with an intercept."""
-        if self.lead:
+    def with_shift(self, shift: ndarray) -> Self:
+        other = self.on(self.dataset)
+        other.shift = shift
+        return other
+
+    def with_scaling(self, scaling: Scaling | None) -> Self:
+        other = copy(self)
+        other.scaling = scaling
+        return other
+
+    def with_intercept(self) -> Self:
+        """Return the design of the same rows with an intercept, whether or not this has one."""
+        if self.has_intercept:
             return self
-        if self._centred is None:
-            self._centred = Design(self.rows, intercept=True)
-        return self._centred
+        if self._with_intercept is None:
+            self._with_intercept = type(self)(self.dataset, True)
+        return self._with_intercept
 
-    @centred.setter
-    def centred(self, design: "Design") -> None:
-        self._centred = design
+    def for_iterating(self, loss: Loss) -> Self:
+        """Return the design under a shift that suits a loss which takes many passes.
 
-    def suffices_for(self, estimate: Any) -> bool:
-        """Whether a least-squares answer is as good as the rows themselves would give."""
-        return True
+        Columns near zero are left alone, so that a pass need not copy them. y is moved only if
+        the loss depends on the residual, and then by a median, which no outlier drags away.
+        """
+        if not self.has_intercept:
+            return self
+        p = self.n_params
+        shift = self.shift.copy()
+        with np.errstate(invalid="ignore", over="ignore"):
+            shift[:p][shift[:p] ** 2 < 9 * self._rough_variances()] = 0
+            shift[p:] = self.dataset.target_median() if loss.follows_residual else 0
+        return self.with_shift(shift)
 
-    def in_full(self, why: str) -> "Design":
-        """With passes that read the rows themselves, for this reason."""
+    def rereading(self, reason: str) -> Self:
+        """Return a design whose passes read the rows themselves. Only a stream's may not."""
         return self
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the columns of X are those of Z as they stand, so that no copy is needed."""
-        return self.rows.terms.features is None and not np.count_nonzero(self.shift[: self.inputs])
+    def is_accurate(self, theta: ndarray, inverse_factor: ndarray, rss: ndarray) -> bool:
+        """Whether a least-squares θ is as accurate as the rows themselves would make it."""
+        return True
 
-    def unweighted(self, block: Chunk) -> ndarray:
-        """The block's rows of Z."""
-        if self.rows.terms.needs_remainder:
-            return self.exact(block).hi
-        Z = self._assemble(block, self.shift)
-        if block.offset is not None:
-            Z[:, self.inputs :] -= block.offset
-        return Z
+    # Parameters
 
-    def weighted(self, block: Chunk) -> ndarray:
-        """The block's rows of Z, each times the root of its weight."""
-        Z = self.unweighted(block)
-        if block.weights is not None:
-            Z *= np.sqrt(block.weights)[:, None]
-        return Z
+    def intercept_part(self, values: Rows) -> Rows:
+        """Given an entry or a row for each parameter, return a view of the intercept's, if any."""
+        return values[: self.first_term]
 
-    def exact(self, block: Chunk) -> TwoFloat:
-        """The block's unweighted rows of Z, with nothing lost to rounding."""
-        plain, terms = self._assemble(block, np.zeros(self.width)), slice(self.lead, self.inputs)
-        Z = exact_sum(plain, -self.shift)
-        if (remainder := self.rows.terms.remainder(block.X, plain[:, terms])) is not None:
-            Z[:, terms] += remainder
-        if block.offset is not None:
-            Z[:, self.inputs :] -= block.offset.astype(np.float64)
-        return Z
+    def term_part(self, values: Rows) -> Rows:
+        """Given an entry or a row for each parameter, return a view of those of the terms."""
+        return values[self.first_term : self.n_params]
 
-    def ridge(self, lam: float, unit: ndarray | None) -> ndarray:
-        """Each input's λ, for a penalty on unit∘w."""
-        ridge = np.zeros(self.inputs)
-        ridge[self.lead :] = lam if unit is None else lam * unit**2
-        return ridge
-
-    def penalty_weights(self, penalty: Penalty | None, unit: ndarray | None) -> PenaltyWeights:
-        """Each input's part of a penalty on unit∘w."""
-        penalty_weights = PenaltyWeights(
-            np.zeros(self.inputs), np.zeros(self.inputs), np.zeros(self.inputs, bool)
-        )
-        if penalty is not None:
-            terms, unit = slice(self.lead, None), np.ones(1) if unit is None else unit
-            l1, l2 = penalty.strengths(penalty_weights.l1[terms])
-            penalty_weights.l1[terms], penalty_weights.l2[terms] = l1 * unit, l2 * unit**2
-            penalty_weights.positive[terms] = penalty.positive
-        return penalty_weights
-
-    def about_mean(self, squares: ndarray, sums: ndarray) -> ndarray:
-        """Weighted sums of squares about the mean, or about zero without an intercept."""
-        if not self.lead:
-            return squares
-        return np.maximum(squares - sums * (sums / self.rows.total_weight), 0)
+    def join(self, intercept: ndarray, terms: ndarray) -> ndarray:
+        """Return a row for each parameter, from the intercept's row and those of the terms."""
+        return np.vstack([intercept, terms]) if self.has_intercept else terms
 
     def coefficients(self, theta: ndarray | TwoFloat) -> tuple[ndarray, ndarray]:
-        """w (d, k) and b (k,) for the unshifted data, or those of each of a stack of θ."""
-        x_shift, y_shift = self.shift[: self.inputs], self.shift[self.inputs :]
+        """Return w (d, k) and b (k,) for the unshifted data, or those of each of a stack of θ."""
+        first = self.first_term
+        x_shift, y_shift = self.shift[: self.n_params], self.shift[self.n_params :]
         if isinstance(theta, ndarray):
             b = y_shift - x_shift @ theta
-            return theta[..., self.lead :, :], b + theta[..., 0, :] if self.lead else b
+            return theta[..., first:, :], b + theta[..., 0, :] if first else b
         moved = theta * -x_shift[:, None]
-        terms = np.vstack(
-            [moved.hi, moved.lo, theta.hi[: self.lead], theta.lo[: self.lead], y_shift]
-        )
-        return theta.hi[self.lead :], np.array([math.fsum(column) for column in terms.T.tolist()])
+        parts = np.vstack([moved.hi, moved.lo, theta.hi[:first], theta.lo[:first], y_shift])
+        return theta.hi[first:], np.array([math.fsum(column) for column in parts.T.tolist()])
 
-    def noise(self, norms: ndarray) -> ndarray:
-        """The rank rule's noise in each input column, given its weighted norm in Z."""
-        terms, root_weight = self.rows.terms, math.sqrt(self.rows.total_weight)
-        rounding = np.hypot(norms, self.shift[: self.inputs] * root_weight)
-        rounding[: self.lead] = 0
-        rounding[self.lead :] *= terms.rounding
-        if terms.features is not None:
-            rounding[self.lead :] += terms.absolute_rounding * root_weight
-        return column_noise(rounding, norms, min(self.inputs, self.rows.n_obs))
+    def parameters(self, w: ndarray, b: ndarray) -> ndarray:
+        """Return the θ whose `coefficients` are w and b."""
+        return self.join(b + self.term_part(self.shift) @ w - self.shift[self.n_params :], w)
+
+    def penalty_weights(self, penalty: Penalty | None) -> PenaltyWeights:
+        """Return each parameter's share of a penalty on the scaled coefficients."""
+        p = self.n_params
+        weights = PenaltyWeights(np.zeros(p), np.zeros(p), np.zeros(p, bool))
+        if penalty is not None:
+            terms = slice(self.first_term, None)
+            scale = 1.0 if self.scaling is None else self.scaling.unit
+            l1, l2 = penalty.strengths(weights.l1[terms])
+            weights.l1[terms] = l1 * scale
+            weights.l2[terms] = l2 * scale**2
+            weights.positive[terms] = penalty.positive
+        return weights
+
+    def noise(self, column_norms: ndarray) -> ndarray:
+        """Return how much rounding may have moved each column of A, given its weighted norm.
+
+        The rank rule takes a direction as null if the columns move no further along it than this.
+        """
+        schema, first = self.dataset.schema, self.first_term
+        root_weight = math.sqrt(self.dataset.total_weight)
+        rounding = np.hypot(column_norms, self.shift[: self.n_params] * root_weight)
+        rounding[:first] = 0
+        rounding[first:] *= schema.rounding
+        if schema.features is not None:
+            rounding[first:] += schema.absolute_rounding * root_weight
+        return column_noise(rounding, column_norms, min(self.n_params, self.dataset.n_obs))
+
+    # The rows of one chunk
+
+    def term_block(self, chunk: Chunk) -> Block:
+        """Return the chunk's rows of A without the column of ones."""
+        if self.dataset.schema.features is None:
+            return chunk.X.shifted(self.shift[self.first_term : self.n_params])
+        return DenseBlock(self.dense(chunk)[:, self.first_term : self.n_params])
+
+    def block(self, chunk: Chunk) -> Block:
+        """Return the chunk's rows of A."""
+        return self.beside_ones(self.term_block(chunk))
+
+    def beside_ones(self, terms: Block) -> Block:
+        return InterceptBlock(terms) if self.has_intercept else terms
+
+    def dense(self, chunk: Chunk) -> ndarray:
+        """Return the chunk's unweighted rows of Z as a new array, with the offset taken off y."""
+        if self.dataset.schema.needs_remainder:
+            return self.exact(chunk).hi
+        Z = self._assemble(chunk, self.shift)
+        if chunk.offset is not None:
+            Z[:, self.n_params :] -= chunk.offset
+        return Z
+
+    def exact(self, chunk: Chunk) -> TwoFloat:
+        """Return `dense` in extended precision, with nothing lost to rounding."""
+        plain = self._assemble(chunk, 0 * self.shift)
+        Z = exact_sum(plain, -self.shift)
+        terms = slice(self.first_term, self.n_params)
+        remainder = self.dataset.schema.remainder(chunk.X.dense(), plain[:, terms])
+        if remainder is not None:
+            Z[:, terms] += remainder
+        if chunk.offset is not None:
+            Z[:, self.n_params :] -= chunk.offset.astype(np.float64)
+        return Z
+
+    def cross_products(self, chunk: Chunk) -> CrossProducts:
+        """Return the chunk's part of the Gram matrix, and of the products with the targets."""
+        p = self.n_params
+        is_weighted = chunk.weights is not None
+        has_features = self.dataset.schema.features is not None
+        if has_features or chunk.X.prefers_dense(self.term_part(self.shift), is_weighted):
+            Z = weigh_rows(self.dense(chunk), chunk.weights)
+            if self.n_targets <= _FEW_TARGETS:
+                full = cross_products(Z)
+                return CrossProducts(full[:p, :p], full[:p, p:], full.diagonal()[p:])
+            A, targets = Z[:, :p], Z[:, p:]
+            return CrossProducts(A.T @ A, A.T @ targets, sum_squares(targets))
+
+        block = self.block(chunk)
+        targets = np.subtract(chunk.y, self.shift[p:], dtype=np.float64)
+        if chunk.offset is not None:
+            targets -= chunk.offset
+        weights = None if chunk.weights is None else chunk.weights[:, None]
+        weighted = targets if weights is None else weights * targets
+        squares = np.vecdot(weighted.T, targets.T)
+        return CrossProducts(block.gram(weights), block.rmatvec(weighted), squares)
+
+    # Passes
+
+    def statistics(self) -> SufficientStatistics:
+        """Return the sufficient statistics, from one pass that also checks the values.
+
+        They are held as a Gram matrix or, for a wide design, as the rows themselves.
+        """
+        if self._statistics is None:
+            self._statistics = self._find_statistics()
+        return self._statistics
+
+    def factored_statistics(self) -> SufficientStatistics:
+        """Return the sufficient statistics as a factor. That takes a slower pass, by QR."""
+        if self._factored is None and self.is_wide:
+            self._factored = self.statistics()
+        elif self._factored is None:
+            self._factored = self.wrap(factor=self.triangular_factor(len(self.shift)))
+        return self._factored
+
+    def row_statistics(self) -> SufficientStatistics:
+        """Return the sufficient statistics whose factor is all the weighted rows, checked."""
+        chunk = self.dataset.in_memory().whole()
+        with np.errstate(invalid="ignore", over="ignore"):
+            statistics = self.wrap(factor=weigh_rows(self.dense(chunk), chunk.weights))
+        self.check_values(statistics.squares)
+        return statistics
+
+    def triangular_factor(self, width: int) -> ndarray:
+        """Return R of the QR factorisation of the first `width` weighted columns of Z."""
+        return self.fold_dense(
+            lambda Z, weights: qr_factor(weigh_rows(Z, weights)[:, :width]),
+            lambda upper, lower: qr_factor(np.vstack([upper, lower])),
+        )
+
+    def rss(self, theta: ndarray, resolved: float = RESOLVED_RSS) -> ndarray:
+        """Return each target's residual sum of squares, by a pass only if the statistics cancel."""
+        p = self.n_params
+
+        def visit(Z: ndarray, weights: ndarray | None) -> ndarray:
+            Z = weigh_rows(Z, weights)
+            return sum_squares(Z[:, p:] - Z[:, :p] @ theta)
+
+        if self.is_wide:
+            return visit(self.statistics().R, None)
+        rss, size = self.statistics().rss(theta)
+        return rss if (rss > resolved * size).all() else self.fold_dense(visit, np.add)
+
+    def fold_dense(
+        self, function: Callable[[ndarray, ndarray | None], Result], merge: Merge
+    ) -> Result:
+        """Make a pass of function(Z, weights). It may depend on the rows only through ZᵀWZ."""
+        return self.dataset.fold(lambda chunk: function(self.dense(chunk), chunk.weights), merge)
+
+    def fold_exact(
+        self, function: Callable[[TwoFloat, ndarray | None], Result], merge: Merge
+    ) -> Result:
+        """Make the same pass with Z in extended precision."""
+        return self.dataset.fold(lambda chunk: function(self.exact(chunk), chunk.weights), merge)
+
+    def wrap(
+        self, products: CrossProducts | None = None, factor: ndarray | None = None
+    ) -> SufficientStatistics:
+        """Return the statistics that consist of this Gram matrix or this factor of the design."""
+        totals = self.dataset.n_obs, self.dataset.total_weight
+        return SufficientStatistics(
+            self.shift, self.n_params, self.has_intercept, *totals, products, factor
+        )
 
     def check_values(self, squares: ndarray) -> None:
         """Refuse NaN, infinity and extreme sizes, given each column's sum of squares in Z.
 
-        The pass has computed those anyway, so good data is never read just to be checked.
+        A pass has computed those anyway, so good data is never read just to be checked.
         """
-        size = np.hypot(np.sqrt(squares / self.rows.total_weight), self.shift)
-        sizes = size.tolist()  # quicker than NumPy on the few columns of a small fit
-        if not all(each <= LARGEST_VALUE for each in sizes):
-            self.rows.reduce(self.rows.refuse_bad_values, lambda *_: None)
-        if min(sizes) < 1 / LARGEST_VALUE:
-            (tiny,) = np.nonzero(size < 1 / LARGEST_VALUE)
-            used = self.rows.reduce(lambda b: self.unweighted(b)[:, tiny].any(axis=0), np.maximum)
-            if used.any():
-                column = tiny[used.argmax()]
-                name = self.rows.terms.names[column - self.lead] if column < self.inputs else "y"
-                raise InputError(
-                    f"all of {name!r} is smaller than {1 / LARGEST_VALUE:g}; rescale it"
-                )
+        sizes = np.hypot(np.sqrt(squares / self.dataset.total_weight), self.shift)
+        floats = sizes.tolist()  # quicker than NumPy on the few columns of a small fit
+        if not all(each <= LARGEST_VALUE for each in floats):
+            self.dataset.in_memory().refuse_bad_values()
+        if min(floats) >= 1 / LARGEST_VALUE:
+            return
+        (tiny,) = np.nonzero(sizes < 1 / LARGEST_VALUE)
+        is_used = self.dataset.fold(lambda c: self.dense(c)[:, tiny].any(axis=0), np.maximum)
+        if is_used.any():
+            names = [*self.dataset.schema.names, *["y"] * self.n_targets]
+            name = names[tiny[is_used.argmax()] - self.first_term]
+            raise InputError(f"all of {name!r} is smaller than {1 / LARGEST_VALUE:g}; rescale it")
 
-    def _assemble(self, block: Chunk, shift: ndarray) -> ndarray:
-        X = self.rows.terms.expand(block.X, block.numbers)
-        lead, p, order = self.lead, self.inputs, quick_order(X)
-        Z = np.empty((len(X), self.width), order=order)
-        Z[:, :lead] = 1
-        np.subtract(X, shift[lead:p], out=Z[:, lead:p], order=order)
-        np.subtract(block.y, shift[p:], out=Z[:, p:], order=order)
+    def _find_statistics(self) -> SufficientStatistics:
+        if self.is_wide:
+            return self.row_statistics()
+        if self.has_intercept:
+            return self._gram_statistics()
+        # The summary asks whether the columns span a constant, and then needs no further pass.
+        other = self.with_intercept()
+        statistics = other._gram_statistics() if other.is_wide else other.statistics()
+        return statistics.without_intercept()
+
+    def _gram_statistics(self) -> SufficientStatistics:
+        with np.errstate(invalid="ignore", over="ignore"):
+            products = self.dataset.fold(self.cross_products, CrossProducts.merge, on_device=True)
+        statistics = self.wrap(products)
+        self.check_values(statistics.squares)
+        return statistics
+
+    def _check_size(self, n_terms: int) -> None:
+        n_obs = self.dataset.n_obs
+        if self.n_params == 0:
+            raise InputError("X has no columns and intercept=False, which leaves nothing to fit")
+        if min(n_obs, n_terms) > LARGEST_FACTOR:
+            raise InputError(
+                f"there are {n_obs:,} rows and {n_terms:,} terms; one of the two must number "
+                f"{LARGEST_FACTOR:,} at most"
+            )
+        if n_terms > LARGEST_FACTOR and not self.dataset.is_in_memory:
+            raise InputError(
+                f"there are {n_terms:,} terms, and the limit here is {LARGEST_FACTOR:,}"
+            )
+        if self.is_wide:
+            self.dataset.in_memory().require_room_for_all()
+
+    def _assemble(self, chunk: Chunk, shift: ndarray) -> ndarray:
+        X = self.dataset.schema.expand(chunk.X.dense(), chunk.numbers)
+        first, p = self.first_term, self.n_params
+        order = quick_order(X)
+        Z = np.empty((len(X), len(shift)), order=order)
+        Z[:, :first] = 1
+        np.subtract(X, shift[first:p], out=Z[:, first:p], order=order)
+        np.subtract(chunk.y, shift[p:], out=Z[:, p:], order=order)
         return Z
 
-    def _sample_mean(self, sample: Chunk) -> ndarray:
+    def _find_shift(self) -> ndarray:
+        """Return about the mean of each column of Z, from a sample, and zero for the ones."""
+        sample = self.dataset.in_memory().sample(min(31 + self.n_params, 256))
+        shift = np.zeros(self.n_params + self.n_targets)
         with np.errstate(invalid="ignore", over="ignore"):
-            y = (
-                sample.y
-                if sample.offset is None
-                else np.subtract(sample.y, sample.offset, dtype=float)
-            )
-            X = self.rows.terms.expand(sample.X, sample.numbers)
-            rows, weights = np.concatenate([X, y], axis=1, dtype=np.float64), sample.weights
-            # Taken about one row, the mean of a constant column is exactly that constant.
-            origin = rows[0 if weights is None else weights.argmax()]
-            moved = rows - origin
+            X = self.dataset.schema.expand(sample.X.dense(), sample.numbers)
+            rows = np.concatenate([X, sample.y_less_offset()], axis=1, dtype=np.float64)
+            shift[1:] = _rough_mean(rows, sample.weights, self.dataset.n_obs > _FEW_ROWS)
+        return shift
 
-            def average(values: ndarray) -> ndarray:
-                if weights is None:
-                    return np.add.reduce(values) / len(values)
-                return weights @ values / weights.sum()
+    def _rough_variances(self) -> ndarray:
+        return np.var(self.dense(self.dataset.in_memory().sample(64))[:, : self.n_params], axis=0)
 
-            mean = origin + average(moved)
-            if self.rows.n_obs <= _FEW_ROWS:
-                return mean
-            # Less a round number, counts and indicators have products that add up exactly.
-            # Otherwise their rounding errors repeat from row to row, and do not average out.
-            anchor = average(abs(moved)) * 2.0 ** (52 - _SHIFT_BITS)
-            return (mean + anchor) - anchor
+
+def weigh_rows(Z: ndarray, weights: ndarray | None) -> ndarray:
+    """Multiply each row by the root of its weight, in place."""
+    if weights is not None:
+        Z *= np.sqrt(weights)[:, None]
+    return Z
+
+
+def _rough_mean(rows: ndarray, weights: ndarray | None, is_rounded: bool) -> ndarray:
+    def average(values: ndarray) -> ndarray:
+        if weights is None:
+            return np.add.reduce(values) / len(values)
+        return weights @ values / weights.sum()
+
+    # Taken about one row, the mean of a constant column is exactly that constant.
+    origin = rows[0 if weights is None else weights.argmax()]
+    moved = rows - origin
+    mean = origin + average(moved)
+    if not is_rounded:
+        return mean
+    # Less a round number, counts and indicators have products that add up exactly. Otherwise
+    # their rounding errors repeat from row to row, and do not average out.
+    anchor = average(abs(moved)) * 2.0 ** (52 - _SHIFT_BITS)
+    return (mean + anchor) - anchor

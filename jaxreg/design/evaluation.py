@@ -1,280 +1,320 @@
-"""One pass of Newton's method: the mean loss at θ, its gradient and, on request, its Hessian."""
+"""The pass of an iterative solver: the mean loss at θ, its gradient and its Hessian."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS
-from jaxreg.data.dataset import Chunk, Rows
-from jaxreg.data.device import DeviceBlock
+from jaxreg.data.dataset import ArrayDataset, Chunk, Dataset
 from jaxreg.data.schema import Schema
-from jaxreg.linalg.factors import (
-    cross_products,
-    gram_root,
-    product,
-    qr_factor,
-    quick_order,
-    sum_squares,
-)
+from jaxreg.data.sources import Merge
+from jaxreg.design.basis import Basis
+from jaxreg.linalg.blocks import DenseBlock, InterceptBlock
+from jaxreg.linalg.factors import gram_root, qr_factor, quick_order, sum_squares
 from jaxreg.model.families import softmax_hessian, softmax_hessian_root
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
 
-# The rows as the iterative solvers read them.
-
-
 Result = TypeVar("Result")
 
-
-@dataclass(frozen=True)
-class Table:
-    """Blocks of float64 rows with one problem's targets. The prediction is θ·[1, x] + offset."""
-
-    rows: Rows
-    prepare: Callable[[Chunk], Chunk]
-    lead: int  # 1 with an intercept
-    classes: int  # columns of θ: 1, unless the loss is joint
-    spread: ndarray  # the root mean square of each input, the ones included
-    noise: ndarray  # of the rank rule, in the same units
-    gram: ndarray | None  # the inputs' mean cross-products, if they are at hand
-    on_device: bool = False  # whether `prepare` and the methods here may get a `DeviceBlock`
-    rounding: float = EPS  # of the inputs, relative to their size; a change of basis adds to it
-
-    @cached_property
-    def spreads(self) -> ndarray:
-        """`spread`, for each entry of the flat θ."""
-        return np.repeat(self.spread, self.classes)
-
-    def length(self, theta: ndarray) -> float:
-        """Of a flat θ, with each column in units of its spread."""
-        return float(np.linalg.norm(self.spreads * theta))
-
-    def reduce(self, function: Callable[[Chunk], Result], merge: Callable[..., Any]) -> Result:
-        return self.rows.reduce(
-            lambda block: function(self.prepare(block)), merge, on_device=self.on_device
-        )
-
-    def predict(self, block: Chunk, theta: ndarray) -> ndarray:
-        """(rows, classes), for a flat θ."""
-        theta = theta.reshape(-1, self.classes)
-        times = block.X.times if isinstance(block.X, DeviceBlock) else partial(product, block.X)
-        prediction = times(theta[self.lead :])
-        if self.lead:
-            prediction += theta[0]
-        return prediction if block.offset is None else np.add(prediction, block.offset, prediction)
-
-    def transposed_times(self, block: Chunk, values: ndarray) -> ndarray:
-        """[1, X]ᵀ·values, flat."""
-        if isinstance(block.X, DeviceBlock):
-            products = block.X.transposed_times(values).ravel()
-        else:
-            products = product(values.T, block.X).T.ravel()
-        return np.concatenate([values.sum(axis=0), products]) if self.lead else products
-
-    def inputs(self, block: Chunk, columns: ndarray, scale: ndarray | float = 1.0) -> ndarray:
-        """These columns of [1, X], each row times its scale. They include the ones."""
-        lead, X = self.lead, self._columns(block, columns)
-        Z = np.empty((len(X), len(columns)), order=quick_order(X))
-        Z[:, :lead] = scale
-        np.multiply(X, scale, out=Z[:, lead:], order=quick_order(X))
-        return Z
-
-    def products(self, block: Chunk, columns: ndarray, weights: ndarray) -> ndarray:
-        """The weighted cross-products of these columns of [1, X]."""
-        lead, root, gram = self.lead, np.sqrt(weights), np.empty((len(columns),) * 2)
-        if isinstance(block.X, DeviceBlock):
-            own = columns[lead:] - lead
-            gram[lead:, lead:] = block.X.gram(weights)[np.ix_(own, own)]
-            if lead:
-                gram[0] = gram[:, 0] = self.transposed_times(block, weights)[columns]
-            return gram
-        X = self._columns(block, columns)
-        X = np.multiply(root, X, order=quick_order(X))
-        gram[lead:, lead:] = cross_products(X)
-        if lead:
-            gram[0] = gram[:, 0] = np.append(weights.sum(), product(root.T, X))
-        return gram
-
-    def _columns(self, block: Chunk, columns: ndarray) -> ndarray:
-        X, is_all = np.asarray(block.X), len(columns) == len(self.spread)
-        return X if is_all else X[:, columns[self.lead :] - self.lead]
-
-    def sample(self, size: int) -> "Table":
-        """About `size` rows from all over the table."""
-        return replace(self._holding(self.prepare(self.rows.sample(size))), gram=None)
-
-    def held(self) -> "Table":
-        return self._holding(self.prepare(self.rows.whole()))
-
-    def _holding(self, block: Chunk) -> "Table":
-        X = np.asarray(block.X, order=quick_order(block.X))
-        rows = Rows.of(block._replace(X=X), Schema(X.shape[1], None, 0.0))
-        return replace(self, rows=rows, prepare=lambda same: same)
+_HELD_CELLS = 2**20  # up to this size, the rows are prepared once and not for every pass
 
 
 class HessianRequest(NamedTuple):
-    """Which Hessian a pass is to make."""
+    """Which Hessian a pass is to make, and how it is to be damped."""
 
-    entries: ndarray  # of the flat θ
-    radius: float  # each row's curvature gains |gradient|/radius, which bounds a step by about that
-    is_exact: bool  # by QR, for when cross-products would lose too many digits
-    # Each row's curvature is at least this share of gradient/residual. At 1, the step is that of
+    entries: ndarray  # of θ
+    by_qr: bool = False  # for when a Gram matrix would lose too many digits
+    # Each row's curvature gains |score|/radius, which bounds a step's effect by about the radius.
+    radius: float = math.inf
+    # Each row's curvature is at least this share of score/residual. At 1, the step is that of
     # iteratively reweighted least squares, which is safe wherever the loss is flat.
     reweighting: float = 0.0
 
 
 class Evaluation(NamedTuple):
-    """The loss near θ. Its scalars are means over the rows."""
+    """The mean loss near θ. A row's score is the derivative of its loss in its prediction."""
 
-    table: Table
     theta: ndarray
-    value: float | None
-    rounding: float  # of the value
+    value: float | None  # None after a pass for the gradient alone
+    value_rounding: float
     gradient: ndarray
-    pull: float  # the root mean square of the rows' gradients
-    bend: float  # the mean of their curvatures
-    level: float  # the root mean square of the predictions
-    root: ndarray | None  # A with AAᵀ the requested Hessian
-    flat: ndarray = np.empty(0, int)  # the entries in which that has next to no curvature
+    score_size: float  # the root mean square of the rows' scores
+    mean_curvature: float
+    prediction_size: float  # the root mean square of the predictions
+    hessian_root: ndarray | None = None  # times its transpose, the requested Hessian
+    flat_entries: ndarray = np.empty(0, int)  # those in which that has next to no curvature
 
     @property
     def is_finite(self) -> bool:
-        sizes = (self.value or 0) + self.pull + self.bend + self.level
+        sizes = (self.value or 0) + self.score_size + self.mean_curvature + self.prediction_size
         return math.isfinite(sizes) and bool(np.isfinite(self.gradient).all())
 
-    @property
-    def magnitude(self) -> float:
-        """Of the terms that add up to a prediction."""
-        return self.table.length(self.theta) + self.level
 
-    def reach(self, radius: float) -> float:
-        """How far the predictions must move for the rows' gradients to change by their own size.
+class LossSums(NamedTuple):
+    """What a pass finds in each chunk."""
 
-        It is 0 where nothing bends. `radius` is that of a `HessianRequest`.
-        """
-        bend = self.bend + self.pull / radius
-        return self.pull / bend if bend > 1e-30 * self.pull else 0.0
-
-    def noise(self) -> ndarray:
-        """What rounding adds to each entry of the gradient."""
-        return EPS * (self.pull + self.bend * self.magnitude) * self.table.spreads
-
-    def error(self, penalty: PenaltyWeights) -> float:
-        """The largest error in the optimality conditions, in units of the gradient's rounding."""
-        # An unpenalised column may depend on the others, up to the rounding of the input itself.
-        blur = (
-            np.repeat(self.table.noise, self.table.classes) * ~penalty.penalised * (self.pull / 32)
-        )
-        errors = penalty.violation(self.theta, self.gradient) / (self.noise() + blur + 1e-300)
-        return float(errors.max())
+    scalars: ndarray
+    gradient: ndarray
+    hessian: ndarray | None  # or rows whose Gram matrix it is
 
 
-def evaluate(
-    table: Table, loss: Loss, theta: ndarray, request: HessianRequest | None = None
-) -> Evaluation:
-    k = table.classes
-    as_rows = request is not None and (
-        request.is_exact or table.rows.n_obs * k <= len(request.entries)
-    )
+@dataclass(eq=False)
+class TargetDesign:
+    """The design for one target, in a solver's basis. The prediction is A @ θ + offset.
 
-    def visit(block: Chunk) -> tuple[ndarray, ndarray, Any]:
-        prediction = table.predict(block, theta)
-        value, gradient, curvature = loss.evaluate(prediction, block.y)
-        if not loss.is_convex:
-            curvature = np.maximum(curvature, 0)
-        weights = None if block.weights is None else block.weights[:, None]
-        pulls = gradient if weights is None else weights * gradient
-        if weights is None:
-            sums = [
-                value.sum(),
-                np.vdot(value, value),
-                curvature.sum(),
-                np.vdot(prediction, prediction),
-            ]
+    Under softmax the target is all the classes, and θ is (columns, classes) flattened by rows.
+    """
+
+    dataset: Dataset
+    has_intercept: bool
+    n_classes: int  # 1 unless the loss is softmax
+    spread: ndarray  # for each entry of θ, the root mean square of its column
+    noise: ndarray  # the rounding in that column, in the same units
+    # Turns a chunk into float64 terms and this target. None if the dataset holds those already.
+    read: Callable[[Chunk], Chunk] | None = None
+    targets: slice | None = None  # which of the dataset's are this one's; None for all
+    gram: ndarray | None = None  # the mean cross-products of the columns, if they are at hand
+    on_device: bool = False
+    rounding: float = EPS  # of A's entries, relative to their size; a change of basis adds to it
+
+    @staticmethod
+    def of(basis: Basis, loss: Loss, targets: slice) -> "TargetDesign":
+        design = basis.design
+        dataset, p = design.dataset, design.n_params
+        statistics = design.statistics()
+        root_weight = math.sqrt(dataset.total_weight)
+        lengths = np.sqrt(statistics.squares[:p])
+        spread = lengths / root_weight
+        if basis.matrix is None:
+            noise = design.noise(lengths) / root_weight
+            gram = None if design.is_wide else statistics.gram / dataset.total_weight
+            rounding = EPS
         else:
-            weighted = weights * value
-            sums = [weighted.sum(), np.vdot(weighted, value), (weights * curvature).sum()]
-            sums.append(np.vdot(weights * prediction, prediction))
-        hessian = None
-        if request is not None:
-            if request.radius < math.inf:
-                curvature = curvature + abs(gradient) / request.radius
-            if request.reweighting:
-                distance = abs(prediction - block.y)
-                secant = abs(gradient) / np.where(distance > 0, distance, np.inf)
-                curvature = np.maximum(curvature, request.reweighting * secant)
-            coupling = loss.inverse_link(prediction) if k > 1 else None
-            hessian = _hessian(table, block, curvature, coupling, request.entries, as_rows)
-        return (
-            np.array([*sums, np.vdot(pulls, gradient)]),
-            table.transposed_times(block, pulls),
-            hessian,
+            rounding = EPS * (spread @ abs(basis.matrix)).max(initial=1)
+            spread = np.ones(basis.matrix.shape[1])
+            noise = 0 * spread
+            gram = None
+        k = targets.stop - targets.start
+        found = TargetDesign(
+            dataset,
+            design.has_intercept,
+            n_classes=k,
+            spread=np.repeat(spread, k),
+            noise=np.repeat(noise, k),
+            read=partial(_read, basis, loss.follows_residual, targets),
+            targets=targets,
+            gram=gram,
+            on_device=basis.matrix is None,
+            rounding=rounding,
+        )
+        is_small = dataset.is_in_memory and dataset.n_obs * p <= _HELD_CELLS
+        return found._holding(dataset.in_memory().whole()) if design.is_wide or is_small else found
+
+    def sample(self, size: int) -> "TargetDesign":
+        """Return the design of about `size` rows from all over the dataset."""
+        return replace(self._holding(self.dataset.in_memory().sample(size)), gram=None)
+
+    def prepare(self, chunk: Chunk) -> Chunk:
+        """Return the chunk with its rows of A as the block, and with this target alone."""
+        numbers, X, y, weights, offset = self.read(chunk) if self.read else chunk
+        return Chunk(numbers, InterceptBlock(X) if self.has_intercept else X, y, weights, offset)
+
+    def whole(self) -> Chunk:
+        return self.prepare(self.dataset.in_memory().whole())
+
+    def fold(self, function: Callable[[Chunk], Result], merge: Merge) -> Result:
+        """Make a pass of `function` over the prepared chunks."""
+        return self.dataset.fold(lambda chunk: function(self.prepare(chunk)), merge, self.on_device)
+
+    def predict(self, chunk: Chunk, theta: ndarray) -> ndarray:
+        """Return a prepared chunk's predictions, (rows, classes)."""
+        predictions = chunk.X.matvec(theta.reshape(-1, self.n_classes))
+        if chunk.offset is not None:
+            predictions += chunk.offset
+        return predictions
+
+    def length(self, theta: ndarray) -> float:
+        """Return the norm of θ, or of a step, with each column in units of its spread."""
+        return float(np.linalg.norm(self.spread * theta))
+
+    def null_model(self, loss: Loss) -> ndarray:
+        """Return a θ with only an intercept, which is about right for a likelihood."""
+        theta = np.zeros(len(self.spread))
+        if self.has_intercept and loss.is_likelihood:
+            mean, offset = self.dataset.target_means()
+            theta[: self.n_classes] = (loss.link(mean) - offset)[self.targets or slice(None)]
+        return theta
+
+    def target_spread(self) -> float:
+        return float(self.dataset.target_spread()[self.targets or slice(None)][0])
+
+    def evaluate(
+        self, loss: Loss, theta: ndarray, request: HessianRequest | None = None
+    ) -> Evaluation:
+        """Make one pass for the mean loss at θ, its gradient and any requested Hessian."""
+        as_rows = request is not None and (
+            request.by_qr or self.dataset.n_obs * self.n_classes <= len(request.entries)
         )
 
-    def merge(a: Any, b: Any) -> tuple[ndarray, ndarray, Any]:
+        def visit(chunk: Chunk) -> LossSums:
+            chunk = self.prepare(chunk)
+            predictions = self.predict(chunk, theta)
+            values, scores, curvatures = loss.evaluate(predictions, chunk.y)
+            if not loss.is_convex:
+                curvatures = np.maximum(curvatures, 0)
+            weighted_values = _weigh(chunk, values)
+            weighted_scores = _weigh(chunk, scores)
+            scalars = [
+                weighted_values.sum(),
+                np.vdot(weighted_values, values),
+                np.vdot(weighted_scores, scores),
+                _weigh(chunk, curvatures).sum(),
+                np.vdot(_weigh(chunk, predictions), predictions),
+            ]
+            hessian = None
+            if request is not None:
+                curvatures = _damp(request, curvatures, scores, predictions, chunk.y)
+                if self.n_classes == 1:
+                    hessian = _hessian(chunk, curvatures, request.entries, as_rows)
+                else:
+                    shares = loss.inverse_link(predictions)
+                    hessian = _softmax_hessian(chunk, curvatures, shares, request.entries, as_rows)
+            return LossSums(np.array(scalars), chunk.X.rmatvec(weighted_scores).ravel(), hessian)
+
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums = self.dataset.fold(visit, partial(_merge, as_rows), self.on_device)
+        return self._means(loss, theta, sums, request, as_rows)
+
+    def gradient(self, loss: Loss, theta: ndarray) -> ndarray:
+        """Make a lighter pass, for the gradient of the mean loss alone."""
+
+        def visit(chunk: Chunk) -> ndarray:
+            scores = loss.derivative(self.predict(chunk, theta), chunk.y)
+            return chunk.X.rmatvec(_weigh(chunk, scores)).ravel()
+
+        with np.errstate(invalid="ignore", over="ignore"):
+            return self.fold(visit, np.add) / self.dataset.total_weight
+
+    def magnitude(self, at: Evaluation) -> float:
+        """Return the size of the terms that add up to a prediction."""
+        return self.length(at.theta) + at.prediction_size
+
+    def gradient_noise(self, at: Evaluation) -> ndarray:
+        """Return what rounding adds to each entry of the gradient."""
+        return EPS * (at.score_size + at.mean_curvature * self.magnitude(at)) * self.spread
+
+    def optimality_error(self, at: Evaluation, penalty: PenaltyWeights) -> float:
+        """Return the largest violation of the optimality conditions, in units of rounding."""
+        # An unpenalised column may depend on the others, up to the rounding of the input itself.
+        input_noise = self.noise * ~penalty.penalised * (at.score_size / 32)
+        noise = self.gradient_noise(at) + input_noise + 1e-300
+        return float((penalty.violation(at.theta, at.gradient) / noise).max())
+
+    def _means(
+        self,
+        loss: Loss,
+        theta: ndarray,
+        sums: LossSums,
+        request: HessianRequest | None,
+        as_rows: bool,
+    ) -> Evaluation:
+        total = self.dataset.total_weight
+        value, value_square, score_square, curvature, prediction_square = (
+            sums.scalars / total
+        ).tolist()
+        score_size = math.sqrt(score_square)
+        # A likelihood's exp(η) is rounded even where η is zero.
+        size = math.sqrt(max(prediction_square, 0.1 * loss.is_likelihood))
+        rounding = 64 * EPS * (math.sqrt(value_square) + score_size * size)
+        found = Evaluation(
+            theta, value, rounding, sums.gradient / total, score_size, curvature, size
+        )
+        if request is None or sums.hessian is None or not found.is_finite:
+            return found
         if as_rows:
-            return a[0] + b[0], a[1] + b[1], _compressed(np.vstack([a[2], b[2]]))
-        return a[0] + b[0], a[1] + b[1], None if request is None else a[2] + b[2]
+            diagonal = sum_squares(sums.hessian) / total
+            root = np.divide(sums.hessian.T, math.sqrt(total), order="C")
+        else:
+            diagonal = sums.hessian.diagonal() / total
+            root = gram_root(sums.hessian / total)[0]
+        is_flat = diagonal * (size + 1) < 1e-30 * score_size * self.spread[request.entries] ** 2
+        return found._replace(hessian_root=root, flat_entries=request.entries[is_flat])
 
-    total = table.rows.total_weight
-    with np.errstate(invalid="ignore", over="ignore"):
-        sums, gradient, hessian = table.reduce(visit, merge)
-    value, value_squares, bend, level, pull = (sums / total).tolist()
-    # A likelihood's exp(η) is rounded even where η is zero.
-    pull, level = math.sqrt(pull), math.sqrt(max(level, 0.1 * loss.is_likelihood))
-    rounding = 64 * EPS * (math.sqrt(value_squares) + pull * level)
-    point = Evaluation(table, theta, value, rounding, gradient / total, pull, bend, level, None)
-    if request is None or not point.is_finite:
-        return point
-    diagonal = (sum_squares(hessian) if as_rows else hessian.diagonal()) / total
-    is_flat = diagonal * (level + 1) < 1e-30 * pull * table.spreads[request.entries] ** 2
-    point = point._replace(flat=request.entries[is_flat])
-    if as_rows:
-        return point._replace(root=np.divide(hessian.T, math.sqrt(total), order="C"))
-    return point._replace(root=gram_root(hessian / total)[0])
+    def _holding(self, chunk: Chunk) -> "TargetDesign":
+        """Return the design of this chunk alone, read once and for all."""
+        _, block, y, weights, offset = self.read(chunk) if self.read else chunk
+        X = block.dense()
+        X = np.asarray(X, order=quick_order(X))
+        dataset = ArrayDataset(X, y, weights, offset, Schema(X.shape[1], None, 0.0))
+        return replace(self, dataset=dataset, read=None, targets=None)
 
 
-def update_gradient(table: Table, loss: Loss, point: Evaluation, theta: ndarray) -> Evaluation:
-    """The point at a θ close by, from a lighter pass. Its value is not known."""
+def _read(basis: Basis, follows_residual: bool, targets: slice, chunk: Chunk) -> Chunk:
+    design = basis.design
+    if basis.matrix is None:
+        X = design.term_block(chunk)
+    else:
+        X = DenseBlock(design.block(chunk).matvec(basis.matrix[:, design.first_term :]))
+    y = chunk.y[:, targets].astype(np.float64, copy=False)
+    offset = None if chunk.offset is None else chunk.offset[:, targets].astype(np.float64)
+    if not follows_residual:
+        return Chunk(chunk.numbers, X, y, chunk.weights, offset)
+    y = y - design.shift[design.n_params :][targets]
+    return Chunk(chunk.numbers, X, y if offset is None else y - offset, chunk.weights, None)
 
-    def visit(block: Chunk) -> ndarray:
-        gradient = loss.derivative(table.predict(block, theta), block.y)
-        return table.transposed_times(
-            block, gradient if block.weights is None else block.weights[:, None] * gradient
-        )
 
-    with np.errstate(invalid="ignore", over="ignore"):
-        gradient = table.reduce(visit, np.add) / table.rows.total_weight
-    return point._replace(theta=theta, value=None, gradient=gradient, root=None)
+def _weigh(chunk: Chunk, values: ndarray) -> ndarray:
+    return values if chunk.weights is None else chunk.weights[:, None] * values
 
 
-def _hessian(
-    table: Table,
-    block: Chunk,
-    curvature: ndarray,
-    coupling: ndarray | None,
-    entries: ndarray,
-    as_rows: bool,
+def _damp(
+    request: HessianRequest, curvatures: ndarray, scores: ndarray, predictions: ndarray, y: ndarray
 ) -> ndarray:
-    """The block's part of the Hessian, or rows whose cross-products are that."""
-    weights, k = 1.0 if block.weights is None else block.weights[:, None], table.classes
-    if coupling is None and as_rows:
-        return _compressed(table.inputs(block, entries, np.sqrt(weights * curvature)))
-    if coupling is None:
-        return table.products(block, entries, weights * curvature)
-    columns, places = np.unique(entries // k, return_inverse=True)
-    Z = table.inputs(block, columns, np.sqrt(weights))
+    if request.radius < math.inf:
+        curvatures = curvatures + abs(scores) / request.radius
+    if request.reweighting:
+        distances = abs(predictions - y)
+        secants = abs(scores) / np.where(distances > 0, distances, np.inf)
+        curvatures = np.maximum(curvatures, request.reweighting * secants)
+    return curvatures
+
+
+def _hessian(chunk: Chunk, curvatures: ndarray, entries: ndarray, as_rows: bool) -> ndarray:
+    """Return the chunk's part of the Hessian, or with `as_rows` rows whose Gram matrix that is."""
+    weights = _weigh(chunk, curvatures)
     if as_rows:
-        rows = Z[:, None, places] * softmax_hessian_root(coupling)[:, :, entries % k]
+        return _compressed(chunk.X.dense(entries) * np.sqrt(weights))
+    return chunk.X.gram(weights, entries)
+
+
+def _softmax_hessian(
+    chunk: Chunk, curvatures: ndarray, probabilities: ndarray, entries: ndarray, as_rows: bool
+) -> ndarray:
+    k = probabilities.shape[1]
+    columns, places = np.unique(entries // k, return_inverse=True)
+    A = chunk.X.dense(columns)
+    if chunk.weights is not None:
+        A = A * np.sqrt(chunk.weights)[:, None]
+    if as_rows:
+        rows = A[:, None, places] * softmax_hessian_root(probabilities)[:, :, entries % k]
         return _compressed(rows.reshape(-1, len(entries)))
     wanted = places * k + entries % k
-    return softmax_hessian(Z, curvature, coupling)[np.ix_(wanted, wanted)]
+    return softmax_hessian(A, curvatures, probabilities)[np.ix_(wanted, wanted)]
+
+
+def _merge(as_rows: bool, a: LossSums, b: LossSums) -> LossSums:
+    hessian = None
+    if a.hessian is not None and b.hessian is not None:
+        hessian = (
+            _compressed(np.vstack([a.hessian, b.hessian])) if as_rows else a.hessian + b.hessian
+        )
+    return LossSums(a.scalars + b.scalars, a.gradient + b.gradient, hessian)
 
 
 def _compressed(rows: ndarray) -> ndarray:

@@ -1,45 +1,78 @@
-"""The statistics of each column that a scaling needs."""
+"""Learning the scaling of a design's terms."""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.dataset import Chunk
+from jaxreg.data.dataset import Chunk, column_extremes, merge_extremes
 from jaxreg.design.design import Design
+from jaxreg.design.statistics import SufficientStatistics, about_mean
+from jaxreg.errors import InputError
 from jaxreg.model.scaling import Method, Scaling, from_statistics
 
 
-def measure_scaling(design: Design, method: Method) -> Scaling:
-    """The scaling of the terms, from one pass."""
-    centred = design.centred
-    found = column_statistics(centred, method)
-    centred.check_values(found[1])
-    return scaling_of(centred, method, bool(design.lead), found)
+class ColumnMoments(NamedTuple):
+    """What a scaling needs of each column of a design with an intercept."""
+
+    sums: ndarray  # weighted, like the squares
+    squares: ndarray
+    extremes: ndarray | None  # the least and the greatest values, which "zscore" does without
+
+    @staticmethod
+    def of(statistics: SufficientStatistics) -> "ColumnMoments":
+        """Read the moments off sufficient statistics, with no pass."""
+        extremes = None if statistics.extremes is None else statistics.extremes - statistics.shift
+        return ColumnMoments(statistics.sums(), statistics.squares, extremes)
+
+    def merge(self, other: "ColumnMoments") -> "ColumnMoments":
+        extremes = None
+        if self.extremes is not None and other.extremes is not None:
+            extremes = merge_extremes(self.extremes, other.extremes)
+        return ColumnMoments(self.sums + other.sums, self.squares + other.squares, extremes)
 
 
-def column_statistics(centred: Design, method: Method, numbers: ndarray | None = None) -> ndarray:
-    """Weighted sums of Z and of Z² and, unless for "zscore", the largest of Z and of −Z."""
+def measure_moments(design: Design, method: Method, among: ndarray | None = None) -> ColumnMoments:
+    """Make a pass over rows in memory, or over those of them with the numbers `among`."""
 
-    def visit(block: Chunk) -> ndarray:
-        Z = centred.unweighted(block)
-        weights = np.ones(len(Z)) if block.weights is None else block.weights
-        extremes = []
-        if method != "zscore":
-            extremes = [Z.max(axis=0, initial=-np.inf), -Z.min(axis=0, initial=np.inf)]
+    def visit(chunk: Chunk) -> ColumnMoments:
+        Z = design.dense(chunk)
+        extremes = None if method == "zscore" else column_extremes(Z)
+        weights = chunk.weights_or_ones()
         sums = weights @ Z
-        return np.array([sums, weights @ np.square(Z, out=Z), *extremes])
+        return ColumnMoments(sums, weights @ np.square(Z, out=Z), extremes)
 
     with np.errstate(invalid="ignore", over="ignore"):
-        return centred.rows.reduce(visit, merge_statistics, numbers)
+        return design.dataset.in_memory().fold(visit, ColumnMoments.merge, among=among)
 
 
-def merge_statistics(a: ndarray, b: ndarray) -> ndarray:
-    return np.vstack([a[:2] + b[:2], np.maximum(a[2:], b[2:])])
+def learn_design_scaling(design: Design, method: Method) -> Scaling:
+    """Return the scaling of the user's own terms. It centres them only if there is an intercept."""
+    if design.dataset.schema.is_centred:
+        measured = type(design)(design.dataset.uncentred(), True)
+    else:
+        measured = design.with_intercept()
+    if measured.dataset.is_in_memory:
+        moments = measure_moments(measured, method)
+        measured.check_values(moments.squares)
+    else:
+        moments = ColumnMoments.of(measured.statistics())
+        if method != "zscore" and moments.extremes is None:
+            raise InputError('a RowSummary keeps no extremes, so its only scale is "zscore"')
+    return scaling_from_moments(measured, method, design.has_intercept, moments)
 
 
-def scaling_of(centred: Design, method: Method, centre: bool, statistics: ndarray) -> Scaling:
-    weight, terms = centred.rows.total_weight, slice(1, centred.inputs)
-    shift, (sums, squares, *extremes) = centred.shift[terms], statistics[:, terms]
-    high, low = (shift + extremes[0], shift - extremes[1]) if extremes else (None, None)
-    variance, eps = centred.about_mean(squares, sums) / weight, centred.rows.terms.rounding
-    variance *= variance > centred.rows.terms.absolute_rounding**2
-    return from_statistics(method, centre, shift + sums / weight, variance, low, high, eps)
+def scaling_from_moments(
+    measured: Design, method: Method, centre: bool, moments: ColumnMoments
+) -> Scaling:
+    """Return the scaling of a design's terms, given the moments of its columns."""
+    schema, total = measured.dataset.schema, measured.dataset.total_weight
+    shift = measured.term_part(measured.shift)
+    sums = measured.term_part(moments.sums)
+    variance = about_mean(measured.term_part(moments.squares), sums, total) / total
+    variance *= variance > schema.absolute_rounding**2
+    low = high = None
+    if moments.extremes is not None:
+        low, high = shift + measured.term_part(moments.extremes.T).T
+    mean = shift + sums / total
+    return from_statistics(method, centre, mean, variance, low, high, schema.rounding)

@@ -1,167 +1,210 @@
-"""The passes that reduce the rows to a small summary: cross-products, or a triangular factor."""
+"""The sufficient statistics of least squares, as a Gram matrix or as a factor of it."""
 
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.dataset import Chunk
-from jaxreg.data.device import DeviceBlock
-from jaxreg.data.matrices import LazyMatrix
-from jaxreg.design.design import Design
-from jaxreg.linalg.factors import cross_products, product, qr_factor, solve_upper, sum_squares
+from jaxreg.data.dataset import merge_extremes
+from jaxreg.linalg.factors import invert_upper, norms, qr_factor, solve_upper, sum_squares
 
-RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come from the rows
-
-_SMALL = 2**16  # cells; up to here, copying costs less than a few more calls
-_FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
+_MOST_INFLATION = 300  # of a column's variance; beyond it, a Cholesky factor loses too many digits
 
 
-class Summary(NamedTuple):
-    """Weighted cross-products of the design's inputs A and targets T. Summaries merge by adding."""
+class CrossProducts(NamedTuple):
+    """The weighted products of the design's columns A and its targets T."""
 
-    gram: ndarray  # AᵀA
-    cross: ndarray  # AᵀT
-    squares: ndarray  # the diagonal of TᵀT
+    gram: ndarray  # AᵀWA
+    cross: ndarray  # AᵀWT
+    target_squares: ndarray  # the diagonal of TᵀWT
 
-    def merge(self, other: "Summary") -> "Summary":
-        return Summary(*map(np.add, self, other))
+    def merge(self, other: "CrossProducts") -> "CrossProducts":
+        return CrossProducts(*map(np.add, self, other))
+
+
+@dataclass(eq=False)
+class SufficientStatistics:
+    """All that squared loss needs of the rows Z = [1, X − shift, y − shift].
+
+    They are held in one of two forms. `products` has the Gram matrix, which is quick to make but
+    squares the condition number. `factor` has a few rows R with RᵀR = ZᵀWZ, which lose nothing:
+    a triangular factor, or the weighted rows themselves if there are few. Neither form keeps the
+    products of one target with another.
+    """
+
+    shift: ndarray  # for each column of Z
+    n_params: int  # the columns of Z before the targets
+    has_intercept: bool  # whether the first of those is a column of ones
+    n_obs: int
+    total_weight: float
+    products: CrossProducts | None = None
+    factor: ndarray | None = None
+    # A stream cannot look these up later, so its first pass records them.
+    log_weights: float = 0.0
+    extremes: ndarray | None = None  # the least and the greatest value of each column
+
+    def __post_init__(self) -> None:
+        if self.products is not None:
+            gram, _, target_squares = self.products
+            self.squares = np.concatenate([gram.diagonal(), target_squares])
+        else:
+            self.squares = sum_squares(self.R)
 
     @property
-    def moments(self) -> tuple[ndarray, ndarray]:
-        """Each input's and target's sum of squares, and its sum if there is a column of ones."""
-        gram, cross, squares = self
-        return np.concatenate([gram.diagonal(), squares]), np.concatenate([gram[0], cross[0]])
+    def R(self) -> ndarray:
+        assert self.factor is not None, "these statistics are held as a Gram matrix"
+        return self.factor
+
+    @property
+    def gram(self) -> ndarray:
+        return self.to_products().gram
+
+    @property
+    def cross(self) -> ndarray:
+        if self.products is None:  # which spares a wide design its Gram matrix
+            return self.R[:, : self.n_params].T @ self.R[:, self.n_params :]
+        return self.products.cross
+
+    def to_products(self) -> CrossProducts:
+        if self.products is not None:
+            return self.products
+        A, T = np.hsplit(self.R, [self.n_params])
+        return CrossProducts(A.T @ A, A.T @ T, sum_squares(T))
+
+    def mean_columns(self) -> ndarray:
+        """Return the factor's columns of A, one in each row, scaled so that products are means."""
+        return np.divide(self.R[:, : self.n_params].T, math.sqrt(self.total_weight), order="C")
+
+    def mean_targets(self) -> ndarray:
+        """Return the factor's columns of targets under the same scale, (rows, targets)."""
+        return self.R[:, self.n_params :] / math.sqrt(self.total_weight)
+
+    def sums(self) -> ndarray:
+        """Return the weighted sum of each column of Z, or zeros if there is no intercept."""
+        if not self.has_intercept:
+            return np.zeros(len(self.shift))
+        if self.products is None:
+            return self.R[:, 0] @ self.R
+        return np.concatenate([self.products.gram[0], self.products.cross[0]])
+
+    def means(self) -> ndarray:
+        """Return the shift that would centre every column but the ones."""
+        means = self.shift + self.sums() / self.total_weight
+        means[0] = 0
+        return means
+
+    def centred_squares(self) -> ndarray:
+        """Return each column's sum of squares about its mean, or with no intercept about zero."""
+        return about_mean(self.squares, self.sums(), self.total_weight)
 
     def rss(self, theta: ndarray) -> tuple[ndarray, ndarray]:
-        """The residual sums of squares at one θ or a stack, and the size of what cancels there."""
-        gram, cross, squares = self
-        rss = squares - (theta * (2 * cross - gram @ theta)).sum(axis=-2)
-        return rss, squares + gram.diagonal() @ theta**2
+        """Return the residual sums of squares at θ, or at each of a stack of θ.
 
-    def root(self, tolerance: float = -1) -> ndarray:
-        """Rows with these cross-products, by a Cholesky factor that pivots past dependent columns.
+        The second result is the size of the terms that cancelled. Rounding is relative to that.
+        """
+        gram, cross, target_squares = self.to_products()
+        rss = target_squares - (theta * (2 * cross - gram @ theta)).sum(axis=-2)
+        return rss, target_squares + gram.diagonal() @ theta**2
 
-        It stops where the columns left have less than `tolerance` of their squared length
-        to add; by default, no more than rounding.
+    def merge(self, other: "SufficientStatistics") -> "SufficientStatistics":
+        """Return the statistics of the rows of both.
+
+        Gram matrices must share their shift, and are added. Factors must have an intercept, and
+        are joined by one more QR about the common mean (TSQR).
+        """
+        extremes = None
+        if self.extremes is not None and other.extremes is not None:
+            extremes = merge_extremes(self.extremes, other.extremes)
+        both = replace(
+            self,
+            n_obs=self.n_obs + other.n_obs,
+            total_weight=self.total_weight + other.total_weight,
+            log_weights=self.log_weights + other.log_weights,
+            extremes=extremes,
+        )
+        if self.products is not None:
+            return replace(both, products=self.products.merge(other.to_products()))
+        shift = self.shift + (other.shift - self.shift) * (other.total_weight / both.total_weight)
+        upper, lower = self.rows_about(shift), other.rows_about(shift)
+        # The rows of the means may be far the largest, and on top they harm no other.
+        R = qr_factor(np.vstack([upper[:1], lower[:1], upper[1:], lower[1:]]))
+        return replace(both, shift=shift, factor=trimmed(R, self.n_params))
+
+    def rows_about(self, shift: ndarray) -> ndarray:
+        """Return the factor under another shift."""
+        return self.R + self.R[:, :1] * (self.shift - shift)
+
+    def without_intercept(self) -> "SufficientStatistics":
+        """Return the statistics of [X, y], with no column of ones and no shift."""
+        gram, cross, target_squares = self.to_products()
+        p = self.n_params
+        x_shift, y_shift = self.shift[1:p], self.shift[p:]
+        x_part = gram[0, 1:] + gram[0, 0] * x_shift / 2
+        y_part = cross[0] + gram[0, 0] * y_shift / 2
+        moved = np.outer(x_shift, x_part)
+        products = CrossProducts(
+            gram[1:, 1:] + (moved + moved.T),
+            cross[1:] + np.outer(x_shift, y_part) + np.outer(x_part, y_shift),
+            target_squares + 2 * y_shift * y_part,
+        )
+        no_shift = np.zeros(len(self.shift) - 1)
+        return SufficientStatistics(no_shift, p - 1, False, self.n_obs, self.total_weight, products)
+
+    def cholesky_factor(self) -> tuple[ndarray, ndarray] | None:
+        """Return a factor and the least-squares θ, or None if the columns are ill-conditioned.
+
+        The factor's last row, for the residuals, is left zero for the caller to fill.
+        """
+        gram, cross, _ = self.to_products()
+        (varying,) = np.nonzero(gram.diagonal())
+        scale = np.sqrt(gram.diagonal()[varying])
+        try:
+            upper = np.linalg.cholesky(gram[np.ix_(varying, varying)] / scale / scale[:, None]).T
+        except np.linalg.LinAlgError:
+            return None
+        inverse = invert_upper(upper)
+        if not sum_squares(inverse.T).max(initial=1) < _MOST_INFLATION:
+            return None
+        projected = inverse.T @ (cross[varying] / scale[:, None])
+        R = np.zeros((len(varying) + 1, len(self.shift)))
+        R[:-1, varying] = upper * scale
+        R[:-1, self.n_params :] = projected
+        theta = np.zeros(cross.shape)
+        theta[varying] = inverse @ projected / scale[:, None]
+        return R, theta
+
+    def pivoted_factor(self, tolerance: float = -1) -> ndarray:
+        """Return a factor of the Gram matrix, by a Cholesky that pivots past dependent columns.
+
+        It stops where the columns left have less than `tolerance` of their squared length to add;
+        by default, no more than rounding. The last row is for the residuals.
         """
         from scipy.linalg import lapack  # slow to import, and most fits never need it
 
-        gram, cross, squares = self
-        p = len(gram)
+        gram, cross, target_squares = self.to_products()
+        p = self.n_params
         scale = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
         upper, pivots, rank, _ = lapack.dpstrf(gram / scale / scale[:, None], tolerance)
-        upper, order = np.triu(upper[:rank]), pivots - 1
-        R = np.zeros((rank + 1, p + len(squares)))
+        upper = np.triu(upper[:rank])
+        order = pivots - 1
+        R = np.zeros((rank + 1, len(self.shift)))
         R[:rank, order] = upper * scale[order]
         # Read backwards, the lower triangular system is an upper triangular one.
         right = (cross / scale[:, None])[order[:rank]]
         R[:rank, p:] = solve_upper(upper[:, :rank].T[::-1, ::-1], right[::-1])[::-1]
-        R[rank, p:] = np.sqrt(np.maximum(squares - sum_squares(R[:, p:]), 0))
+        R[rank, p:] = np.sqrt(np.maximum(target_squares - sum_squares(R[:, p:]), 0))
         return R
 
 
-def summarise(design: Design) -> Summary:
-    """One pass over the rows, which also checks their values."""
-    if design.summary is not None:
-        return design.summary
-    if not design.lead:  # the statistics ask whether the columns span a constant, at no second pass
-        centred = design.centred
-        centred.summary = summarise(centred)
-        return _without_intercept(centred.summary, centred.shift)
-    with np.errstate(invalid="ignore", over="ignore"):
-        summary = summarise_rows(design)
-    design.check_values(summary.moments[0])
-    return summary
+def about_mean(squares: ndarray, sums: ndarray, total_weight: float) -> ndarray:
+    """Turn weighted sums of squares into those about the columns' means."""
+    return np.maximum(squares - sums * (sums / total_weight), 0)
 
 
-def _without_intercept(summary: Summary, shift: ndarray) -> Summary:
-    """The cross-products of [X, y], from those of [1, X − shift, y − shift]."""
-    (gram, cross, squares), p = summary, len(summary.gram)
-    weight, x_shift, y_shift = gram[0, 0], shift[1:p], shift[p:]
-    x_part, y_part = gram[0, 1:] + weight * x_shift / 2, cross[0] + weight * y_shift / 2
-    moved = np.outer(x_shift, x_part)
-    return Summary(
-        gram[1:, 1:] + (moved + moved.T),
-        cross[1:] + np.outer(x_shift, y_part) + np.outer(x_part, y_shift),
-        squares + 2 * y_shift * y_part,
-    )
-
-
-def summarise_rows(design: Design, numbers: ndarray | None = None) -> Summary:
-    """Of these rows, or of all, unchecked."""
-    X, is_single = design.rows.X, design.width == design.inputs + 1
-    if isinstance(X, LazyMatrix):
-        is_ready = design.rows.terms.features is None
-    else:
-        is_ready = X.size > _SMALL and design.is_plain and X.dtype == np.float64 and X.flags.forc
-    visit = _in_place if is_ready and is_single and design.rows.weights is None else _products
-
-    def either(block: Chunk) -> Summary:
-        return (_on_device if isinstance(block.X, DeviceBlock) else visit)(design, block)
-
-    return design.rows.reduce(either, Summary.merge, numbers, on_device=True)
-
-
-def _on_device(design: Design, block: Chunk) -> Summary:
-    X: Any = block.X
-    lead, p, X.shift = design.lead, design.inputs, design.shift[design.lead : design.inputs]
-    weights = np.ones((len(X), 1)) if block.weights is None else block.weights[:, None]
-    T = block.y - design.shift[p:] - (0 if block.offset is None else block.offset)
-    pulls = np.hstack([weights, weights * T])
-    sums = np.vstack([pulls.sum(axis=0), X.transposed_times(pulls)])
-    gram = np.empty((len(sums), len(sums)))
-    gram[1:, 1:], gram[0], gram[:, 0] = X.gram(weights), sums[:, 0], sums[:, 0]
-    return Summary(gram[1 - lead :, 1 - lead :], sums[1 - lead :, 1:], np.vecdot(pulls.T[1:], T.T))
-
-
-def _products(design: Design, block: Chunk) -> Summary:
-    # NumPy sends ZᵀZ to BLAS's symmetric product, which XLA lacks: half the work, no compilation.
-    Z, p = design.weighted(block), design.inputs
-    if design.width - p <= _FEW_TARGETS:
-        full = cross_products(Z)
-        return Summary(full[:p, :p], full[:p, p:], full.diagonal()[p:])
-    A, T = Z[:, :p], Z[:, p:]
-    return Summary(A.T @ A, A.T @ T, sum_squares(T))
-
-
-def _in_place(design: Design, block: Chunk) -> Summary:
-    """The same for one target, with no copy of an X that needs no shift or is a copy already."""
-    X, lead, p = block.X, design.lead, design.inputs
-    if not design.is_plain:
-        X -= design.shift[lead:p]
-    gram, cross = np.empty((p, p)), np.empty((p, 1))
-    y = np.subtract(block.y[:, 0], design.shift[p], dtype=np.float64)
-    y = y if block.offset is None else y - block.offset[:, 0]
-    gram[lead:, lead:], cross[lead:, 0] = cross_products(X), product(y, X)
-    if lead:
-        gram[0] = gram[:, 0] = np.append(len(X), product(np.ones(len(X)), X))
-        cross[0] = y.sum()
-    return Summary(gram, cross, np.array([y @ y]))
-
-
-def triangulate(design: Design, width: int) -> ndarray:
-    """R of the first `width` columns of Z. Slower than `summarise`, but it squares nothing."""
-    return design.rows.reduce(
-        lambda block: qr_factor(design.weighted(block)[:, :width]),
-        lambda upper, lower: qr_factor(np.vstack([upper, lower])),
-    )
-
-
-def read_whole(design: Design) -> tuple[ndarray, ndarray]:
-    """All of weighted Z, checked, and its columns' sums of squares. For few rows."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        Z = design.weighted(design.rows.whole())
-        squares = sum_squares(Z)
-    design.check_values(squares)
-    return Z, squares
-
-
-def residual_squares(design: Design, theta: ndarray) -> ndarray:
-    """The weighted sum of squared residuals, from the residuals themselves."""
-
-    def squares(block: Chunk) -> ndarray:
-        Z, p = design.weighted(block), design.inputs
-        return sum_squares(Z[:, p:] - Z[:, :p] @ theta)
-
-    return design.rows.reduce(squares, np.add)
+def trimmed(R: ndarray, n_params: int) -> ndarray:
+    """Replace a triangular factor's rows for the residuals by one, which has their norms."""
+    if len(R) <= n_params + 1:
+        return R
+    return np.vstack([R[:n_params], norms(R[n_params:])])

@@ -1,10 +1,10 @@
-"""`Rows` whose one pass is a fold over a source. The solvers cannot tell the difference."""
+"""The dataset and the design of rows that no one array holds: a stream, shards or partitions."""
 
 import math
 from collections.abc import Callable
-from copy import copy
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -12,305 +12,368 @@ from numpy import ndarray
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS
 from jaxreg.data.batches import BatchReader, BatchSchema
-from jaxreg.data.dataset import Chunk, Rows
+from jaxreg.data.dataset import ArrayDataset, Chunk, Dataset
+from jaxreg.data.feature_maps import BesideIndicators, as_feature_map
+from jaxreg.data.labels import require_classes
+from jaxreg.data.missing import MissingCounts
+from jaxreg.data.schema import Schema
 from jaxreg.data.sources import Batch, Merge, Source
 from jaxreg.data.splits import StreamFolds
+from jaxreg.design.basis import find_inverse_factor
 from jaxreg.design.design import Design
-from jaxreg.design.scaling import column_statistics
-from jaxreg.design.statistics import Summary, read_whole, residual_squares, summarise, triangulate
+from jaxreg.design.first_pass import FirstPass, make_first_pass
+from jaxreg.design.statistics import SufficientStatistics
 from jaxreg.errors import InputError
 from jaxreg.linalg.extended import TwoFloat
-from jaxreg.linalg.factors import invert_upper, norms, qr_factor, sum_squares
+from jaxreg.linalg.factors import norms
+from jaxreg.model.features import FeatureMap, centre_if_needed
+from jaxreg.model.losses import Loss
+
+Result = TypeVar("Result")
+
+# Limits on the estimated error of the coefficients, each relative to its size.
+_WORTH_A_PASS = 1e-11
+_NOT_GOOD_ENOUGH = 1e-9
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scattered(Rows):
-    """X, y and the offset have no rows here, and serve only to show their widths."""
+class TargetSums(NamedTuple):
+    """Sums over a stream, for each target. All but the count are weighted."""
+
+    y: ndarray
+    offset: ndarray
+    quartiles: ndarray  # of y − offset, each chunk's own
+    positive: ndarray  # the count of rows with y > 0
+
+
+@dataclass(eq=False)
+class StreamDataset(Dataset):
+    """The rows of a source. The first pass is made when something is first asked about them."""
 
     source: Source
     reader: BatchReader
-    layout: BatchSchema
-    deal: StreamFolds
-    chosen: ndarray | None  # whether each fold is among these rows; by default all are
-    log_weight: float
-    means: ndarray  # of X's first column and of y less the offset; NaN until a pass has found them
+    has_intercept: bool  # without one, the first categorical column keeps all its levels
+    with_extremes: bool  # whether a scaling will need those
+    features: FeatureMap | None = None
+    folds: StreamFolds = field(default_factory=StreamFolds)
+    chosen: ndarray | None = None  # whether each fold is among these rows; by default all are
+    kept_classes: ndarray | None = None
+    # One for each feature map so far. The datasets that are made from this one share the list.
+    first_passes: list[tuple[FeatureMap | None, FirstPass]] = field(default_factory=list)
 
-    is_local = False
+    is_in_memory = False
+    n_chunks = 0
+
+    def __post_init__(self) -> None:
+        self.device = self.reader.device
 
     def __getstate__(self) -> dict[str, Any]:
-        """A task's closure refers to this, and must not take all the partitions along."""
+        """A Dask task refers to this dataset, and must not take all the partitions along."""
         return vars(self) | {"source": None}
 
-    def log_weights(self) -> float:
-        return self.log_weight
+    @cached_property
+    def first_pass(self) -> FirstPass:
+        for features, earlier in self.first_passes:
+            if features == self.features:
+                return earlier
+        if self.reader.missing == "mean" and self.reader.fills is None:
+            self.reader.find_fills(self.source)
+        arguments = self.source, self.reader, self.features, self.folds, self.with_extremes
+        return self.accept(make_first_pass(*arguments))
 
-    def reduce(
-        self,
-        function: Callable[[Chunk], Any],
-        merge: Merge,
-        among: ndarray | None = None,
-        on_device: bool = False,
-    ) -> Any:
-        def visit(batch: Batch, start: int) -> Any:
-            rows = self.reader.among_all(batch, self.layout, self.terms)
-            if rows is not None and self.chosen is not None:
-                rows = rows.only(self.chosen[self.deal.folds(start, len(rows.y))])
-            if rows is not None and self.kept_classes is not None:
-                rows = rows.with_classes(self.kept_classes)
-            return rows and rows.reduce(counted, merge_counted, None, on_device)
-
-        def counted(block: Chunk) -> tuple[Any, ndarray]:
-            _, X, y, weights, offset = block
-            first = X[:, 0] if isinstance(X, ndarray) and X.shape[1] else np.full(len(y), np.nan)
-            values = np.array([first, y[:, 0]], np.float64)
-            values[1] -= 0 if offset is None else offset[:, 0]
-            values *= (1 if weights is None else weights) / self.total_weight
-            return function(block), np.array(
-                [len(y), *values.sum(axis=1), *abs(values).sum(axis=1)]
-            )
-
-        def merge_counted(a: Any, b: Any) -> tuple[Any, ndarray]:
-            return merge(a[0], b[0]), a[1] + b[1]
-
-        result, sums = self.source.fold(visit, merge_counted) or (None, np.zeros(5))
-        is_off = abs(sums[1:3] - self.means) > 1e-10 * sums[3:]
-        if sums[0] != self.n_obs or is_off.any():
+    def accept(self, found: FirstPass) -> FirstPass:
+        """Check the result of a first pass as a whole, and keep it."""
+        if found.schema is None:
             raise InputError(
-                "the batches differ between passes; the function must yield the same rows afresh "
-                "each time, with any seed reset"
-                + ", and for tune in the same order"
-                * (self.deal.size > 1)
+                "the batches hold no rows to fit; a generator that is used up has none"
             )
-        self.means[:] = sums[1:3]
-        return result
+        if not all(found.folds):
+            raise InputError(f"there are too few rows for {self.folds.size} folds")
+        n_obs = sum(each.n_obs for each in found.folds if each)
+        schema = found.schema.settled(self.has_intercept, n_obs)
+        if schema.classes is not None:
+            require_classes(schema.classes, schema.targets, self.reader.loss)
+        found = found.under(schema)
+        self.first_passes.append((self.features, found))
+        return found
 
-    def with_classes(self, kept: ndarray) -> "Scattered":
-        return replace(super().with_classes(kept), means=np.full(2, np.nan))  # type: ignore[return-value, call-arg]
+    @cached_property
+    def batch_schema(self) -> BatchSchema:
+        assert self.first_pass.schema is not None
+        return self.first_pass.schema
 
-    def digested(self) -> "Digested":
-        return Digested(**{each.name: getattr(self, each.name) for each in fields(self)})
+    @cached_property
+    def statistics(self) -> SufficientStatistics:
+        """Those of the chosen folds, with an intercept. A classifier's targets are zero in them."""
+        folds = self.first_pass.folds
+        chosen = range(len(folds)) if self.chosen is None else np.flatnonzero(self.chosen)
+        return reduce(SufficientStatistics.merge, filter(None, (folds[at] for at in chosen)))
 
-    def whole(self) -> Chunk:
+    @cached_property
+    def schema(self) -> Schema:
+        return self.batch_schema.to_schema(self.features)
+
+    @cached_property
+    def n_obs(self) -> int:
+        return self.statistics.n_obs
+
+    @cached_property
+    def total_weight(self) -> float:
+        return self.statistics.total_weight
+
+    @cached_property
+    def n_targets(self) -> int:
+        if self.kept_classes is not None:
+            return int(self.kept_classes.sum())
+        classes = self.batch_schema.classes
+        if classes is not None and self.reader.loss.is_joint:
+            return len(classes)
+        return self.batch_schema.targets
+
+    @cached_property
+    def has_offset(self) -> bool:
+        return self.batch_schema.has_offset
+
+    @cached_property
+    def classes(self) -> ndarray | None:
+        return self.batch_schema.ordered_classes
+
+    @cached_property
+    def target_names(self) -> tuple[str, ...] | None:
+        return self.batch_schema.target_names
+
+    @cached_property
+    def missing_counts(self) -> MissingCounts:
+        return self.first_pass.missing_counts
+
+    def fold(
+        self, function: Callable[[Chunk], Result], merge: Merge, on_device: bool = False
+    ) -> Result:
+        schema, batch_schema = self.schema, self.batch_schema
+        reads_x = not (on_device and self.device)
+
+        def visit_chunk(chunk: Chunk) -> tuple[ndarray, Result]:
+            fingerprint = _fingerprint(chunk, reads_x)
+            return fingerprint, function(chunk)
+
+        def merge_both(a: tuple[ndarray, Result], b: tuple[ndarray, Result]) -> Any:
+            return a[0] + b[0], merge(a[1], b[1])
+
+        def visit(batch: Batch, start: int) -> tuple[ndarray, Result] | None:
+            dataset = self.reader.read_again(batch, batch_schema, schema)
+            if dataset is not None and self.chosen is not None:
+                dataset = dataset.reweighted(self.chosen[self.folds.folds(start, len(dataset.y))])
+            if dataset is None or not dataset.n_obs:
+                return None
+            if self.kept_classes is not None:
+                dataset = dataset.with_classes(self.kept_classes)
+            return dataset.fold(visit_chunk, merge_both, on_device)
+
+        fingerprint, result = self.source.fold(visit, merge_both) or (np.zeros(5), None)
+        self._require_same_rows(fingerprint)
+        return result  # type: ignore[return-value]
+
+    def in_memory(self) -> ArrayDataset:
         raise InputError(
             "this kind of gradient descent needs all the rows in one array; use the exact solver, "
             "or jaxreg.train for a sharded X"
         )
 
-    def sample(self, size: int) -> Chunk:
-        """Made-up rows that are typical, so that no real one has to leave its host."""
-        X, y, offset = (np.resize(each, (size, each.shape[1])) for each in self._typical)
-        return Chunk(range(size), X, y, None, None if self.offset is None else offset)
+    def require_repeat(self, reason: str) -> None:
+        self.source.require_repeat(reason)
+
+    def subset(self, selection: ndarray) -> Self:
+        return replace(self, chosen=selection)
+
+    def with_features(self, features: Any, may_centre: bool = False) -> Self:
+        mapped = replace(self, features=fixed_map(features))
+        return mapped._centred() if may_centre else mapped
+
+    def uncentred(self) -> Self:
+        return replace(self, features=self.features and self.features.uncentred())
+
+    def with_terms_of(self, other: Self) -> Self:
+        return replace(self, features=other.features)
+
+    def with_classes(self, kept: ndarray) -> Self:
+        return replace(self, kept_classes=kept)
+
+    def log_weights(self) -> float:
+        return self.statistics.log_weights
+
+    def count_positive(self) -> ndarray:
+        return self._target_sums.positive
+
+    def target_means(self) -> tuple[ndarray, ndarray]:
+        sums = self._target_sums
+        return sums.y / self.total_weight, sums.offset / self.total_weight
+
+    def target_median(self) -> ndarray:
+        return self._target_sums.quartiles[1] / self.total_weight
+
+    def target_spread(self) -> ndarray:
+        lower, _, upper = self._target_sums.quartiles / self.total_weight
+        return np.where(upper > lower, upper - lower, 1.0)
 
     @cached_property
-    def _typical(self) -> list[ndarray]:
-        """Means; but for a robust loss y's two quartiles, which no outlier drags away."""
-        is_robust = self.reader.loss.follows_residual
+    def _known_sums(self) -> ndarray:
+        """The sums of X's first column and of y, or NaN until a pass has found them."""
+        y_mean = self.statistics.means()[self.statistics.n_params]
+        return np.array([np.nan, y_mean * self.total_weight if self.classes is None else np.nan])
 
-        def visit(block: Chunk) -> list[ndarray]:
-            _, X, y, weights, offset = block
-            share = (np.ones(len(y)) if weights is None else weights)[None] / self.total_weight
-            offset = np.zeros(y.shape) if offset is None else offset
-            if is_robust and len(y):
-                quartiles = np.quantile(y - offset, [0.25, 0.75], axis=0, method="nearest")
-                return [share @ X, share.sum() * quartiles, 0 * share @ offset]
-            return [share @ X, share @ y, share @ offset]
-
-        return self.reduce(visit, lambda a, b: list(map(np.add, a, b)))
-
-
-class Digested(Scattered):
-    """For a design that makes its one block out of a digest."""
-
-    def reduce(self, function: Callable[[Chunk], Any], *_: Any, **__: Any) -> Any:
-        return function(Chunk(range(0), self.X[:], self.y, None, None))
-
-
-# A few rows that stand in for many under squared loss, and that merge without losing digits.
-# Cross-products would do for most problems, but their rounding cannot be undone once the rows are
-# gone. A triangular factor about the rows' own mean is as good as a QR pass over all of them.
-
-
-_MOST_INFLATION = 300  # of a column's variance, for a batch's cross-products to serve
-
-
-class Digest(NamedTuple):
-    """R has the cross-products of the weighted rows of [1, X, y] − shift, but for y with y."""
-
-    layout: BatchSchema
-    R: ndarray  # its first column is zero below the first row
-    shift: ndarray
-    n_obs: int
-    total_weight: float
-    log_weights: float
-    extremes: ndarray | None  # the least and the greatest of each column, if a scale needs them
-
-    def about(self, shift: ndarray) -> ndarray:
-        R = self.R.copy()
-        R[0] += R[0, 0] * (self.shift - shift)
-        return R
-
-    def merge(self, other: "Digest") -> "Digest":
-        layout = self.layout.merge(other.layout)
-        a, b = self.under(layout), other.under(layout)
-        total = a.total_weight + b.total_weight
-        shift = a.shift + (b.shift - a.shift) * (b.total_weight / total)
-        upper, lower = a.about(shift), b.about(shift)
-        # The rows of the means may be far the largest, and on top they harm no other.
-        R = qr_factor(np.vstack([upper[:1], lower[:1], upper[1:], lower[1:]]))
-        extremes = None
-        if a.extremes is not None and b.extremes is not None:
-            extremes = np.array(
-                [np.minimum(a.extremes, b.extremes)[0], np.maximum(a.extremes, b.extremes)[1]]
+    def _require_same_rows(self, fingerprint: ndarray) -> None:
+        count, sums, sizes = np.split(fingerprint, [1, 3])
+        if count != self.n_obs or (abs(sums - self._known_sums) > 1e-10 * sizes).any():
+            in_order = ", and for tune in the same order" if self.folds.size > 1 else ""
+            raise InputError(
+                "the batches differ between passes; the function must yield the same rows afresh "
+                f"each time, with any seed reset{in_order}"
             )
-        sums = a.n_obs + b.n_obs, total, a.log_weights + b.log_weights
-        return Digest(layout, _trimmed(R, a.inputs), shift, *sums, extremes)
+        self._known_sums[:] = sums
 
-    @property
-    def inputs(self) -> int:
-        return len(self.shift) - (1 if self.layout.classes is not None else self.layout.targets)
+    def _centred(self) -> Self:
+        """Return the rows under a polynomial about their middle, if its powers need that."""
+        found = self.batch_schema
+        assert self.features is not None
+        assert found.corners is not None
+        rounding = np.delete(found.rounding, found.encoding.categorical)
+        features = centre_if_needed(self.features, found.corners, rounding)
+        if features is self.features:
+            return self
+        if not self.source.can_repeat:
+            design = StreamDesign(self, True)
+            if find_inverse_factor(design, np.zeros(design.n_params), None).dependence is None:
+                return self
+            self.require_repeat("powers of an input so far from zero take a second pass")
+        return replace(self, features=features)
 
-    def under(self, layout: BatchSchema) -> "Digest":
-        """With the indicators of a layout that has more levels, or other references."""
-        if layout.encoding == self.layout.encoding:
-            return self._replace(layout=layout)
-        # Each column with its shift and its extremes on top, which move with it.
-        extremes = np.zeros((2, len(self.shift))) if self.extremes is None else self.extremes
-        table, count = np.vstack([self.shift, extremes, self.R]), self.inputs - 1
-        is_old = np.pad(self.layout.indicators(count), (1, len(self.shift) - self.inputs))
-        old, new = iter(table[:, is_old].T), []
-        for at in layout.encoding.categorical:
-            own, wanted = self.layout.encoding.inputs[at], layout.encoding.inputs[at]
-            columns = {level: next(old) for level in own.levels[own.has_reference :]}
-            if own.has_reference:  # which is 1 less the others
-                rest = -sum(columns.values(), np.zeros(len(table)))
-                rest[:3] = rest[0] + 1, not columns, 1
-                columns[own.levels[0]] = rest
-            new += [
-                columns.get(level, 0 * table[:, 0])
-                for level in wanted.levels[wanted.has_reference :]
-            ]
-        count += len(new) - int(is_old.sum())
-        is_new = np.pad(layout.indicators(count), (1, len(self.shift) - self.inputs))
-        moved = np.empty((len(is_new), len(table)))
-        moved[~is_new], moved[is_new] = table.T[~is_old], np.reshape(new, (-1, len(table)))
-        ends = None if self.extremes is None else moved.T[1:3]
-        return self._replace(layout=layout, R=moved.T[3:], shift=moved.T[0], extremes=ends)
+    @cached_property
+    def _target_sums(self) -> TargetSums:
+        def visit(chunk: Chunk) -> TargetSums:
+            weights = chunk.weights_or_ones()
+            y = weights @ chunk.y
+            offset = 0 * y if chunk.offset is None else weights @ chunk.offset
+            quartiles = np.zeros((3, len(y)))
+            if needs_quartiles and len(weights):
+                levels = [0.25, 0.5, 0.75]
+                quartiles = np.quantile(chunk.y_less_offset(), levels, axis=0, method="nearest")
+            return TargetSums(y, offset, weights.sum() * quartiles, (chunk.y > 0).sum(axis=0))
 
-
-def digest_of(design: Design, layout: BatchSchema, with_extremes: bool = False) -> Digest:
-    """Of a design with an intercept, by cross-products where those lose nothing of note."""
-    rows, p = design.rows, design.inputs
-    if rows.n_obs <= p:
-        R = qr_factor(read_whole(design)[0])
-    elif found := root_of(summary := summarise(design)):
-        R, theta = found
-        rss, size = summary.rss(theta)
-        R[-1, p:] = np.sqrt(rss if (rss > 1e-4 * size).all() else residual_squares(design, theta))
-    else:
-        R = triangulate(design, design.width)
-    extremes = None
-    if with_extremes:
-        highest, lowest = column_statistics(design, "max")[2:]
-        extremes = design.shift + np.array([-lowest, highest])
-    sums = rows.n_obs, rows.total_weight, rows.log_weights()
-    return Digest(layout, _trimmed(R, p), design.shift, *sums, extremes)
+        needs_quartiles = self.reader.loss.follows_residual
+        return self.fold(visit, lambda a, b: TargetSums(*map(np.add, a, b)))
 
 
-def root_of(summary: Summary) -> tuple[ndarray, ndarray] | None:
-    """R but for its last row, and the least-squares θ, if the columns are well conditioned."""
-    gram, cross, _ = summary
-    (varying,) = np.nonzero(gram.diagonal())
-    scale = np.sqrt(gram.diagonal()[varying])
-    try:
-        upper = np.linalg.cholesky(gram[np.ix_(varying, varying)] / scale / scale[:, None]).T
-    except np.linalg.LinAlgError:
+def _fingerprint(chunk: Chunk, reads_x: bool) -> ndarray:
+    """Return the count of rows, the sums of X's first column and of y, and those of their sizes."""
+    values = np.full((2, len(chunk.y)), np.nan)
+    if reads_x and chunk.X.shape[1]:
+        values[0] = chunk.X.dense(np.arange(1))[:, 0]
+    values[1] = chunk.y[:, 0]
+    if chunk.offset is not None:
+        values[1] -= chunk.offset[:, 0]
+    if chunk.weights is not None:
+        values *= chunk.weights
+    return np.array([len(chunk.y), *values.sum(axis=1), *abs(values).sum(axis=1)])
+
+
+def fixed_map(features: Any) -> FeatureMap | None:
+    """Return the user's feature map, which must have nothing left to learn from the rows."""
+    if features is None:
         return None
-    inverse = invert_upper(upper)
-    if not sum_squares(inverse.T).max(initial=1) < _MOST_INFLATION:
-        return None
-    R, theta = np.zeros((len(varying) + 1, len(gram) + cross.shape[1])), np.zeros(cross.shape)
-    R[:-1, varying] = upper * scale
-    R[:-1, len(gram) :] = white = inverse.T @ (cross[varying] / scale[:, None])
-    theta[varying] = inverse @ white / scale[:, None]
-    return R, theta
-
-
-def _trimmed(R: ndarray, inputs: int) -> ndarray:
-    """Below the inputs' rows, one does for all the targets."""
-    return R if len(R) <= inputs + 1 else np.vstack([R[:inputs], norms(R[inputs:])])
-
-
-# A design whose passes read a digest, and that knows when the rows themselves are needed.
-
-
-# Estimated errors of the coefficients, each relative to its size.
-_WORTH_A_PASS = 1e-11
-_NOT_GOOD_ENOUGH = 1e-9
-
-
-def stand_in_rows(digest: Digest, design: Design) -> ndarray:
-    """Rows with the cross-products of the design's Z. A classifier's targets are left zero."""
-    Z = np.zeros((len(digest.R), design.width + 1 - design.lead))
-    width = digest.inputs if digest.layout.classes is not None else Z.shape[1]
-    shift = digest.shift.copy()
-    shift[1:width] = design.shift[design.lead : design.lead + width - 1]
-    Z[:, :width] = digest.about(shift)[:, :width]
-    return Z[:, 1 - design.lead :]
-
-
-def summary_of(digest: Digest, design: Design) -> Summary:
-    A, T = np.split(stand_in_rows(digest, design), [design.inputs], axis=1)
-    return Summary(A.T @ A, A.T @ T, sum_squares(T))
-
-
-class DigestedDesign(Design):
-    def __init__(self, full: Design, digest: Digest) -> None:
-        assert isinstance(full.rows, Scattered)
-        vars(self).update(vars(full), rows=full.rows.digested())
-        self._full, self._source = full, full.rows.source
-        self._Z = stand_in_rows(digest, full)
-
-    def unweighted(self, block: Chunk) -> ndarray:
-        return self._Z.copy()
-
-    def exact(self, block: Chunk) -> TwoFloat:
-        return TwoFloat.of(self._Z.copy())
-
-    def in_full(self, why: str) -> Design:
-        self._source.require_repeat(why)
-        return copy(self._full)
-
-    def suffices_for(self, estimate: Any) -> bool:
-        slopes, intercept = self._errors(estimate)
-        if self._source.can_repeat:
-            return max(slopes, intercept) <= _WORTH_A_PASS
-        # An intercept that is small beside the terms it balances has no more digits to give.
-        return slopes <= _NOT_GOOD_ENOUGH
-
-    def _errors(self, estimate: Any) -> tuple[float, float]:
-        """What rounding in the digest does to w and to b, relative to their sizes."""
-        assert estimate.covariance_factor is not None
-        B, theta, lead, p = (
-            estimate.covariance_factor.inverse_factor,
-            estimate.covariance_factor.theta,
-            self.lead,
-            self.inputs,
+    found = as_feature_map(features.map if isinstance(features, BesideIndicators) else features)
+    if found.learns and any(value is None for value in vars(found).values()):
+        raise InputError(
+            f"{type(found).__name__} learns from rows, and here no one array holds them; "
+            "fit it on a sample first, and pass that fit's .features"
         )
-        lengths, L = norms(self._Z), B.copy()
-        L[:lead] -= self.shift[:p] @ B  # from θ to b
-        size, n = norms(lengths[:p, None] * theta) + lengths[p:], self.rows.n_obs
-        gain, noise = norms(L.T)[:, None], np.sqrt(estimate.rss / n)
+    return found
+
+
+class StreamDesign(Design):
+    """A stream's design. Least squares reads the factor from the first pass, and not the rows.
+
+    That factor has the rows' cross-products, which is all that such a pass depends on.
+    """
+
+    dataset: StreamDataset
+    _rereads = False
+
+    def for_iterating(self, loss: Loss) -> Self:
+        return super().for_iterating(loss).rereading(f"{type(loss).__name__} takes several passes")
+
+    def rereading(self, reason: str) -> Self:
+        self.dataset.require_repeat(reason)
+        other = self.on(self.dataset, self._statistics)
+        other._rereads = True
+        return other
+
+    def fold_dense(
+        self, function: Callable[[ndarray, ndarray | None], Result], merge: Merge
+    ) -> Result:
+        if self._rereads:
+            return super().fold_dense(function, merge)
+        return function(self._factor(), None)
+
+    def fold_exact(
+        self, function: Callable[[TwoFloat, ndarray | None], Result], merge: Merge
+    ) -> Result:
+        if self._rereads:
+            return super().fold_exact(function, merge)
+        return function(TwoFloat.of(self._factor()), None)
+
+    def is_accurate(self, theta: ndarray, inverse_factor: ndarray, rss: ndarray) -> bool:
+        errors = self._relative_errors(theta, inverse_factor, rss)
+        if self.dataset.source.can_repeat:
+            return bool(errors.max() <= _WORTH_A_PASS)
+        # An intercept that is small beside the terms it balances has no more digits to give.
+        return bool(self.term_part(errors).max(initial=0) <= _NOT_GOOD_ENOUGH)
+
+    def _factor(self) -> ndarray:
+        """Return the first pass's factor under this design's shift, as a new array."""
+        found, p = self.dataset.statistics, self.n_params
+        if self.dataset.classes is None:
+            shift = np.append(np.zeros(1 - self.first_term), self.shift)
+            return found.rows_about(shift)[:, 1 - self.first_term :]
+        shift = np.append(np.zeros(1 - self.first_term), [*self.shift[:p], 0])
+        columns = found.rows_about(shift)[:, 1 - self.first_term : -1]
+        return np.pad(columns, ((0, 0), (0, self.n_targets)))
+
+    def _find_statistics(self) -> SufficientStatistics:
+        statistics = self.wrap(self.wrap(factor=self._factor()).to_products())
+        if self.has_intercept and (extremes := self.dataset.statistics.extremes) is not None:
+            statistics.extremes = np.zeros((2, len(self.shift)))
+            statistics.extremes[:, : self.n_params] = extremes[:, : self.n_params]
+        return statistics
+
+    def _find_shift(self) -> ndarray:
+        means = self.dataset.statistics.means()
+        if self.dataset.classes is None:
+            return means
+        return np.append(means[:-1], np.zeros(self.n_targets))
+
+    def _rough_variances(self) -> ndarray:
+        return np.zeros(self.n_params)  # so that every column keeps its shift
+
+    def _relative_errors(self, theta: ndarray, B: ndarray, rss: ndarray) -> ndarray:
+        """Estimate what the factor's rounding does to b and to w, relative to their sizes."""
+        first, p, n = self.first_term, self.n_params, self.dataset.n_obs
+        lengths = np.sqrt(self.statistics().squares)
+        column_lengths = lengths[:p, None]
+        L = B.copy()  # an inverse factor for b and w, as B is for θ
+        L[:first] -= self.shift[:p] @ B
+        gain = norms(L.T)[:, None]
+        size = norms(column_lengths * theta) + lengths[p:]
+        residual_sd = np.sqrt(rss / n)
         # Rounding moves the fitted values, and it tilts the columns towards the residuals.
         errors = gain * size * min(math.sqrt(p / n), 1)
-        errors += norms((lengths[:p, None] * B) @ L.T)[:, None] * noise * math.sqrt(p)
-        errors[:lead] += size / math.sqrt(self.rows.total_weight)  # the means' own
+        errors += norms((column_lengths * B) @ L.T)[:, None] * residual_sd * math.sqrt(p)
+        errors[:first] += size / math.sqrt(self.dataset.total_weight)  # that of the means
         errors *= EPS
 
         # A coefficient near zero is judged beside the others, and b by its standard error too.
-        values = abs(np.vstack([estimate.b[None][:lead], estimate.w]))
-        minor = 1e-2 * size / np.where(lengths[:p] > 0, lengths[:p], np.inf)[:, None]
-        beside = np.minimum(minor, 0.1 * values[lead:].max(axis=0, initial=0))
-        least = np.where(values < 1e3 * errors, minor, beside)
-        least[:lead] = np.maximum(least[:lead], gain[:lead] * noise)
-        shares = errors / np.maximum(values, least + 1e-300)
-        return float(shares[lead:].max(initial=0)), float(shares[:lead].max(initial=0))
+        w, b = self.coefficients(theta)
+        values = abs(self.join(b, w))
+        minor = 1e-2 * size / np.where(column_lengths > 0, column_lengths, np.inf)
+        beside_others = np.minimum(minor, 0.1 * abs(w).max(axis=0, initial=0))
+        floor = np.where(values < 1e3 * errors, minor, beside_others)
+        floor[:first] = np.maximum(floor[:first], gain[:first] * residual_sd)
+        return errors / np.maximum(values, floor + 1e-300)

@@ -1,5 +1,7 @@
 """The estimators whose penalty is given."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +13,11 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxreg.api.fit import fit, fit_batches, fit_setting
-from jaxreg.api.inputs import check_data, check_penalty
+from jaxreg.api.fit import fit, fit_batches, fit_design
+from jaxreg.api.inputs import array_inputs, check_penalty
 from jaxreg.api.result import Fit
-from jaxreg.api.row_summary import RowSummary, summary_after_fit
+from jaxreg.api.row_summary import RowSummary, summary_from_gram
 from jaxreg.data.labels import as_labels, distinct
-from jaxreg.design.statistics import summarise
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor, total_weight
 from jaxreg.model import penalties
@@ -40,36 +41,40 @@ class _Regressor(Adaptor):
 
 class _Squares(_Regressor):
     _rows: RowSummary | None = None  # those of `partial_fit`
-    _fitted: Any = None  # the cross-products of `fit`'s rows, their shift and their weight
+    _rows_of_fit: Callable[[], RowSummary] | None = None  # made only if `partial_fit` follows `fit`
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._check(X, y, sample_weight)
-        data = check_data(X, y, SQUARED, weights, None, self.fit_intercept, None)
-        setting, penalty = data.under(None), self._objective(total_weight(y, weights))["penalty"]
-        summary = None if setting.design.is_wide else summarise(setting.design)
-        found = fit_setting(setting, check_penalty(penalty, data), summary=summary)
-        self._rows, self._fitted = None, (summary, setting.design.shift, data.rows.total_weight)
+        design = array_inputs(X, y, weights=weights, intercept=self.fit_intercept).design()
+        penalty = self._objective(total_weight(y, weights))["penalty"]
+        found = fit_design(design, SQUARED, check_penalty(penalty, design.dataset))
+        statistics = None if design.is_wide else design.statistics()
+        rounding, log_weights = found._schema.rounding, found._inference.log_weights
+        self._rows = None
+        self._rows_of_fit = partial(summary_from_gram, statistics, rounding, log_weights)
         return self._keep(found, y)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add these rows. The result is that of `fit` on all the rows so far."""
-        is_first = self._rows is None and self._fitted is None
+        is_first = self._rows is None and self._rows_of_fit is None
         if not is_first and sample_weight is not None and not np.any(sample_weight):
             return self
         X, y, weights = self._check(X, y, sample_weight, reset=is_first)
         if np.size(getattr(self, "alpha", 0)) > 1:
             raise InputError("partial_fit takes one alpha for all the targets")
-        rows = self._rows or RowSummary()
-        if self._fitted is not None:
-            rows = summary_after_fit(self.model_, *self._fitted)
+        rows = self._rows_of_fit() if self._rows_of_fit else self._rows or RowSummary()
         # scikit-learn has matched the names, and lets an array follow a dataframe.
         rows = rows.merge(RowSummary().update(X if issparse(X) else np.asarray(X), y, weights))
-        digest: Any = rows.digest
-        if self.fit_intercept and digest.R[0, 0] ** 2 < (1 - 1e-9) * digest.total_weight:
+        statistics = rows.statistics
+        assert statistics is not None
+        # The column of ones has the rows' whole weight, unless an earlier fit had no such column.
+        if self.fit_intercept and statistics.squares[0] < (1 - 1e-9) * statistics.total_weight:
             raise InputError("partial_fit cannot add an intercept to a fit that had none")
-        self._rows, self._fitted, terms = rows, None, self._objective(digest.total_weight)
+        self._rows = rows
+        self._rows_of_fit = None
+        objective = self._objective(statistics.total_weight)
         try:
-            return self._keep(fit_batches(rows, intercept=self.fit_intercept, **terms), y)
+            return self._keep(fit_batches(rows, intercept=self.fit_intercept, **objective), y)
         except InputError:  # more rows may yet make the problem easy
             for name in _RESULTS:
                 vars(self).pop(name, None)
@@ -112,7 +117,8 @@ class Ridge(_Squares, linear_model.Ridge):
         X, y, weights = self._check(X, y, sample_weight)
         if y.shape[1:] != np.shape(self.alpha):
             raise InputError(f"alpha has {np.size(self.alpha)} entries, and y the shape {y.shape}")
-        self._rows, self._fitted = None, (None, None, None)
+        self._rows = None
+        self._rows_of_fit = partial(summary_from_gram, None, 0.0, 0.0)  # which refuses
         fits = [
             Ridge(**self.get_params() | {"alpha": alpha}).fit(X, column, weights)
             for alpha, column in zip(self.alpha, y.T, strict=True)

@@ -1,6 +1,5 @@
 """The estimators that choose alpha by cross-validation."""
 
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -9,34 +8,24 @@ from numpy import ndarray
 from sklearn import get_config, linear_model
 from sklearn.model_selection import GridSearchCV, check_cv
 
-from jaxreg.api.fit import fit_setting
-from jaxreg.api.inputs import check_data
+from jaxreg.api.inputs import array_inputs
 from jaxreg.api.path import check_lambdas
-from jaxreg.api.result import Fit
 from jaxreg.api.validation import Validator
 from jaxreg.data.splits import given_folds
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor
 from jaxreg.estimators.fixed import Ridge
-from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import L2, ElasticNet, Penalty
-from jaxreg.solvers.paths import PathSolver
-
-
-def _refit(validator: Validator, penalty: Penalty, lam: float) -> Fit:
-    chosen = replace(penalty, lam=np.asarray(lam))
-    return fit_setting(validator.setting, chosen, summary=validator.summary)
 
 
 class RidgeCV(Adaptor, linear_model.RidgeCV):
     """`Ridge` at the best of `alphas`, by default with each row left out in turn."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
-        given, (X, y, weights) = X, self._check(X, y, sample_weight)
-        alphas, ridge = (
-            check_lambdas(np.ravel(self.alphas)),
-            Ridge(fit_intercept=self.fit_intercept),
-        )
+        given = X
+        X, y, weights = self._check(X, y, sample_weight)
+        alphas = check_lambdas(np.ravel(self.alphas))
+        ridge = Ridge(fit_intercept=self.fit_intercept)
         is_plain = not (self.store_cv_results or self.alpha_per_target or params)
         if self.cv is not None:
             if self.store_cv_results or self.alpha_per_target:
@@ -64,19 +53,19 @@ class RidgeCV(Adaptor, linear_model.RidgeCV):
     def _leave_one_out(self, X: Any, y: ndarray, alphas: ndarray) -> Self:
         if len(y) < 2:
             raise InputError("leaving one row out needs at least 2, but there is only 1 sample")
-        data = check_data(X, y, SQUARED, None, None, self.fit_intercept, None)
-        validator = Validator(data, None, None)
+        validator = Validator(array_inputs(X, y, intercept=self.fit_intercept), None, None)
         errors = 2 * validator.run(L2(1.0), alphas / (len(y) - 1)).mean / y[0].size
         self.alpha_, self.best_score_ = float(alphas[errors.argmin()]), -errors.min()
-        return self._keep(_refit(validator, L2(), self.alpha_ / len(y)), y)
+        return self._keep(validator.refit(L2(), self.alpha_ / len(y)), y)
 
 
 class _SparseCV(Adaptor):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         X, y, weights = self._check(X, y, sample_weight)
-        data = check_data(X, y, SQUARED, weights, None, self.fit_intercept, None)
-        folds = given_folds(data.is_used, check_cv(self.cv).split(X, y, groups))
-        validator, trials = Validator(data, None, folds), []
+        inputs = array_inputs(X, y, weights=weights, intercept=self.fit_intercept)
+        pairs = check_cv(self.cv).split(X, y, groups)
+        validator = Validator(inputs, None, given_folds(inputs.dataset.in_memory().is_used, pairs))
+        trials = []
         for ratio in np.ravel(getattr(self, "l1_ratio", 1.0)):
             penalty = ElasticNet(1.0, float(ratio), positive=bool(self.positive))
             trials.append(validator.run(penalty, self._grid(validator, penalty)))
@@ -87,7 +76,7 @@ class _SparseCV(Adaptor):
         self.mse_path_ = np.squeeze([2 * trial.scores.T for trial in trials])
         has_grids = isinstance(self._wanted_alphas, Integral) and len(trials) > 1
         self.alphas_ = np.array([trial.lambdas for trial in trials]) if has_grids else best.lambdas
-        return self._keep(_refit(validator, best.penalty, self.alpha_), y)
+        return self._keep(validator.refit(best.penalty, self.alpha_), y)
 
     @property
     def _wanted_alphas(self) -> Any:
@@ -100,7 +89,7 @@ class _SparseCV(Adaptor):
     def _grid(self, validator: Validator, penalty: Penalty) -> ndarray:
         if not isinstance(grid := check_lambdas(self._wanted_alphas), int):
             return np.sort(grid)[::-1]
-        top = PathSolver(validator.setting.problem(penalty), validator.summary).grid(1)[0]
+        top = validator.path_solver(penalty).grid(1)[0]
         return np.geomspace(top, top * self.eps, grid)
 
 

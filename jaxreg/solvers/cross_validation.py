@@ -1,120 +1,128 @@
-"""The mean loss along a path, on rows that it was or was not fitted to."""
+"""The mean loss along a path, and the statistics of all the folds from one pass."""
 
-from dataclasses import replace
+import math
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.dataset import Chunk, Rows
+from jaxreg.data.dataset import Chunk
 from jaxreg.data.splits import Folds
-from jaxreg.design.design import Design
-from jaxreg.design.scaling import column_statistics, merge_statistics, scaling_of
-from jaxreg.design.statistics import RESOLVED_RSS, Summary, summarise_rows
+from jaxreg.design.design import RESOLVED_RSS, Design
+from jaxreg.design.scaling import ColumnMoments, measure_moments, scaling_from_moments
+from jaxreg.design.statistics import CrossProducts
 from jaxreg.model.losses import SQUARED, Loss
-from jaxreg.model.scaling import Method, Scaling
+from jaxreg.model.scaling import Method
 
+_MOST_PREDICTIONS = 2**18  # that are held at once
 _MOST_GROUPS = 64
-_MOST_CELLS = 2**26  # in all the groups' summaries
+_MOST_CELLS = 2**26  # in all the groups' Gram matrices
 
 
 def mean_losses(design: Design, loss: Loss, thetas: ndarray) -> ndarray:
-    """(2, λ): the weighted mean of the rows' losses at each θ, and of their squares."""
+    """Return the weighted mean of the rows' losses at each θ, and below it their mean square."""
     p, k = thetas.shape[1:]
 
-    def visit(block: Chunk) -> ndarray:
-        Z = design.unweighted(block)
-        y, offset = Z[:, None, p:], np.zeros(1)
-        if not loss.follows_residual:
-            y = block.y[:, None].astype(np.float64)
-            offset = offset if block.offset is None else block.offset[:, None]
-        weights, sums = np.ones(len(Z)) if block.weights is None else block.weights, []
-        for part in np.array_split(
-            thetas, min(-(-len(Z) * k * len(thetas) // 2**18), len(thetas)) or 1
-        ):
-            predictions = (Z[:, :p] @ np.hstack(list(part))).reshape(len(Z), len(part), k)
-            values = loss.value(predictions + offset, y).sum(axis=2)
+    def sum_losses(A: ndarray, y: ndarray, weights: ndarray, offset: ndarray | float) -> ndarray:
+        parts = min(math.ceil(len(A) * k * len(thetas) / _MOST_PREDICTIONS), len(thetas)) or 1
+        sums = []
+        for part in np.array_split(thetas, parts):
+            predictions = (A @ np.hstack(list(part))).reshape(len(A), len(part), k)
+            values = loss.value(predictions + offset, y[:, None]).sum(axis=2)
             sums.append([weights @ values, weights @ values**2])
+        return np.hstack(sums)
+
+    def from_residuals(Z: ndarray, weights: ndarray | None) -> ndarray:
+        return sum_losses(Z[:, :p], Z[:, p:], np.ones(len(Z)) if weights is None else weights, 0.0)
+
+    def from_targets(chunk: Chunk) -> ndarray:
+        weights = chunk.weights_or_ones()
+        offset = 0.0 if chunk.offset is None else chunk.offset[:, None]
+        sums = sum_losses(design.dense(chunk)[:, :p], chunk.y.astype(np.float64), weights, offset)
         # A row of a class that the fit lacks has no loss, and does not count.
-        total = weights @ block.y.any(axis=1) if loss.is_joint else weights.sum()
-        return np.vstack([np.hstack(sums), np.full(len(thetas), total)])
+        total = weights @ chunk.y.any(axis=1) if loss.is_joint else weights.sum()
+        return np.vstack([sums, np.full(len(thetas), total)])
 
     with np.errstate(over="ignore", invalid="ignore"):
-        sums = design.rows.reduce(visit, np.add)
-        return sums[:2] / (sums[2] if loss.is_joint else design.rows.total_weight)
+        if loss.follows_residual:
+            return design.fold_dense(from_residuals, np.add) / design.dataset.total_weight
+        sums = design.dataset.fold(from_targets, np.add)
+        return sums[:2] / sums[2]
 
 
-class Part(NamedTuple):
-    """Some of a design's rows, with their summary."""
-
-    design: Design
-    summary: Summary
-
-    def mean_losses(self, thetas: ndarray) -> ndarray:
-        """Of squared loss at each θ, from the summary unless that would cancel."""
-        rss, size = (each.sum(axis=1) for each in self.summary.rss(thetas))
+def mean_squared_losses(design: Design, thetas: ndarray) -> ndarray:
+    """Return the mean of ½r² at each θ, from the design's statistics unless those would cancel."""
+    statistics = design.statistics()
+    if statistics.products is not None:
+        rss, size = (each.sum(axis=1) for each in statistics.rss(thetas))
         if (rss > RESOLVED_RSS * size).all():
-            return rss / (2 * self.design.rows.total_weight)
-        return mean_losses(self.design, SQUARED, thetas)[0]
-
-    def suits_summary(self) -> bool:
-        """Whether these rows outnumber the columns, and lie near the shift of all the rows."""
-        squares, sums = self.summary.moments
-        spread = self.design.about_mean(squares, sums)
-        return not self.design.is_wide and (spread >= 1e-3 * squares)[self.design.lead :].all()
+            return rss / (2 * design.dataset.total_weight)
+    return mean_losses(design, SQUARED, thetas)[0]
 
 
-class GroupSummaries:
-    """Squared loss on k folds from one pass: a summary for each group of rows, merged."""
+class FoldDesigns:
+    """The designs of all the folds under squared loss, from one pass over rows in memory.
+
+    Every fold is a union of groups of rows, so its statistics are the sum of theirs. They are never
+    taken as a difference from the whole, which would cancel.
+    """
 
     def __init__(self, design: Design, folds: Folds, scale: Method | None) -> None:
-        self._design, self._folds, self._scale = design, folds, scale
-        weights, order = design.rows.weights, np.argsort(folds.group, kind="stable")
-        groups = np.split(
-            order, np.cumsum(np.bincount(folds.group, minlength=folds.train.shape[1]))[:-1]
-        )
+        self._design = design
+        self._dataset = dataset = design.dataset.in_memory()
+        self._folds = folds
+        self._scale = scale
+        sizes = np.bincount(folds.group, minlength=folds.train.shape[1])
+        groups = np.split(np.argsort(folds.group, kind="stable"), np.cumsum(sizes)[:-1])
         with np.errstate(invalid="ignore", over="ignore"):
-            self._summaries = [summarise_rows(design, numbers) for numbers in groups]
-            self.whole = reduce(Summary.merge, self._summaries)
-        design.check_values(self.whole.moments[0])
-        self._weights = np.ones(len(order)) if weights is None else weights
-        if scale == "zscore" and design.lead:
-            p = design.inputs
-            self._centred = design
-            self._statistics = [
-                np.array([s.gram[0], s.gram.diagonal()])[:, :p] for s in self._summaries
+            self._products = [
+                dataset.fold(design.cross_products, CrossProducts.merge, True, among=numbers)
+                for numbers in groups
             ]
+            whole = design.wrap(reduce(CrossProducts.merge, self._products))
+        design.check_values(whole.squares)
+
+        if scale == "zscore" and design.has_intercept:
+            self._moments = [ColumnMoments.of(design.wrap(each)) for each in self._products]
         elif scale is not None:
-            self._centred = design.centred
-            self._statistics = [column_statistics(self._centred, scale, each) for each in groups]
+            self._moments = [measure_moments(design.with_intercept(), scale, g) for g in groups]
+        self.whole = self.with_scaling(design.on(dataset, whole), np.ones(len(groups), int))
 
     @staticmethod
     def suit(design: Design, folds: Folds) -> bool:
-        groups = folds.train.shape[1]
-        if design.rows.terms.is_centred:  # its scaling is not that of the design's columns
+        if design.is_wide or design.dataset.schema.is_centred:  # whose scaling is of other columns
             return False
-        return not design.is_wide and groups <= min(_MOST_GROUPS, _MOST_CELLS / design.inputs**2)
+        return folds.train.shape[1] <= min(_MOST_GROUPS, _MOST_CELLS / design.n_params**2)
 
-    def scaling(self, counts: ndarray | None, rows: Rows) -> Scaling | None:
-        """What these rows give. They are so many times each group, or by default all of them."""
-        if self._scale is None:
-            return None
-        counts = np.ones(len(self._statistics), int) if counts is None else counts
-        own = (self._statistics[at] for at in np.repeat(np.arange(len(counts)), counts))
-        found = reduce(merge_statistics, own)
-        return scaling_of(self._centred.on(rows), self._scale, bool(self._design.lead), found)
-
-    def part(self, counts: ndarray) -> Part:
-        """The rows that are so many times each group."""
-        # Sums of the groups, never differences from the whole: those would cancel.
-        pairs = zip(self._summaries, counts.tolist(), strict=True)
-        own = (
-            each if count == 1 else Summary(*(count * a for a in each))
-            for each, count in pairs
+    def design(self, counts: ndarray) -> Design:
+        """Return the design of the rows that are so many times each group."""
+        products = (
+            each if count == 1 else CrossProducts(*(count * part for part in each))
+            for each, count in zip(self._products, counts.tolist(), strict=True)
             if count
         )
-        weights = self._weights * counts[self._folds.group]
-        used, total = int(np.count_nonzero(weights)), float(weights.sum(dtype=np.float64))
-        rows = replace(self._design.rows, weights=weights, n_obs=used, total_weight=total)
-        return Part(self._design.on(rows), reduce(Summary.merge, own))
+        design = self._design.on(self._dataset.reweighted(counts[self._folds.group]))
+        return design.on(design.dataset, design.wrap(reduce(CrossProducts.merge, products)))
+
+    def training_design(self, counts: ndarray) -> Design | None:
+        """Return such a design with its scaling, or None if it needs a pass of its own.
+
+        It does if its rows are fewer than its columns, or lie far from the shift of all the rows.
+        """
+        design = self.design(counts)
+        statistics = design.statistics()
+        is_near = statistics.centred_squares() >= 1e-3 * statistics.squares
+        if design.is_wide or not (
+            design.term_part(is_near).all() and is_near[design.n_params :].all()
+        ):
+            return None
+        return self.with_scaling(design, counts)
+
+    def with_scaling(self, design: Design, counts: ndarray) -> Design:
+        if self._scale is None:
+            return design
+        moments = (self._moments[at] for at in np.repeat(np.arange(len(counts)), counts))
+        measured = self._design.with_intercept().on(design.dataset)
+        merged = reduce(ColumnMoments.merge, moments)
+        scaling = scaling_from_moments(measured, self._scale, design.has_intercept, merged)
+        return design.with_scaling(scaling)

@@ -1,201 +1,264 @@
-"""Every loss but the squared one: where to start, which method to use, and Huber's scale."""
+"""Every loss but the squared one: where to start, and which method to use."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import EPS
-from jaxreg.data.dataset import Chunk
-from jaxreg.design.evaluation import Table, evaluate
-from jaxreg.errors import ConvergenceError
-from jaxreg.model.losses import SQUARED, Loss, on_host
+from jaxreg.data.dataset import Chunk, Dataset
+from jaxreg.design.basis import newton_basis
+from jaxreg.design.design import LARGEST_FACTOR
+from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
+from jaxreg.errors import ConvergenceError, InputError
+from jaxreg.linalg.factors import invert_upper, qr_factor
+from jaxreg.model.losses import SQUARED, Huber, Loss, on_host
 from jaxreg.model.penalties import PenaltyWeights
-from jaxreg.solvers.huber import weighted_median
-from jaxreg.solvers.newton import TOLERANCE, Newton
-from jaxreg.solvers.piecewise import Piecewise
-from jaxreg.solvers.problem import LikelihoodSums
+from jaxreg.parallel import many_passes
+from jaxreg.solvers.huber import settle_delta
+from jaxreg.solvers.newton import (
+    MAX_NEWTON_STEPS,
+    TOLERANCE,
+    NewtonProblem,
+    NewtonState,
+    run_newton,
+)
+from jaxreg.solvers.piecewise import solve_piecewise
+from jaxreg.solvers.problem import CovarianceFactor, LikelihoodSums, Problem
 
-_MAD_TO_DELTA = 1.345 / 0.6745  # 95% efficient for Gaussian noise
-_ROUGH = 3e-3  # the tolerance for a fit that only serves as a start
+_SAMPLE_TOLERANCE = 3e-3  # for a fit that only serves as a start
 _STEPS_BEFORE_INTERIOR = 25  # Newton's method crawls when few rows lie within Huber's δ
 
 
-class Iterative:
-    """Solves for one target, and starts each problem from the last one's answer."""
+class IterativeSolver:
+    """Solves with λ times the problem's penalty, each time from the last answer."""
 
-    def __init__(self, table: Table, loss: Loss, compiled: Loss | None = None) -> None:
-        self.table, self.loss = table, loss
-        self.theta = _level(table, loss)
-        self._dual_gradient: ndarray | None = None
-        self.newton = Newton(table, compiled or on_host(loss), self.theta)
+    def __init__(self, problem: Problem, wants_hessian: bool = False) -> None:
+        self._problem = problem
+        design, loss, penalty = problem
+        design.statistics()  # which checks the values
+        k = design.n_targets if loss.is_joint else 1  # columns of θ that are solved for together
+        if loss.is_joint:
+            if min(design.n_params, design.dataset.n_obs) * k > LARGEST_FACTOR:
+                raise InputError(
+                    f"{k:,} classes of {design.n_params:,} coefficients each are too many; "
+                    f"the limit is {LARGEST_FACTOR:,} in all"
+                )
+            # Where no penalty forbids it, adding to every class alike meets the constraint.
+            penalty = penalty._replace(positive=penalty.positive & penalty.penalised)
+        self.basis = newton_basis(design, penalty)
+        self.penalty = PenaltyWeights(*(np.repeat(each, k) for each in self.basis.penalty))
+        self.targets = [
+            TargetSolver(TargetDesign.of(self.basis, loss, slice(at, at + k)), loss, wants_hessian)
+            for at in range(0, design.n_targets, k)
+        ]
+
+    @property
+    def loss(self) -> Loss:
+        """The loss with any scale that was estimated, one for each target."""
+        loss: Any = self._problem.loss
+        if not loss.lacks_scale:
+            return loss
+        deltas = [each.delta for each in self.targets]
+        return replace(loss, delta=deltas[0] if len(deltas) == 1 else np.array(deltas))
+
+    def solve(self, lam: float) -> ndarray:
+        """Return the design's θ for one λ, which may be infinite, as (parameters, targets)."""
+        design = self._problem.design
+        penalty = self.penalty.times(lam)
+        columns = []
+        with many_passes(design.dataset.n_chunks, len(penalty.l1)):
+            for each in self.targets:
+                phi = each.solve(penalty) if len(each.theta) else each.theta
+                columns.append(phi.reshape(-1, each.design.n_classes))
+        theta = self.basis.theta(np.hstack(columns))
+        if self._problem.loss.is_joint:
+            theta = centre_classes(self._problem.penalty, theta)
+            design.intercept_part(theta)[:] -= design.coefficients(theta)[1].mean()  # so Σb = 0
+        return theta
+
+    def solve_path(self, lambdas: ndarray) -> Iterator[ndarray]:
+        return map(self.solve, lambdas.tolist())
+
+    def gradients(self) -> list[ndarray]:
+        """Return the gradient of the loss at the last answer, for each target."""
+        return [each.gradient() for each in self.targets]
+
+    def adopt_scales(self, other: "IterativeSolver") -> None:
+        """Go on with the scale of the loss that another solver has estimated for each target."""
+        for own, estimated in zip(self.targets, other.targets, strict=True):
+            own.restart(estimated.loss, own.theta)
+
+    def likelihood(self) -> LikelihoodSums:
+        total, saturated = np.transpose([each.total_losses() for each in self.targets])
+        return LikelihoodSums(-total, 2 * np.maximum(total - saturated, 0))
+
+    def covariance_factor(self, theta: ndarray) -> CovarianceFactor:
+        """Factor the inverse of Fisher's information, which takes the place of (XᵀWX)⁻¹."""
+        design = self._problem.design
+        R = qr_factor(self.targets[0].hessian_root().T)
+        B = self.basis.theta(invert_upper(R) / math.sqrt(design.dataset.total_weight))
+        shift = design.shift[: design.n_params]
+        return CovarianceFactor(B, theta, shift, 0 * shift, self.basis.dependence, None)
+
+
+def centre_classes(penalty: PenaltyWeights, theta: ndarray) -> ndarray:
+    """Return the smallest θ with the same probabilities, by adding to every class alike."""
+    common = np.where(penalty.positive, theta.min(axis=1), theta.mean(axis=1))
+    return theta - (common * (~penalty.penalised | penalty.free))[:, None]
+
+
+class TargetSolver:
+    """Solves for one target: by Newton's method, or at a kink by the interior-point method."""
+
+    def __init__(
+        self, design: TargetDesign, loss: Loss, wants_hessian: bool, host_loss: Loss | None = None
+    ) -> None:
+        self.design = design
+        self.loss = loss
+        self._host_loss = host_loss or on_host(loss)
+        self._wants_hessian = wants_hessian
+        self._state = NewtonState(design.null_model(loss))
+        self._dual_gradient: ndarray | None = None  # from the interior-point method
         self._is_warm = False
 
+    @property
+    def theta(self) -> ndarray:
+        return self._state.theta
+
+    @property
+    def delta(self) -> float:
+        assert isinstance(self.loss, Huber)
+        return self.loss.delta
+
     def solve(self, penalty: PenaltyWeights, tolerance: float = TOLERANCE) -> ndarray:
-        """The minimiser. A loss that lacks its scale gets it from this problem, and keeps it."""
+        """Return the minimiser. A loss that lacks its scale gets it here, and keeps it."""
         if not self._is_warm:
+            self._is_warm = True
             self._warm_up(penalty)
         if self.loss.lacks_scale:
             return self._solve_with_scale(penalty, tolerance)
-        has_box = self.loss.box() is not None and self.table.rows.is_local
+
+        has_fallback = self.loss.box() is not None and self.design.dataset.is_in_memory
         if self.loss.is_smooth:
+            problem = NewtonProblem(
+                self.design, self._host_loss, penalty, tolerance, self._wants_hessian
+            )
+            max_steps = _STEPS_BEFORE_INTERIOR if has_fallback else MAX_NEWTON_STEPS
             try:
-                steps = _STEPS_BEFORE_INTERIOR if has_box else 500
-                self.theta = self.newton.solve(penalty, tolerance, steps)
+                self._state = run_newton(problem, self._state, max_steps)
                 self._dual_gradient = None
                 return self.theta
             except ConvergenceError:
-                if not has_box:
+                if not has_fallback:
                     raise
-        piecewise = Piecewise(self.table, self.loss, self.theta)
-        self.theta, self._dual_gradient = piecewise.solve(penalty), piecewise.gradient
-        self.newton = Newton(self.table, self.loss, self.theta)
-        return self.theta
+        theta, self._dual_gradient = solve_piecewise(self.design, self.loss, penalty, self.theta)
+        self._state = NewtonState(theta)
+        return theta
 
-    @property
+    def restart(self, loss: Loss, theta: ndarray) -> None:
+        """Go on from θ with a loss of another scale."""
+        self.loss = loss
+        self._host_loss = on_host(loss)
+        self._state = self._state.restarted(theta)
+
+    def evaluate(self, theta: ndarray, request: HessianRequest | None = None) -> Evaluation:
+        return self.design.evaluate(self._host_loss, theta, request)
+
     def gradient(self) -> ndarray:
-        """Of the loss at the answer. At a kink, it is the one that proves the answer optimal."""
+        """Return the loss's gradient at the answer. At a kink, it is the one that proves it."""
         if self._dual_gradient is not None:
             return self._dual_gradient
-        return evaluate(self.table, self.newton.loss, self.theta).gradient
+        return self.evaluate(self.theta).gradient
 
-    def set_loss(self, loss: Loss) -> None:
-        """Go on from the present θ with a loss of another scale."""
-        self.loss = loss
-        self.newton.restart(self.theta, on_host(loss))
+    def hessian_root(self) -> ndarray:
+        """Return a root of the undamped Hessian at the answer, for a problem with no penalty."""
+        _, point, hessian, *_ = self._state
+        assert point is not None
+        assert hessian is not None
+        by_qr = hessian.is_ill_conditioned
+        if point.hessian_root is None or hessian.request.radius < math.inf or by_qr:
+            point = self.evaluate(self.theta, HessianRequest(hessian.request.entries, by_qr))
+        assert point.hessian_root is not None
+        return point.hessian_root
+
+    def total_losses(self) -> ndarray:
+        """Return the weighted sum of the losses at the answer, and that of the saturated model."""
+        design, loss, dataset = self.design, self._host_loss, self.design.dataset
+        point = self._state.point
+        if point is None or point.value is None:
+            point = self.evaluate(self.theta)
+        assert point.value is not None
+        total = dataset.total_weight * (point.value + point.gradient @ (self.theta - point.theta))
+        if loss.is_classifier:
+            return np.array([total, 0.0])
+
+        # That sum lacks only a term in y alone, which for small counts a table of them supplies.
+        is_precise = point.value_rounding / 64 < 1e-13
+        if is_precise and (weights := _weight_of_each_count(dataset)) is not None:
+            counts = np.arange(len(weights), dtype=float)
+            saturated = weights @ loss.value(loss.link(counts), counts)
+            omitted = saturated - weights @ loss.evaluate(loss.link(counts), counts)[0]
+            return np.array([total + omitted, saturated])
+
+        def visit(chunk: Chunk) -> ndarray:
+            predictions = design.predict(chunk, self.theta), loss.link(chunk.y)
+            weights = chunk.weights_or_ones()
+            return np.array([weights @ loss.value(each, chunk.y)[:, 0] for each in predictions])
+
+        return design.fold(visit, np.add)
 
     def _warm_up(self, penalty: PenaltyWeights) -> None:
-        self._is_warm, table, loss = True, self.table, self.loss
+        """Find a better start than the null model, where that is worth its cost."""
+        dataset, loss = self.design.dataset, self.loss
         if not loss.is_smooth:
             return
-        size = max(table.rows.n_obs // 16, 100 * len(self.theta), 2000)
-        is_large = table.rows.is_local and 5 * size < table.rows.n_obs
-        if is_large and self._learn_from_sample(penalty, size):
-            return
-        if loss.is_likelihood:
+        size = max(dataset.n_obs // 16, 100 * len(self.theta), 2000)
+        is_large = dataset.is_in_memory and 5 * size < dataset.n_obs
+        if (is_large and self._start_from_sample(penalty, size)) or loss.is_likelihood:
             return
         # A robust loss is flat far from the data, so least squares is the better start.
-        theta = Newton(table, SQUARED, self.theta).solve(penalty, 1e-8)
+        squares = NewtonProblem(self.design, SQUARED, penalty, tolerance=1e-8)
+        theta = run_newton(squares, NewtonState(self.theta)).theta
         if loss.follows_residual or self._cost(penalty, theta) < self._cost(penalty, self.theta):
-            self.theta = self.newton.theta = theta
+            self._state = NewtonState(theta)
 
-    def _learn_from_sample(self, penalty: PenaltyWeights, size: int) -> bool:
-        """Take the answer and the Hessian of some of the rows, which cost little."""
-        few = Iterative(self.table.sample(size), self.loss, self.newton.loss)
-        few.newton.wants_hessian, wanted = True, self.newton.wants_hessian
+    def _start_from_sample(self, penalty: PenaltyWeights, size: int) -> bool:
+        """Take the answer and the Hessian of some of the rows. Return whether they had one."""
+        sample = TargetSolver(self.design.sample(size), self.loss, True, self._host_loss)
         try:
-            theta = few.solve(penalty, _ROUGH)
+            sample.solve(penalty, _SAMPLE_TOLERANCE)
         except ConvergenceError:  # a sample may be separable where the whole is not
             return False
-        self.theta, self.newton, few.newton.wants_hessian = theta, few.newton, wanted
-        self.newton.move_to(self.table)
+        self._state = sample._state.beyond_sample(sample.design, self.design)
         return True
 
     def _cost(self, penalty: PenaltyWeights, theta: ndarray) -> float:
-        point = evaluate(self.table, self.newton.loss, theta)
-        return point.value + penalty.change(0 * theta, theta) if point.is_finite else math.inf
+        point = self.evaluate(theta)
+        if point.value is None or not point.is_finite:
+            return math.inf
+        return point.value + penalty.change(0 * theta, theta)
 
     def _solve_with_scale(self, penalty: PenaltyWeights, tolerance: float) -> ndarray:
-        """Iterate δ = 1.345·median|r|/0.6745, with secant steps between the bounds found so far."""
         template: Any = self.loss
-        sizes = abs(self.table.sample(256).rows.y)
-        typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
-        def least() -> float:  # residuals below this are rounding
-            return 16 * EPS * (self.table.length(self.theta) + typical)
+        def solve_at(delta: float, start: ndarray, precision: float) -> ndarray:
+            self.restart(replace(template, delta=delta), start)
+            return self.solve(penalty, precision)
 
-        delta, change = max(_scale(self.table, self.theta), least()), 1.0
-        low, high, last = 0.0, math.inf, None
-        for _ in range(500):
-            self.set_loss(replace(template, delta=delta))
-            # Near a perfect fit, δ is far below the size of the predictions.
-            relative = min(1.0, 30 * delta / (self.table.length(self.theta) + typical))
-            roughness = min(1e-5, 1e-5 * change**2)
-            precision = max(tolerance, roughness * relative)
-            theta = self.solve(penalty, precision)
-            gap = max(_scale(self.table, theta), least()) - delta
-            change = abs(gap) / delta
-            if abs(gap) <= 100 * tolerance * delta + least():
-                return theta if precision == tolerance else self.solve(penalty, tolerance)
-            if change > 1e4 * max(roughness, tolerance):
-                low, high = (delta, high) if gap > 0 else (low, delta)
-            if high - low < abs(gap) / 100:  # a rough solve has misplaced one of them
-                low, high = 0.0, math.inf
-            proposal = delta + gap
-            if last is not None and delta != last[0]:
-                fall = (last[1] - gap) / (delta - last[0])
-                reach = (
-                    gap / max(fall, 1e-3)
-                    if fall > 0
-                    else 2 * (delta - last[0]) * (gap * last[1] > 0) + gap
-                )
-                # If over half of the rows fit exactly, the secant leads straight to zero.
-                most_fall = 1000 if abs(delta + reach) < 1e-3 * delta else 4
-                proposal = min(max(delta + reach, proposal / most_fall, least()), 4 * proposal)
-                if not low < proposal < high:
-                    proposal = (low + high) / 2 if high < math.inf else delta + gap
-                # While no row changes sides, θ is linear in δ.
-                ahead = theta + (theta - last[2]) * ((proposal - delta) / (delta - last[0]))
-                self.theta = np.where(penalty.free | (ahead * theta > 0), ahead, 0)
-            last, delta = (delta, gap, theta), max(proposal, least())
-        raise ConvergenceError("the estimate of Huber's delta has not settled; give Huber a delta")
+        precision = settle_delta(self.design, penalty, self.theta, tolerance, solve_at)
+        return self.theta if precision == tolerance else self.solve(penalty, tolerance)
 
 
-def _scale(table: Table, theta: ndarray) -> float:
-    """Huber's δ for the residuals at θ, from their weighted median size."""
-
-    def sizes(block: Chunk) -> ndarray:
-        return abs(block.y - table.predict(block, theta))[:, 0]
-
-    return _MAD_TO_DELTA * weighted_median(table, sizes)
-
-
-def _level(table: Table, loss: Loss) -> ndarray:
-    """θ with only an intercept, about right for a likelihood."""
-    theta = np.zeros((len(table.spread), table.classes))
-    if table.lead and loss.is_likelihood:
-        _, _, y, weights, offset = table.prepare(table.rows.sample(4096))
-        mean = np.average(y, axis=0, weights=weights)
-        theta[0] = loss.link((mean * len(y) + 0.5) / (len(y) + 1))
-        theta[0] -= 0 if offset is None else np.average(offset, axis=0, weights=weights)
-    return theta.ravel()
-
-
-# The log-likelihood and the deviance of a finished fit.
-
-
-def likelihood(solved: list[Newton]) -> LikelihoodSums:
-    value, least = np.transpose([_totals(newton) for newton in solved])
-    return LikelihoodSums(-value, 2 * np.maximum(value - least, 0))
-
-
-def _totals(newton: Newton) -> ndarray:
-    """The weighted sum of the losses, and that of a model that fits every row as well as can be."""
-    table, loss, total = newton.table, newton.loss, newton.table.rows.total_weight
-    value, rounding = newton.value()
-    if loss.is_classifier:
-        return np.array([total * value, 0.0])
-
-    # The solver's last pass has the sum already, but for a term in y alone.
-    rows = table.rows
-    y = rows.y[:, 0] if rows.y.shape[1] == 1 and rows.n_obs == len(rows.y) else None
-    if (
-        y is not None
-        and rounding < 1e-13
-        and y.max() < 2**16
-        and (y == (whole := y.astype(int))).all()
-    ):
-        weights = np.bincount(whole, rows.weights)
-        counts = np.arange(len(weights), dtype=float)
-        least = weights @ loss.value(loss.link(counts), counts)
-        omitted = least - weights @ loss.evaluate(loss.link(counts), counts)[0]
-        return np.array([total * value + omitted, least])
-
-    def visit(block: Chunk) -> ndarray:
-        weights = np.ones(len(block.y)) if block.weights is None else block.weights
-        predictions = table.predict(block, newton.theta), loss.link(block.y)
-        return np.array([weights @ loss.value(each, block.y)[:, 0] for each in predictions])
-
-    return table.reduce(visit, np.add)
+def _weight_of_each_count(dataset: Dataset) -> ndarray | None:
+    """Return the total weight of the rows with y = 0, 1, 2, …, if y is one column of such."""
+    if not dataset.is_in_memory or dataset.n_targets > 1:
+        return None
+    arrays = dataset.in_memory()
+    y = arrays.y[:, 0]
+    if arrays.n_obs < len(y) or y.max() >= 2**16:
+        return None
+    whole = y.astype(int)
+    return np.bincount(whole, arrays.weights) if (y == whole).all() else None

@@ -1,4 +1,11 @@
-"""Squared loss with any penalty: one pass over the rows, and then the active-set method."""
+"""Squared loss with an L1 penalty or w ≥ 0, from the sufficient statistics alone.
+
+`LassoSolver.solve_path` takes the cheapest of three routes that is accurate:
+
+1. For a few well-conditioned columns, block principal pivoting solves many λ side by side.
+2. Otherwise the active-set method runs on a Cholesky factor of the Gram matrix.
+3. If the columns in use prove ill-conditioned, or rows are few, it runs on the rows' own factor.
+"""
 
 import math
 
@@ -7,211 +14,233 @@ from numpy import ndarray
 
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS
-from jaxreg.design.basis import whiten_by_cholesky
-from jaxreg.design.design import Design
-from jaxreg.design.statistics import (
-    RESOLVED_RSS,
-    Summary,
-    read_whole,
-    residual_squares,
-    summarise,
-    triangulate,
-)
+from jaxreg.design.inverse_factor import factor_by_cholesky
 from jaxreg.errors import ConvergenceError
-from jaxreg.linalg.factors import gram_root, sum_squares
+from jaxreg.linalg.factors import gram_root
 from jaxreg.model.penalties import PenaltyWeights
 from jaxreg.solvers.active_set import ActiveSet
+from jaxreg.solvers.problem import Problem
 
-_SMALL = 2**18  # cells
-_FEW = 128  # inputs; with more, updating one factor is quicker than making many
-_GRAM_CONDITION = 300  # of the columns in use; cross-products lose its square in accuracy
+_FEW = 128  # columns; with more, updating one factor is quicker than making many
+_GRAM_CONDITION = 300  # of the columns in use; the Gram matrix loses its square in accuracy
+_ROUNDS = 12  # of pivoting; most problems take three to six, but a few would cycle for ever
+_PIVOTING_CELLS = 2**16  # in the Gram matrices that are solved side by side
+_LOOK_AHEAD = 16  # values of λ that the path tries to reach with no change of signs, at least
+_SMALL = 2**18  # cells; up to here, looking ahead costs little even when it gets nowhere
 
 
-class Squares:
-    """The rows of a least-squares problem, compressed once for every λ and every target."""
+class LassoSolver:
+    """Solves with λ times the problem's penalty, each time from the last answer."""
 
-    def __init__(self, design: Design, summary: Summary | None = None) -> None:
-        self.design, self.total, p = design, design.rows.total_weight, design.inputs
-        if design.is_wide:
-            self.summary, (self._whole, squares) = None, read_whole(design)
-            sums = self._whole[:, 0] @ self._whole
-        else:
-            self.summary = summary or summarise(design)
-            squares, sums = self.summary.moments
-        self.lengths = np.sqrt(squares)
-        self.noise = design.noise(self.lengths[:p]) / math.sqrt(self.total)
-        self.spread, self.tss = np.split(design.about_mean(squares, sums), [p])
+    def __init__(self, problem: Problem) -> None:
+        self.design, self.loss, self.penalty = problem
+        self.statistics = self.design.statistics()
+        self._targets = [
+            _LassoTarget(self.design.n_params, at) for at in range(self.design.n_targets)
+        ]
+
+    def solve_path(self, lambdas: ndarray, penalty: PenaltyWeights | None = None) -> ndarray:
+        """Return θ for each λ, as (λ, parameters, targets). `lambdas` are positive and falling."""
+        penalty = penalty or self.penalty
+        return np.stack([each.solve_path(self, penalty, lambdas) for each in self._targets], -1)
+
+    def solve(self, lam: float) -> ndarray:
+        """Return θ for one λ, which may be infinite."""
+        return self.solve_path(np.ones(1), self.penalty.times(lam))[0]
+
+    def gradients(self) -> list[ndarray]:
+        """Return the gradient of the loss at the last answer, for each target."""
+        return [each.gradient for each in self._targets]
 
     @cached_property
-    def exact(self) -> ndarray:
-        """A few rows with the cross-products of the design's, made without squaring anything."""
-        return self._whole if self.summary is None else triangulate(self.design, self.design.width)
+    def suits_pivoting(self) -> bool:
+        """Whether the columns are few, and their Gram matrix is accurate for any choice of them."""
+        if self.design.is_wide or self.design.n_params > _FEW:
+            return False
+        factor = factor_by_cholesky(self.design, np.zeros(self.design.n_params))
+        return bool(factor and not factor.dependence and factor.condition < _GRAM_CONDITION)
 
     @cached_property
-    def columns(self) -> ndarray:
-        """The inputs of `exact`, one in each row, scaled so that sums are means."""
-        return np.divide(self.exact[:, : self.design.inputs].T, math.sqrt(self.total), order="C")
+    def mean_gram(self) -> ndarray:
+        return self.statistics.gram / self.statistics.total_weight
 
     @cached_property
     def gram_root(self) -> tuple[ndarray, ndarray]:
-        assert self.summary is not None
-        return gram_root(self.summary.gram / self.total)
+        return gram_root(self.mean_gram)
 
     @cached_property
-    def is_easy(self) -> bool:
-        """Whether the columns are few, and their cross-products accurate for any choice of them."""
-        if self.summary is None or self.design.inputs > _FEW:
-            return False
-        inverse_factor = whiten_by_cholesky(
-            self.design, self.summary.gram, np.zeros(self.design.inputs)
+    def exact_root(self) -> ndarray:
+        return self.design.factored_statistics().mean_columns()
+
+    @cached_property
+    def noise(self) -> ndarray:
+        lengths = np.sqrt(self.statistics.squares[: self.design.n_params])
+        return self.design.noise(lengths) / math.sqrt(self.statistics.total_weight)
+
+
+class _LassoTarget:
+    """Where the path of one target stands. The solver holds what all the targets share."""
+
+    def __init__(self, n_params: int, target: int) -> None:
+        self._target = target
+        self.theta = np.zeros(n_params)
+        self.gradient = np.zeros(n_params)
+        self._earlier_signs = np.zeros(n_params)  # of the answer before the last
+        self._suits_next = False  # whether θ is right for the next λ, but for a missing column
+        self._is_exact = False  # whether the active set works on the rows' own factor
+        self._active_set: ActiveSet | None = None
+
+    def solve_path(self, shared: LassoSolver, penalty: PenaltyWeights, lambdas: ndarray) -> ndarray:
+        if shared.suits_pivoting:
+            thetas, is_found = self._pivot(shared, penalty, lambdas)
+            for at in np.flatnonzero(~is_found).tolist():  # try again from a closer start
+                self.theta = thetas[at - 1] if at else self.theta
+                if not self._pivot(shared, penalty, lambdas[at : at + 1])[1][0]:
+                    self.solve(shared, penalty.times(lambdas[at]))
+                thetas[at] = self.theta
+            return thetas
+
+        thetas = np.empty((len(lambdas), len(self.theta)))
+        reach = 0 if penalty.l2.any() else max(_LOOK_AHEAD, 2048 // len(self.theta)) - 1
+        at = 0
+        while at < len(lambdas):
+            lam = float(lambdas[at])
+            thetas[at] = self.solve(shared, penalty.times(lam))
+            at += 1
+            ahead = self._look_ahead(penalty, lam, lambdas[at : at + reach])
+            thetas[at : at + len(ahead)] = ahead
+            at += len(ahead)
+        return thetas
+
+    def solve(self, shared: LassoSolver, penalty: PenaltyWeights) -> ndarray:
+        """Solve for one penalty by the active-set method."""
+        self._is_exact |= shared.design.is_wide
+        active_set = self._active_set or self._open(shared)
+        quadratic = self._y, self._linear, self._y_size
+        theta, gradient, is_solved = active_set.minimise(
+            penalty, self.theta, self.gradient, *quadratic, self._suits_next
         )
-        return bool(
-            inverse_factor
-            and not inverse_factor.dependence
-            and inverse_factor.condition < _GRAM_CONDITION
-        )
+        self._suits_next = False
+        if self._is_exact and penalty.l2.any():  # a faint ridge magnifies the first rounding
+            theta, gradient, is_solved = active_set.minimise(penalty, theta, gradient, *quadratic)
 
-    def rss(self, theta: ndarray) -> ndarray:
-        if self.summary is None:
-            p = self.design.inputs
-            return sum_squares(self._whole[:, p:] - self._whole[:, :p] @ theta)
-        rss, size = self.summary.rss(theta)
-        return rss if (rss > RESOLVED_RSS * size).all() else residual_squares(self.design, theta)
-
-
-class Lasso:
-    """Solves for one target, and starts each problem from the last one's answer."""
-
-    def __init__(self, squares: Squares, target: int) -> None:
-        self._squares, self._target, p = squares, target, squares.design.inputs
-        self.theta, self.gradient = np.zeros(p), np.zeros(p)
-        self.pull = float(squares.lengths[p + target]) / math.sqrt(squares.total)
-        self._is_exact = squares.summary is None
-        self._signs = np.zeros(p)  # of the answer before the last
-        self._is_solved = False  # whether θ suits the next penalty already, but for missing columns
-        self._set: ActiveSet | None = None
-
-    def solve(self, penalty: PenaltyWeights) -> ndarray:
-        if self._squares.is_easy and self.at_once(penalty, np.ones(1))[1][0]:
-            return self.theta
-        self._set = self._set or self._open()
-        start = self.theta, self.gradient
-        *found, is_solved = self._set.minimise(
-            penalty, *start, self._y, self._linear, self.pull, self._is_solved
-        )
-        self._is_solved = False
-        if (
-            self._is_exact and penalty.l2.any()
-        ):  # a faint ridge magnifies the first solve's rounding
-            *found, is_solved = self._set.minimise(
-                penalty, found[0], found[1], self._y, self._linear, self.pull
-            )
-        assert self._set.inverse is not None
-        if not self._is_exact and not (
-            is_solved and self._set.inverse.condition() < _GRAM_CONDITION
-        ):
-            self._is_exact, self._set = True, None
-            return self.solve(penalty)
+        assert active_set.inverse is not None
+        if not (self._is_exact or (is_solved and active_set.inverse.condition() < _GRAM_CONDITION)):
+            self._is_exact = True
+            self._active_set = None
+            return self.solve(shared, penalty)
         if not is_solved:
             raise ConvergenceError(
                 "the columns in use are too close to dependent to solve for; "
                 "raise λ, pass scale='zscore', or use ElasticNet"
             )
-        self._signs, (self.theta, self.gradient) = np.sign(self.theta), found
-        return self.theta
+        self._earlier_signs = np.sign(self.theta)
+        self.theta = theta
+        self.gradient = gradient
+        return theta
 
-    def at_once(self, penalty: PenaltyWeights, lambdas: ndarray) -> tuple[ndarray, ndarray]:
-        """For easy squares, θ at each of `lambdas` times the penalty, and where it was found."""
-        summary, total = self._squares.summary, self._squares.total
-        assert summary is not None
-        gram, cross = summary.gram / total, summary.cross[:, self._target] / total
-        thetas, is_found = np.empty((len(lambdas), len(gram))), np.empty(len(lambdas), bool)
-        size = max(2**16 // gram.size, 1)  # neighbours share their signs, and so their first guess
+    def _open(self, shared: LassoSolver) -> ActiveSet:
+        """State the loss as ½‖θ·A − y‖² + linear·θ, with A a root of the mean Gram matrix."""
+        statistics, p = shared.statistics, len(self.theta)
+        total = statistics.total_weight
+        self._y_size = math.sqrt(statistics.squares[p + self._target]) / math.sqrt(total)
+        damping = None
+        if self._is_exact:
+            A = shared.exact_root
+            self._y = shared.design.factored_statistics().mean_targets()[:, self._target].copy()
+            self._linear = np.zeros(p)
+        else:
+            A, damping = shared.gram_root
+            self._y = np.zeros(p)
+            self._linear = -statistics.cross[:, self._target] / total
+        self.gradient = A @ (self.theta @ A - self._y) + self._linear
+        self._active_set = ActiveSet(A, damping, shared.noise)
+        return self._active_set
+
+    def _look_ahead(self, penalty: PenaltyWeights, lam: float, lambdas: ndarray) -> ndarray:
+        """Return θ at as many of `lambdas` as keep its signs. Until then, θ is linear in λ."""
+        active_set = self._active_set
+        assert active_set is not None
+        is_changing = (
+            active_set.A.size > _SMALL and (self._earlier_signs != np.sign(self.theta)).any()
+        )
+        if is_changing or not len(lambdas):
+            return np.empty((0, len(self.theta)))
+        thetas, gradients, count = active_set.extrapolate(
+            penalty, lam, lambdas, self.theta, self.gradient
+        )
+        if len(thetas):
+            self.theta = thetas[-1]
+            self.gradient = gradients[-1]
+        self._suits_next = len(thetas) > count
+        return thetas[:count]
+
+    def _pivot(
+        self, shared: LassoSolver, penalty: PenaltyWeights, lambdas: ndarray
+    ) -> tuple[ndarray, ndarray]:
+        """Solve for all `lambdas` by pivoting. Return θ, and a mask of the λ that converged."""
+        gram = shared.mean_gram
+        cross = shared.statistics.cross[:, self._target] / shared.statistics.total_weight
+        thetas = np.empty((len(lambdas), len(gram)))
+        is_found = np.empty(len(lambdas), bool)
+        # Neighbouring λ have much the same signs, and so share their first guess.
+        size = max(_PIVOTING_CELLS // gram.size, 1)
         for at in range(0, len(lambdas), size):
             part = slice(at, at + size)
             own = lambdas[part, None]
             penalties = PenaltyWeights(own * penalty.l1, own * penalty.l2, penalty.positive)
-            thetas[part], is_found[part] = minimise_each(gram, cross, penalties, self.theta)
+            thetas[part], is_found[part] = _pivot_side_by_side(gram, cross, penalties, self.theta)
             if is_found[part][-1]:
-                self.theta = thetas[part][-1]
+                self.theta = thetas[part][-1].copy()
         self.gradient = gram @ self.theta - cross
         return thetas, is_found
 
-    def ahead(self, penalty: PenaltyWeights, lam: float, lambdas: ndarray) -> ndarray:
-        """After solving for `lam` times a penalty with no ridge, θ at as many of `lambdas` as keep
-        its signs. Until one changes, θ is linear in λ."""
-        if self._squares.is_easy:  # `at_once` has found nearly all
-            return np.empty((0, len(self.theta)))
-        assert self._set is not None
-        if self._set.A.size > _SMALL and (self._signs != np.sign(self.theta)).any():
-            return np.empty((0, len(self.theta)))  # it is unlikely to get far, and costs a solve
-        thetas, gradients, count = self._set.extrapolate(
-            penalty, lam, lambdas, self.theta, self.gradient
-        )
-        if len(thetas):
-            self.theta, self.gradient = thetas[-1], gradients[-1]
-        self._is_solved = len(thetas) > count
-        return thetas[:count]
 
-    def _open(self) -> ActiveSet:
-        """The problem on the exact rows, or on a root of the cross-products."""
-        squares, p = self._squares, len(self.theta)
-        if squares.summary is None or self._is_exact:
-            A, damping, self._linear = squares.columns, None, np.zeros(p)
-            self._y = squares.exact[:, p + self._target] / math.sqrt(squares.total)
-        else:
-            (A, damping), self._y = squares.gram_root, np.zeros(p)
-            self._linear = -squares.summary.cross[:, self._target] / squares.total
-        self.gradient = A @ (self.theta @ A - self._y) + self._linear
-        return ActiveSet(A, damping, squares.noise)
-
-
-# Many small, well-conditioned problems side by side, where each NumPy call is what costs.
-
-
-_ROUNDS = 12  # most problems take three to six, but a few would cycle for ever
-
-
-@np.errstate(over="ignore", invalid="ignore")  # a prohibitive penalty may overflow
-def minimise_each(
+@np.errstate(over="ignore", invalid="ignore")  # an infinite λ has a huge stand-in
+def _pivot_side_by_side(
     gram: ndarray, cross: ndarray, penalties: PenaltyWeights, start: ndarray
 ) -> tuple[ndarray, ndarray]:
-    """The minimisers of ½θ·gram·θ − cross·θ plus each row of the penalties, and which were found.
+    """Minimise ½θ·gram·θ − cross·θ plus each row of the penalties. Also return which converged.
 
     Each round solves for a guess of the signs, and corrects every wrong one at once. A guess that
     needs no correction meets the optimality conditions.
     """
-    norms, count = np.sqrt(gram.diagonal()), len(penalties.l1)
-    gram, cross = gram / norms / norms[:, None], cross / norms
-    l1 = np.minimum(
-        penalties.l1 / norms, 1e6 * abs(cross).sum()
-    )  # which holds an entry at zero too
-    l2, free = penalties.l2 / norms**2, penalties.free
-    thetas, is_found = np.zeros(l1.shape), np.zeros(count, bool)
+    scale = np.sqrt(gram.diagonal())
+    gram = gram / scale / scale[:, None]
+    cross = cross / scale
+    l1 = np.minimum(penalties.l1 / scale, 1e6 * abs(cross).sum())  # which holds θ at zero too
+    l2 = penalties.l2 / scale**2
+    free = penalties.free
 
-    def corrected(sign: ndarray, theta: ndarray, l1: ndarray) -> ndarray:
-        """Entries that have crossed zero leave, and those at zero that pull enough enter."""
+    def corrected(signs: ndarray, theta: ndarray) -> ndarray:
+        """Entries that have crossed zero leave, and those whose gradient exceeds l1 enter."""
         gradient = theta @ gram - cross
         rounding = 8 * EPS * (np.sqrt(np.vecdot(theta, theta))[..., None] + abs(cross))
-        pulls = (PenaltyWeights(l1, l2, penalties.positive).excess(gradient) > rounding) * -np.sign(
-            gradient
+        enters = PenaltyWeights(l1, l2, penalties.positive).excess(gradient) > rounding
+        return (
+            np.where(signs == 0, enters * -np.sign(gradient), signs * (signs * theta > 0)) * ~free
         )
-        return np.where(sign == 0, pulls, sign * (sign * theta > 0)) * ~free
 
-    pending, sign = np.arange(count), corrected(np.sign(start), start * norms, l1)
+    thetas = np.zeros(l1.shape)
+    is_found = np.zeros(len(l1), bool)
+    pending = np.arange(len(l1))
+    signs = corrected(np.sign(start), start * scale)
     for _ in range(_ROUNDS):
-        active = free | (sign != 0)
+        active = free | (signs != 0)
         (used,) = np.nonzero(active.any(axis=0))
-        own, diagonal = active[:, used], np.arange(len(used))
-        blocks = gram[used[:, None], used] * (own[:, :, None] & own[:, None])
-        blocks[:, diagonal, diagonal] = 1 + l2[:, used]
-        theta, right = np.zeros(l1.shape), (cross - l1 * sign)[:, used] * own
-        theta[:, used] = np.linalg.solve(blocks, right[..., None])[..., 0]
+        own = active[:, used]
+        diagonal = np.arange(len(used))
+        matrices = gram[used[:, None], used] * (own[:, :, None] & own[:, None])
+        matrices[:, diagonal, diagonal] = 1 + l2[:, used]
+        right = (cross - l1 * signs)[:, used] * own
+        theta = np.zeros(l1.shape)
+        theta[:, used] = np.linalg.solve(matrices, right[..., None])[..., 0]
 
-        guess = corrected(sign, theta, l1)
-        is_wrong = ((guess != sign) | ~np.isfinite(theta)).any(axis=1)
-        thetas[pending], is_found[pending] = theta, ~is_wrong
+        guess = corrected(signs, theta)
+        is_wrong = ((guess != signs) | ~np.isfinite(theta)).any(axis=1)
+        thetas[pending] = theta
+        is_found[pending] = ~is_wrong
         if not is_wrong.any():
             break
-        pending, sign, l1, l2, free = (each[is_wrong] for each in (pending, guess, l1, l2, free))
-    return thetas / norms + 0.0, is_found  # with no −0
+        pending, signs, l1, l2, free = (each[is_wrong] for each in (pending, guess, l1, l2, free))
+    return thetas / scale + 0.0, is_found  # with no −0

@@ -1,364 +1,369 @@
-"""Newton's method for any smooth loss, with the active-set method for each step's quadratic."""
+"""Newton's method for any smooth loss. With an L1 penalty or w ≥ 0, it is proximal Newton.
+
+`run_newton` is the loop, and `_stopping_point` is its stopping test. The step and the reuse of a
+Hessian are in `hessian.py`, and the tests for separation in `separation.py`.
+"""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS
-from jaxreg.data.dataset import Chunk
-from jaxreg.design.evaluation import Evaluation, HessianRequest, Table, evaluate, update_gradient
+from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
 from jaxreg.errors import ConvergenceError
-from jaxreg.linalg.factors import gram_root
-from jaxreg.model.losses import SQUARED, Loss
+from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
-from jaxreg.solvers.active_set import ActiveSet, outsiders, working_set
+from jaxreg.solvers.hessian import (
+    ROUNDING,
+    Hessian,
+    correct_sample_hessian,
+    is_worth_renewing,
+    lacks_entries,
+    needs_damping,
+    newton_step,
+    wanted_entries,
+)
 from jaxreg.solvers.separation import (
+    is_drifting,
     largest_move,
-    no_minimum,
+    not_converged,
     refuse_endless_fall,
     refuse_separation,
 )
 
 TOLERANCE = 1e-13  # on the estimated error of the predictions, relative to their own scale
+MAX_NEWTON_STEPS = 500
 
-_ROUNDING = 32  # an error in the optimality conditions up to this is all rounding
-_GRAM_CONDITION = 1e4  # beyond this, the Hessian comes from QR
+_SUFFICIENT_DECREASE = 1e-4  # the share of the promised fall that Armijo's rule asks for
+_MAX_TRIALS = 60  # in a line search
 
 
-class Newton:
-    """Minimises the table's mean loss plus a penalty, from the last answer and the last Hessian.
+@dataclass(eq=False)
+class NewtonProblem:
+    """Minimise the design's mean loss plus the penalty."""
 
-    A pass without the Hessian costs a fraction of one with it, so a Hessian is kept for as long as
-    each step is much shorter than the one before.
-    """
+    design: TargetDesign
+    loss: Loss
+    penalty: PenaltyWeights
+    tolerance: float = TOLERANCE
+    wants_hessian: bool = False  # at the answer, for standard errors
 
-    def __init__(self, table: Table, loss: Loss, theta: ndarray) -> None:
-        self.table, self.loss, self.theta = table, loss, theta
-        self.wants_hessian = False  # at the answer, for standard errors
-        self._point: Evaluation | None = None
-        self._request = HessianRequest(np.empty(0, int), math.inf, False)  # behind the model
-        self._model: ActiveSet | None = None
-        self._radius = math.inf
-        self._reweighting = 0.0
-        self._needs_exact = False
-        self._rate = 1.0  # by which the Hessian in hand shrinks each step
-
-    def value(self) -> tuple[float, float]:
-        """The mean of what `loss.evaluate` gives at the answer, and its rounding error."""
-        point = self._point
-        if point is None or point.value is None:
-            point = evaluate(self.table, self.loss, self.theta)
-        assert point.value is not None
-        return point.value + point.gradient @ (self.theta - point.theta), point.rounding / 64
-
-    def restart(self, theta: ndarray, loss: Loss) -> None:
-        """Go on from θ with a similar loss. The Hessian is kept."""
-        self.theta, self.loss, self._point = theta, loss, None
-        self._rate = max(self._rate, 1e-3)
-
-    def move_to(self, table: Table) -> None:
-        """Go on from a sample to all the rows."""
-        if self._model is not None and table.gram is not None and table.classes == 1:
-            # Much of the Hessian's sampling error is that of the cross-products, which are known.
-            entries = self._request.entries
-            own = evaluate(
-                self.table, SQUARED, self.theta, HessianRequest(entries, math.inf, False)
-            ).root
-            assert own is not None
-            whole = gram_root(table.gram[np.ix_(entries, entries)])[0]
-            if own.shape == whole.shape:
-                self._use(whole @ np.linalg.solve(own, self._model.A), self._request, 0.0)
-        self.table, self._point, self._rate = table, None, 0.02
-
-    def hessian_root(self) -> ndarray:
-        """A with AAᵀ the undamped Hessian at the answer, for a problem with no penalty."""
-        point, request = self._point, self._request
-        assert point is not None
-        if point.root is None or request.radius < math.inf or self._is_ill_conditioned():
-            exact = HessianRequest(request.entries, math.inf, self._is_ill_conditioned())
-            point = evaluate(self.table, self.loss, self.theta, exact)
-        assert point.root is not None
-        return point.root
-
-    def solve(
-        self, penalty: PenaltyWeights, tolerance: float = TOLERANCE, max_steps: int = 500
-    ) -> ndarray:
-        self._radius, self._reweighting = math.inf, 0.0
-        point = self._point or self._begin(penalty)
-        if self._point is not None:  # a new penalty; the Hessian has yet to prove itself on it
-            point, self._rate = point._replace(root=None), max(self._rate, 1e-2)
-        previous, is_stale, slow_steps, stuck_steps = math.inf, False, 0, 0
-        for _ in range(max_steps):
-            if self.loss.is_likelihood and EPS * self.table.length(point.theta) > 1e-4:
-                break  # θ has run so far that rounding hides the gradient
-            if is_stale or self._lacks_columns(penalty, point):
-                point = self._expand(point.theta, self._ask(penalty, point))
-            if self._needs_damping(penalty, point):
-                self._start_damping(point.level or 1.0)
-                point = self._expand(point.theta, self._ask(penalty, point))
-            (step, is_solved), is_fresh = self._step(penalty, point), point.root is not None
-            if not is_solved and self.loss.box():
-                break  # the interior-point method will do better
-            size, error = self.table.length(step), point.error(penalty)
-            share = size / self._scale(point) if size else 0.0
-            rate = self._forecast(is_fresh, share, size / previous if previous else 1.0)
-            if is_solved and self._is_last(point, share, rate, error, tolerance):
-                return self._finish(point, point.theta + step)
-
-            # With ill-conditioned columns, the steps never shrink below what rounding makes them.
-            is_rounding, is_slow = error <= _ROUNDING, not 0 < size <= previous / 2
-            is_stuck = is_rounding and is_slow
-            slow_steps, stuck_steps = slow_steps + is_slow, stuck_steps + is_stuck
-            if is_stuck and stuck_steps > 1 and is_fresh and not self._drifts(penalty, step):
-                return self._finish(point, point.theta)
-            if is_slow and slow_steps >= 10 and not self.loss.is_convex:
-                refuse_endless_fall(self.table, self.loss, penalty, point.theta, step)
-            if is_slow and slow_steps >= 3:
-                refuse_separation(self.table, self.loss, penalty, point.theta, step)
-
-            found: tuple[Evaluation, float] | None
-            if is_rounding and self.loss.is_likelihood and size < 0.1:
-                # The cost is too blurred to judge by, but light rows may still need this step.
-                moved = point._replace(theta=point.theta + step)
-                found = self._expand(moved.theta, self._ask(penalty, moved)), 1.0
-            else:
-                renew = is_rounding or self._is_worth_renewing(share, rate, tolerance)
-                found = self._search(penalty, point, step, renew)
-            is_stale = found is None
-            if found is not None:
-                point, previous = found[0], size if found[1] == 1 else math.inf
-            elif is_fresh and self._request.is_exact:
-                if error <= 30 * _ROUNDING and not self._drifts(penalty, step):
-                    return self._finish(point, point.theta)
-                break
-            self._needs_exact |= is_fresh and (found is None or not is_solved)
-        raise no_minimum(self.loss, penalty)
-
-    def _forecast(self, is_fresh: bool, share: float, shrinkage: float) -> float:
-        """By how much the next step would be shorter, with the Hessian in hand."""
-        if is_fresh and self.loss.is_convex and shrinkage < 0.5:
-            self._rate = min(2 * share, 1.0)  # Newton's method squares the error
-        elif shrinkage or is_fresh:
-            self._rate = shrinkage or 1.0
-        return self._rate
-
-    def _is_last(
-        self, point: Evaluation, share: float, rate: float, error: float, tolerance: float
-    ) -> bool:
-        """Whether a step of this size, relative to the scale, ends within the tolerance."""
-        if self.wants_hessian and point.root is None:
-            return False
-        if share * rate > tolerance * max(1 - rate, 0.03) or share > _last_step(tolerance):
-            return False
-        # A forecast holds only for an undamped step, and for a curvature that has no jumps.
-        is_foreseeable = (
-            self.loss.is_likelihood and point.pull <= 0.1 * point.bend * self._request.radius
-        )
-        return error * EPS <= (10 * _last_step(tolerance) if is_foreseeable else 30 * tolerance)
-
-    def _begin(self, penalty: PenaltyWeights) -> Evaluation:
-        first = penalty.is_smooth and self._model is None
-        point = self._expand(self.theta, self._ask(penalty, None) if first else None)
-        if not point.is_finite:
-            raise ConvergenceError(
-                "the loss or its derivative is NaN or infinite where the solver starts; "
-                "check the loss function, and the size of y and of any offset"
-            )
-        return point
-
-    def _finish(self, point: Evaluation, theta: ndarray) -> ndarray:
-        self._point, self.theta = point, theta
-        return theta
-
-    def _expand(self, theta: ndarray, request: HessianRequest | None) -> Evaluation:
-        point = evaluate(self.table, self.loss, theta, request)
-        self._adopt(point, request)
-        return point
-
-    def _adopt(self, point: Evaluation, request: HessianRequest | None) -> None:
-        if request is not None and point.root is not None:
-            self._use(point.root, request, point.bend)
-
-    def _needs_damping(self, penalty: PenaltyWeights, point: Evaluation) -> bool:
-        """Whether the cost falls along an entry that has no curvature to give the step a length."""
-        request = self._request
-        is_damped = request.reweighting or request.radius < math.inf
-        if point.root is None or is_damped or not len(point.flat):
-            return False
-        is_falling = penalty.violation(point.theta, point.gradient) > _ROUNDING * point.noise()
-        return bool(is_falling[point.flat].any())
-
-    def _use(self, root: ndarray, request: HessianRequest, bend: float) -> None:
-        noise = np.repeat(self.table.noise, self.table.classes)[request.entries]
-        self._model, self._request = ActiveSet(root, None, noise * math.sqrt(bend)), request
-
-    def _ask(self, penalty: PenaltyWeights, point: Evaluation | None) -> HessianRequest:
-        """A Hessian of the entries that may matter."""
-        entries = np.arange(len(self.theta))
-        if point is not None:
-            entries = working_set(penalty, point.theta, point.gradient, self.table.spreads)
-        entries = entries[~self._pinned(penalty)[entries]]
-        is_exact = self._needs_exact or self._is_ill_conditioned()
-        return HessianRequest(entries, self._radius, is_exact, self._reweighting)
-
-    def _pinned(self, penalty: PenaltyWeights) -> ndarray:
-        """Adding to every class alike changes nothing, so where that is free the last stays put."""
-        k = self.table.classes
-        return (np.arange(len(penalty.l1)) % k == k - 1) & ~penalty.penalised & (k > 1)
-
-    def _is_ill_conditioned(self) -> bool:
-        inverse = None if self._model is None else self._model.inverse
-        return inverse is not None and inverse.condition() > _GRAM_CONDITION
-
-    def _lacks_columns(self, penalty: PenaltyWeights, point: Evaluation) -> bool:
-        if self._model is None:
-            return True
-        known = self._pinned(penalty)
-        known[self._request.entries] = True
-        if known.all():
-            return False
-        is_used = (point.theta != 0) | penalty.free
-        tolerance = _ROUNDING * point.noise()
-        return bool(
-            is_used[~known].any() or outsiders(penalty, point.gradient, tolerance, known).any()
-        )
-
-    def _step(self, penalty: PenaltyWeights, point: Evaluation) -> tuple[ndarray, bool]:
-        """To the minimum of the quadratic model plus the penalty, and whether that was reached."""
-        assert self._model is not None
-        entries, step = self._request.entries, np.zeros(len(point.theta))
-        theta, gradient = point.theta[entries], point.gradient[entries]
-        pull = point.pull / math.sqrt(point.bend) if point.bend else 0.0
-        step[entries], is_solved = self._model.step(penalty.take(entries), theta, gradient, pull)
-        if (k := self.table.classes) > 1:  # a ridge, however faint, keeps the classes' mean at zero
-            mean = np.repeat((point.theta + step).reshape(-1, k).mean(axis=1), k)
-            step -= mean * (penalty.free & penalty.penalised)
-        return step, is_solved
-
-    def _search(
-        self, penalty: PenaltyWeights, point: Evaluation, step: ndarray, renew: bool
-    ) -> tuple[Evaluation, float] | None:
-        """The next point and the share of the step to it. A shortened step renews the Hessian."""
-        request = self._ask(penalty, point._replace(theta=point.theta + step)) if renew else None
-        found = search(self.loss, penalty, point, step, point.reach(self._radius), request)
-        if found is None:
-            return None
-        trial, share = found
-        self._damp(step, share)
-        if share < 1:
-            return self._expand(trial.theta, self._ask(penalty, trial)), share
-        self._adopt(trial, request)
-        return found
-
-    def _damp(self, step: ndarray, share: float) -> None:
-        """Damp the Hessian more after a step that was cut short, and less after a whole one."""
-        self._radius *= 10
-        if self._reweighting:
-            self._reweighting = min(self._reweighting / (share if share < 1 else 5), 1.0)
-        elif share < 0.1:
-            self._start_damping(share * largest_move(self.table, step, or_else=math.inf))
-
-    def _start_damping(self, radius: float) -> None:
-        if self._suits_reweighting:
-            self._reweighting = 1.0
-        else:
-            self._radius = radius
+    @property
+    def trusted_step(self) -> float:
+        """The longest last step that needs no further pass, since Newton squares the error."""
+        return self.tolerance**0.5 / 1.5
 
     @cached_property
-    def _suits_reweighting(self) -> bool:
+    def suits_reweighting(self) -> bool:
         """Whether the loss measures how far the prediction is from y, as a robust loss does."""
-        if self.loss.follows_residual or self.loss.is_likelihood:
-            return self.loss.follows_residual
-        at_zero = self.loss.evaluate(np.zeros((1, 1)), np.zeros((1, 1)))[0]
+        loss = self.loss
+        if loss.follows_residual or loss.is_likelihood:
+            return loss.follows_residual
+        at_zero = loss.evaluate(np.zeros((1, 1)), np.zeros((1, 1)))[0]
+        return self.design.fold(lambda c: bool((loss.evaluate(c.y, c.y)[0] == at_zero).all()), min)
 
-        def differs(block: Chunk) -> bool:
-            return bool((self.loss.evaluate(block.y, block.y)[0] != at_zero).any())
 
-        return not self.table.reduce(differs, max)
+class NewtonState(NamedTuple):
+    """All that Newton's method carries from step to step, and from one problem to the next."""
 
-    def _scale(self, point: Evaluation) -> float:
-        """The size of a change in the predictions that matters, with room for their rounding."""
-        reach = point.reach(self._radius)
-        reach = min(reach, 1) if self.loss.is_likelihood else reach
-        return reach + 0.03 * point.magnitude + 1e-300
+    theta: ndarray
+    point: Evaluation | None = None  # at θ or, once solved, one short step before it
+    hessian: Hessian | None = None
+    contraction: float = 1.0  # by how much this Hessian shrinks each step
+    needs_qr: bool = False  # whether a Hessian from a Gram matrix has failed
 
-    def _drifts(self, penalty: PenaltyWeights, step: ndarray) -> bool:
-        """Whether predictions still move where nothing holds θ, though gradient has vanished."""
-        steps = (step, step * ~penalty.penalised) if self.loss.is_likelihood else ()
-        return min((largest_move(self.table, each, 0) for each in steps), default=0) > 1e-2
+    # The rest starts afresh for each problem.
+    is_stale: bool = False  # whether the Hessian's last step went nowhere
+    radius: float = math.inf  # this and the next damp the Hessian; see `HessianRequest`
+    reweighting: float = 0.0
+    last_length: float = math.inf  # of the last step, if it was taken whole
+    slow_steps: int = 0  # those that were over half as long as the one before
+    stuck_steps: int = 0  # slow ones from a gradient that was all rounding
 
-    def _is_worth_renewing(self, share: float, rate: float, tolerance: float) -> bool:
-        """Whether the pass after this step should make a Hessian, to save later passes."""
-        goal = _last_step(tolerance) / 2 if self.wants_hessian else TOLERANCE / max(rate, EPS)
-        if share * rate <= goal:
-            # A damped step may be short though the minimum is far away.
-            return self.wants_hessian or (rate > 0.5 and bool(self._request.reweighting))
-        n, size = self.table.rows.n_obs, len(self._request.entries)
-        hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5  # about in nanoseconds
-        gradient = 0.45 * n * (len(self.table.spread) + 60 * self.table.classes) + 3e5
-        return (
-            max(rate, share) > 0.5
-            or not rate  # the last step was lost in rounding, and says nothing
-            or math.log(goal / share) / math.log(rate) > 3.5 + hessian / gradient
+    def restarted(self, theta: ndarray) -> "NewtonState":
+        """Return a start at θ for a similar loss, which keeps the Hessian."""
+        return NewtonState(theta, None, self.hessian, max(self.contraction, 1e-3), self.needs_qr)
+
+    def beyond_sample(self, sample: TargetDesign, design: TargetDesign) -> "NewtonState":
+        """Return a start for all the rows, from the answer and the Hessian of a sample."""
+        hessian = self.hessian and correct_sample_hessian(sample, design, self.hessian, self.theta)
+        return NewtonState(self.theta, None, hessian, 0.02, self.needs_qr)
+
+
+class _Step(NamedTuple):
+    """A proposed step, and the point that it starts from."""
+
+    start: Evaluation
+    hessian: Hessian
+    move: ndarray
+    is_solved: bool  # whether it reaches the minimum of its quadratic model
+    length: float
+    size: float  # the length, relative to a change in the predictions that matters
+    error: float  # in the optimality conditions at the start, in units of rounding
+    is_slow: bool
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether its Hessian was made at its start."""
+        return self.start.hessian_root is not None
+
+
+def run_newton(
+    problem: NewtonProblem, state: NewtonState, max_steps: int = MAX_NEWTON_STEPS
+) -> NewtonState:
+    """Return the state whose θ is the minimiser, or raise a `ConvergenceError`."""
+    design, loss, penalty = problem.design, problem.loss, problem.penalty
+    state = _begin(problem, state)
+    for _ in range(max_steps):
+        if loss.is_likelihood and EPS * design.length(state.theta) > 1e-4:
+            break  # θ has run so far that rounding hides the gradient
+        state = _with_usable_hessian(problem, state)
+        step = _propose_step(problem, state)
+        if not step.is_solved and loss.box():
+            break  # the interior-point method will do better
+        state = _count_step(problem, state, step)
+        if (answer := _stopping_point(problem, state, step)) is not None:
+            return state._replace(theta=answer)
+
+        if step.is_slow and state.slow_steps >= 10 and not loss.is_convex:
+            refuse_endless_fall(design, loss, penalty, state.theta, step.move)
+        if step.is_slow and state.slow_steps >= 3 and loss.is_likelihood:
+            refuse_separation(design, loss, penalty, state.theta, step.move)
+
+        moved = _take_step(problem, state, step)
+        if moved is None and step.is_fresh and step.hessian.request.by_qr:
+            # The best Hessian gives no step that lowers the cost, so θ is as good as it gets.
+            if step.error <= 30 * ROUNDING and not is_drifting(design, loss, penalty, step.move):
+                return state
+            break
+        needs_qr = state.needs_qr or (step.is_fresh and (moved is None or not step.is_solved))
+        state = (moved or state)._replace(is_stale=moved is None, needs_qr=needs_qr)
+    raise not_converged(loss, penalty)
+
+
+def _stopping_point(problem: NewtonProblem, state: NewtonState, step: _Step) -> ndarray | None:
+    """Return the answer if Newton's method can stop here, and otherwise None."""
+    if step.is_solved and _ends_within_tolerance(problem, state, step):
+        return state.theta + step.move
+    # With ill-conditioned columns, the steps never shrink below what rounding makes them.
+    is_stuck = step.is_slow and step.error <= ROUNDING and state.stuck_steps > 1 and step.is_fresh
+    if is_stuck and not is_drifting(problem.design, problem.loss, problem.penalty, step.move):
+        return state.theta
+    return None
+
+
+def _ends_within_tolerance(problem: NewtonProblem, state: NewtonState, step: _Step) -> bool:
+    """Whether all the steps after this one would add up to less than the tolerance."""
+    if problem.wants_hessian and not step.is_fresh:
+        return False
+    remaining = step.size * state.contraction / max(1 - state.contraction, 0.03)
+    if remaining > problem.tolerance or step.size > problem.trusted_step:
+        return False
+    # That forecast holds only for an undamped step, and for a curvature that has no jumps.
+    # Otherwise the optimality conditions must all but hold already.
+    at = step.start
+    is_undamped = at.score_size <= 0.1 * at.mean_curvature * step.hessian.request.radius
+    if problem.loss.is_likelihood and is_undamped:
+        return step.error * EPS <= 10 * problem.trusted_step
+    return step.error * EPS <= 30 * problem.tolerance
+
+
+def _begin(problem: NewtonProblem, earlier: NewtonState) -> NewtonState:
+    theta, point, hessian, contraction, needs_qr, *_ = earlier
+    if point is not None:  # a new penalty, on which the Hessian has yet to prove itself
+        point = point._replace(hessian_root=None)
+        return NewtonState(point.theta, point, hessian, max(contraction, 1e-2), needs_qr)
+    state = NewtonState(theta, None, hessian, contraction, needs_qr)
+    request = None
+    if hessian is None and problem.penalty.is_smooth:
+        request = _request(problem, state, theta, None)
+    point = problem.design.evaluate(problem.loss, theta, request)
+    if not point.is_finite:
+        raise ConvergenceError(
+            "the loss or its derivative is NaN or infinite where the solver starts; "
+            "check the loss function, and the size of y and of any offset"
         )
+    return _moved_to(problem, state, point, request)
 
 
-def _last_step(tolerance: float) -> float:
-    """The longest step that may be taken on trust, relative to the scale."""
-    return tolerance**0.5 / 1.5
+def _with_usable_hessian(problem: NewtonProblem, state: NewtonState) -> NewtonState:
+    """Renew the Hessian if it is stale, lacks entries that matter, or needs damping."""
+    design, penalty = problem.design, problem.penalty
+    at, hessian = state.point, state.hessian
+    assert at is not None
+    if hessian is None or state.is_stale or lacks_entries(design, penalty, hessian, at):
+        state = _with_new_hessian(problem, state, at.theta, at.gradient)
+    at, hessian = state.point, state.hessian
+    assert at is not None
+    if hessian is not None and needs_damping(design, penalty, hessian, at):
+        state = _start_damping(problem, state, at.prediction_size or 1.0)
+        state = _with_new_hessian(problem, state, at.theta, at.gradient)
+    return state
 
 
-# Backtracking along a Newton step, one pass over the rows for each trial.
+def _propose_step(problem: NewtonProblem, state: NewtonState) -> _Step:
+    design, at, hessian = problem.design, state.point, state.hessian
+    assert at is not None
+    assert hessian is not None
+    move, is_solved = newton_step(design, problem.penalty, hessian, at)
+    length = design.length(move)
+    reach = _reach(at, state.radius)
+    if problem.loss.is_likelihood:
+        reach = min(reach, 1)
+    size = length / (reach + 0.03 * design.magnitude(at) + 1e-300)  # with room for rounding
+    error = design.optimality_error(at, problem.penalty)
+    is_slow = not 0 < length <= state.last_length / 2
+    return _Step(at, hessian, move, is_solved, length, size, error, is_slow)
 
 
-def search(
-    loss: Loss,
-    penalty: PenaltyWeights,
-    point: Evaluation,
-    step: ndarray,
-    reach: float,
-    request: HessianRequest | None,
+def _count_step(problem: NewtonProblem, state: NewtonState, step: _Step) -> NewtonState:
+    """Forecast by how much the next step would be shorter, and count this one if it is slow."""
+    ratio = step.length / state.last_length if state.last_length else 1.0
+    contraction = state.contraction
+    if step.is_fresh and problem.loss.is_convex and ratio < 0.5:
+        contraction = min(2 * step.size, 1.0)  # Newton's method squares the error
+    elif ratio or step.is_fresh:
+        contraction = ratio or 1.0
+    return state._replace(
+        contraction=contraction,
+        slow_steps=state.slow_steps + step.is_slow,
+        stuck_steps=state.stuck_steps + (step.is_slow and step.error <= ROUNDING),
+    )
+
+
+def _take_step(problem: NewtonProblem, state: NewtonState, step: _Step) -> NewtonState | None:
+    """Return the state after the step or a part of it, or None if no part lowers the cost."""
+    end, gradient = state.theta + step.move, step.start.gradient
+    is_rounding = step.error <= ROUNDING
+    if is_rounding and problem.loss.is_likelihood and step.length < 0.1:
+        # The cost is too blurred to judge by, but rows of little weight may still need this step.
+        return _with_new_hessian(problem, state, end, gradient)._replace(last_length=step.length)
+
+    request = None
+    if is_rounding or _should_renew(problem, state, step):
+        request = _request(problem, state, end, gradient)
+    found = _line_search(problem, step, _reach(step.start, state.radius), request)
+    if found is None:
+        return None
+    point, share = found
+    state = _adjust_damping(problem, state, step, share)
+    if share < 1:
+        state = _with_new_hessian(problem, state, point.theta, point.gradient)
+        return state._replace(last_length=math.inf)
+    return _moved_to(problem, state, point, request)._replace(last_length=step.length)
+
+
+def _should_renew(problem: NewtonProblem, state: NewtonState, step: _Step) -> bool:
+    """Whether the pass at the end of this step should make a Hessian too."""
+    contraction = state.contraction
+    goal = problem.trusted_step / 2 if problem.wants_hessian else TOLERANCE / max(contraction, EPS)
+    if step.size * contraction > goal:
+        return is_worth_renewing(problem.design, step.hessian, step.size, contraction, goal)
+    # The next step will be the last. But a damped one may be short though the minimum is far.
+    return problem.wants_hessian or (contraction > 0.5 and bool(step.hessian.request.reweighting))
+
+
+def _line_search(
+    problem: NewtonProblem, step: _Step, reach: float, request: HessianRequest | None
 ) -> tuple[Evaluation, float] | None:
-    """A point along the step where the cost is lower, and the share of the step to it.
+    """Backtrack until Armijo's rule holds. Return that point, and the share of the step to it.
 
-    The whole step's trial makes the requested Hessian. A step from an old one is never shortened.
+    The trial of the whole step makes the requested Hessian. A step from an old Hessian is never
+    shortened, since a new Hessian is the better remedy.
     """
-    table, theta, is_fresh = point.table, point.theta, point.root is not None
-    step = (theta + step) - theta  # as rounding will leave it
-    size = table.length(step)
-    is_near = loss.is_convex and size < 0.1 * reach
-    if point.value is None and not is_near:
-        point = evaluate(table, loss, theta)
-    promise = min(point.gradient @ step + penalty.change(theta, theta + step), 0)
-    longest, share = 1e3 * (point.level + (reach or 1)), 1.0
-    if size > longest:
-        share = min(1.0, longest / largest_move(table, step, or_else=longest))
-
+    design, loss, penalty = problem.design, problem.loss, problem.penalty
+    start = step.start
+    theta = start.theta
+    move = (theta + step.move) - theta  # as rounding will leave it
+    length = design.length(move)
+    is_short = loss.is_convex and length < 0.1 * reach  # so that gradients alone can judge it
+    if start.value is None and not is_short:
+        start = design.evaluate(loss, theta)
+    promise = min(start.gradient @ move + penalty.change(theta, theta + move), 0)
+    share = 1.0
+    if length > (longest := 1e3 * (start.prediction_size + (reach or 1))):
+        share = min(1.0, longest / (largest_move(design, move) or longest))
     # A user's formula may cancel, as √(1 + r²) − 1 does, and so lose many digits of its value.
-    blur = 1e-6 if not loss.is_convex and size < 1e-3 * reach else 0.0
+    value_error = 1e-6 if not loss.is_convex and length < 1e-3 * reach else 0.0
 
-    for _ in range(60):
-        if is_near and share == 1 and request is None:
-            trial = update_gradient(table, loss, point, theta + step)
+    for _ in range(_MAX_TRIALS):
+        end = theta + share * move
+        if is_short and share == 1 and request is None:
+            gradient = design.gradient(loss, end)
+            trial = start._replace(theta=end, value=None, gradient=gradient, hessian_root=None)
         else:
-            trial = evaluate(table, loss, theta + share * step, request if share == 1 else None)
-        change = _change(penalty, point, trial, blur) if trial.is_finite else math.inf
-        if change <= 1e-4 * share * promise:
+            trial = design.evaluate(loss, end, request if share == 1 else None)
+        change = _cost_change(penalty, start, trial, value_error) if trial.is_finite else math.inf
+        if change <= _SUFFICIENT_DECREASE * share * promise:
             return trial, share
-        if not is_fresh or share * size <= EPS * table.length(theta):
+        if not step.is_fresh or share * length <= EPS * design.length(theta):
             return None
-        # The lowest point of the parabola through what is known, within safe bounds.
+        # Try the lowest point of the parabola through what is known, within safe bounds.
         share *= min(max(-promise * share / (2 * (change - promise * share)), 0.1), 0.5)
     return None
 
 
-def _change(penalty: PenaltyWeights, start: Evaluation, end: Evaluation, blur: float) -> float:
-    """Of the cost. The gradients see more finely than the values, but only over a short step."""
-    penalty_change = penalty.change(start.theta, end.theta)
+def _cost_change(
+    penalty: PenaltyWeights, start: Evaluation, end: Evaluation, value_error: float
+) -> float:
+    """Return the change in the cost. Where rounding hides it, take it from the two gradients."""
+    in_penalty = penalty.change(start.theta, end.theta)
     if start.value is not None and end.value is not None:
-        measured = end.value - start.value + penalty_change
-        if abs(measured) > start.rounding + blur * abs(start.value):
+        measured = end.value - start.value + in_penalty
+        if abs(measured) > start.value_rounding + value_error * abs(start.value):
             return measured
-    return (start.gradient + end.gradient) @ (end.theta - start.theta) / 2 + penalty_change
+    return (start.gradient + end.gradient) @ (end.theta - start.theta) / 2 + in_penalty
+
+
+def _reach(at: Evaluation, radius: float) -> float:
+    """Return how far the predictions must move for the scores to change by their own size."""
+    curvature = at.mean_curvature + at.score_size / radius
+    return at.score_size / curvature if curvature > 1e-30 * at.score_size else 0.0
+
+
+def _adjust_damping(
+    problem: NewtonProblem, state: NewtonState, step: _Step, share: float
+) -> NewtonState:
+    """Damp the Hessian more after a step that was cut short, and less after a whole one."""
+    if state.reweighting:
+        return state._replace(reweighting=min(state.reweighting / (share if share < 1 else 5), 1.0))
+    state = state._replace(radius=10 * state.radius)
+    if share < 0.1:
+        radius = share * (largest_move(problem.design, step.move) or math.inf)
+        return _start_damping(problem, state, radius)
+    return state
+
+
+def _start_damping(problem: NewtonProblem, state: NewtonState, radius: float) -> NewtonState:
+    if problem.suits_reweighting:
+        return state._replace(reweighting=1.0)
+    return state._replace(radius=radius)
+
+
+def _request(
+    problem: NewtonProblem, state: NewtonState, theta: ndarray, gradient: ndarray | None
+) -> HessianRequest:
+    entries = wanted_entries(problem.design, problem.penalty, theta, gradient)
+    by_qr = state.needs_qr or (state.hessian is not None and state.hessian.is_ill_conditioned)
+    return HessianRequest(entries, by_qr, state.radius, state.reweighting)
+
+
+def _with_new_hessian(
+    problem: NewtonProblem, state: NewtonState, theta: ndarray, gradient: ndarray
+) -> NewtonState:
+    """Move to θ and make a Hessian there. `gradient` is one from nearby, to choose its entries."""
+    request = _request(problem, state, theta, gradient)
+    return _moved_to(problem, state, problem.design.evaluate(problem.loss, theta, request), request)
+
+
+def _moved_to(
+    problem: NewtonProblem, state: NewtonState, point: Evaluation, request: HessianRequest | None
+) -> NewtonState:
+    hessian = state.hessian
+    if request is not None and point.hessian_root is not None:
+        hessian = Hessian.of(problem.design, request, point.hessian_root, point.mean_curvature)
+    return state._replace(theta=point.theta, point=point, hessian=hessian)

@@ -1,27 +1,53 @@
-"""What the solvers hand back. None of it refers to the rows."""
+"""What a solver takes, and what it hands back. The result does not refer to the rows."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.design.refinement import Dependence
+from jaxreg.design.design import Design
+from jaxreg.design.inverse_factor import Dependence
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat
 from jaxreg.model.losses import SQUARED, Loss
+from jaxreg.model.penalties import Penalty, PenaltyWeights
+
+_CANCELLATION = 1e6  # of x·w's terms against y's spread; beyond it, predictions use two floats
+
+
+class Problem(NamedTuple):
+    """Minimise the weighted mean loss of the design's predictions plus the penalty, per target."""
+
+    design: Design
+    loss: Loss
+    penalty: PenaltyWeights
+
+    @staticmethod
+    def of(design: Design, loss: Loss, penalty: Penalty | None) -> "Problem":
+        return Problem(design, loss, design.penalty_weights(penalty))
+
+    def times(self, lam: float) -> "Problem":
+        """Return the problem with its penalty multiplied by λ."""
+        return self._replace(penalty=self.penalty.times(lam))
+
+    @property
+    def is_ridge(self) -> bool:
+        """Whether the cost is quadratic, as that of least squares is too."""
+        return self.loss.is_quadratic and self.penalty.is_smooth
 
 
 class CovarianceFactor(NamedTuple):
-    """How well the rows determine θ, in the design's shifted coordinates."""
+    """How well the rows determine θ. The intercept comes first, and the columns are shifted."""
 
-    inverse_factor: ndarray  # B, with BBᵀ the inverse of ZᵀWZ + ridge on the directions that count
+    inverse_factor: ndarray  # B, with BBᵀ the inverse Hessian on the directions that count
     theta: ndarray
     shift: ndarray
-    spread: ndarray  # each input's weighted sum of squares, about its mean if there is an intercept
+    spread: ndarray  # each column's sum of squares, about its mean if there is an intercept
     dependence: Dependence | None
-    floor: ndarray | None  # ridge + noise² for each input, where the rank was left open
+    floor: ndarray | None  # ridge + noise² for each column, if a ridge has hidden the rank
 
     def evident_rank(self) -> int | None:
-        """The inverse factor's width, if every direction still stands out without the ridge."""
+        """Return the factor's width, if every direction still stands out without the ridge."""
         B = self.inverse_factor
         if self.floor is not None:
             ridge_share = np.linalg.eigvalsh(B.T @ (self.floor[:, None] * B)).max(initial=0)
@@ -31,37 +57,54 @@ class CovarianceFactor(NamedTuple):
 
 
 class ShiftedModel(NamedTuple):
-    """The model as ŷ = level + (x − x_shift)·w, for when x·w + b would cancel."""
+    """The model as ŷ = level + (x − x_shift)·w in two floats, for when x·w + b would cancel."""
 
     x_shift: ndarray
     w: TwoFloat
     level: TwoFloat
 
+    @staticmethod
+    def if_needed(
+        design: Design, solution: ndarray | TwoFloat, column_norms: ndarray, spread: ndarray
+    ) -> "ShiftedModel | None":
+        """Return the model if the terms of x·w + b dwarf the `spread` of what they predict."""
+        p, dataset = design.n_params, design.dataset
+        theta = solution if isinstance(solution, ndarray) else solution.hi
+        sizes = np.abs(design.shift[:p]) * math.sqrt(dataset.total_weight) + column_norms
+        if not (dataset.schema.is_centred or any(sizes @ np.abs(theta) > _CANCELLATION * spread)):
+            return None
+        exact = TwoFloat.of(solution) if isinstance(solution, ndarray) else solution
+        level = TwoFloat.of(design.shift[p:])
+        if design.has_intercept:
+            level = design.intercept_part(exact)[0] + design.shift[p:]
+        return ShiftedModel(design.term_part(design.shift), design.term_part(exact), level)
+
     def coefficients(self) -> TwoFloat:
-        """b with w below it."""
-        b = self.level - SlicedMatrix(TwoFloat.of(self.x_shift[None]), extra_bits=53).times(self.w)
+        """Return b in the first row, and w below it."""
+        shift = SlicedMatrix(TwoFloat.of(self.x_shift[None]), extra_bits=53)
+        b = self.level - shift.times(self.w)
         return TwoFloat(np.vstack([b.hi, self.w.hi]), np.vstack([b.lo, self.w.lo]))
 
 
 class LikelihoodSums(NamedTuple):
-    """Weighted sums over the rows, one for each target."""
+    """The log-likelihood and the deviance: weighted sums over the rows, one for each target."""
 
     log: ndarray
     deviance: ndarray
 
 
 class Estimate(NamedTuple):
-    """Coefficients, with what statistics the solver has come by."""
+    """The coefficients, with whatever statistics the solver has come by."""
 
     w: ndarray  # (d, k)
     b: ndarray  # (k,)
     rank: int | None
-    rss: ndarray  # (k,) weighted sums of squares: of the residuals, under squared loss,
-    tss: ndarray  # and of the targets, about their means if there is an intercept
+    rss: ndarray  # (k,) residual sums of squares; NaN unless the loss is squared
+    tss: ndarray  # (k,) the targets' sums of squares, about their means if there is an intercept
     covariance_factor: CovarianceFactor | None = None
     converged: bool = True
     history: ndarray | None = None
     shifted: ShiftedModel | None = None
     loss: Loss = SQUARED  # with any scale that was estimated
     likelihood: LikelihoodSums | None = None
-    run: Any = None  # gradient descent's record
+    run: Any = None  # gradient descent's record, which only the layers above can read

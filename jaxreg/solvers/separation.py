@@ -4,61 +4,61 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.dataset import Chunk
-from jaxreg.design.evaluation import Table, evaluate
+from jaxreg.design.evaluation import TargetDesign
 from jaxreg.errors import ConvergenceError, NoMinimum
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
 
 _OVERLAP = 1e-12  # rows that overlap by less, relative to the largest margin, are separated
+_DRIFT = 1e-2  # in a prediction; a step that moves one further is not just rounding
 _REMEDY = "so the coefficients grow without end; add a penalty, such as penalty=jaxreg.L2(0.01)"
 
 
 def refuse_separation(
-    table: Table, loss: Loss, penalty: PenaltyWeights, *directions: ndarray
+    design: TargetDesign, loss: Loss, penalty: PenaltyWeights, *directions: ndarray
 ) -> None:
     """Raise if, along one of these directions, no row's loss ever rises and no penalty is paid."""
-    if not loss.is_likelihood:
-        return
-    rays = [
-        np.where(penalty.penalised | (penalty.positive & (ray < 0)), 0, ray) for ray in directions
-    ]
+    rays = [_free_part(penalty, direction) for direction in directions]
 
-    def extremes(block: Chunk) -> ndarray:
-        moves = [_moves(table, block, ray) for ray in rays]
-        return np.array(
-            [[loss.rise(move, block.y).max(initial=0), abs(move).max(initial=0)] for move in moves]
-        )
+    def visit(chunk: Chunk) -> ndarray:
+        moves = [_moves(design, chunk, ray) for ray in rays]
+        rises = [loss.rise(move, chunk.y).max(initial=0) for move in moves]
+        return np.array([rises, [abs(move).max(initial=0) for move in moves]])
 
-    rise, size = table.reduce(extremes, np.maximum).T
+    rise, size = design.fold(visit, np.maximum)
     if ((size > 0) & (rise <= _OVERLAP * size)).any():
         raise NoMinimum(f"separation: {_cause(loss)}, {_REMEDY}")
 
 
 def refuse_endless_fall(
-    table: Table, loss: Loss, penalty: PenaltyWeights, theta: ndarray, step: ndarray
+    design: TargetDesign, loss: Loss, penalty: PenaltyWeights, theta: ndarray, step: ndarray
 ) -> None:
-    """For a loss of unknown shape: raise if it is lower far along a long step, and yet farther."""
-    ray = np.where(penalty.penalised | (penalty.positive & (step < 0)), 0, step)
-    if largest_move(table, ray, 0) <= 1e-3 * largest_move(table, theta, np.inf):
+    """For a loss of unknown shape, raise if it is lower far along a long step, and yet farther."""
+    ray = _free_part(penalty, step)
+    if largest_move(design, ray) <= 1e-3 * (largest_move(design, theta) or np.inf):
         return
-    here, *far = (evaluate(table, loss, theta + length * ray) for length in (0, 1e2, 1e4))
+    here, *far = (design.evaluate(loss, theta + length * ray) for length in (0, 1e2, 1e4))
     if all(each.is_finite and (each.value or 0) < (here.value or 0) for each in far):
         raise NoMinimum(f"the loss keeps falling, as it does under separation, {_REMEDY}")
 
 
-def largest_move(table: Table, step: ndarray, or_else: float) -> float:
-    """The most by which a step changes any prediction, if it does."""
-    largest = table.reduce(lambda block: abs(_moves(table, block, step)).max(initial=0), max)
-    return float(largest) or or_else
+def is_drifting(design: TargetDesign, loss: Loss, penalty: PenaltyWeights, step: ndarray) -> bool:
+    """Whether a step still moves predictions where no penalty holds θ.
+
+    Under separation it does, even once the gradient has vanished.
+    """
+    if not loss.is_likelihood:
+        return False
+    return all(largest_move(design, each) > _DRIFT for each in (step, step * ~penalty.penalised))
 
 
-def _moves(table: Table, block: Chunk, step: ndarray) -> ndarray:
-    moves = table.predict(block._replace(offset=None), step)
-    return moves - moves[:, :1] if table.classes > 1 else moves
+def largest_move(design: TargetDesign, step: ndarray) -> float:
+    """Return the most by which a step changes any prediction."""
+    return float(design.fold(lambda chunk: abs(_moves(design, chunk, step)).max(initial=0), max))
 
 
-def no_minimum(loss: Loss, penalty: PenaltyWeights) -> ConvergenceError:
-    """The error for a Newton's method that has not converged."""
+def not_converged(loss: Loss, penalty: PenaltyWeights) -> ConvergenceError:
+    """Return the error for when Newton's method has given up."""
     if not loss.is_likelihood:
         return ConvergenceError(
             "Newton's method has not converged. It needs a loss with a minimum and no jump in its "
@@ -70,6 +70,17 @@ def no_minimum(loss: Loss, penalty: PenaltyWeights) -> ConvergenceError:
     return NoMinimum(
         f"Newton's method has not converged, most likely by separation: {_cause(loss)}, {remedy}"
     )
+
+
+def _free_part(penalty: PenaltyWeights, direction: ndarray) -> ndarray:
+    """Return the part of a direction that θ can follow for ever at no cost in penalty."""
+    return np.where(penalty.penalised | (penalty.positive & (direction < 0)), 0, direction)
+
+
+def _moves(design: TargetDesign, chunk: Chunk, step: ndarray) -> ndarray:
+    """Return how a step changes each prediction; under softmax, relative to the first class."""
+    moves = design.predict(chunk._replace(offset=None), step)
+    return moves - moves[:, :1] if design.n_classes > 1 else moves
 
 
 def _cause(loss: Loss) -> str:

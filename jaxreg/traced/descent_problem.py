@@ -3,7 +3,7 @@
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,236 +11,310 @@ import numpy as np
 from jax import Array
 from numpy import ndarray
 
-from jaxreg.backend import on_cpu, register
+from jaxreg.backend import AnyArray, on_cpu, register
 from jaxreg.caching import cached_property
-from jaxreg.model.losses import afresh, on_host
+from jaxreg.design.basis import standard_basis, users_basis
+from jaxreg.design.design import Design
+from jaxreg.design.statistics import trimmed
+from jaxreg.linalg.factors import norms, sum_squares
+from jaxreg.model.losses import Loss, afresh, on_host
 from jaxreg.model.penalties import L2, Penalty, PenaltyWeights
-from jaxreg.model.scaling import Scaling
-from jaxreg.solvers.choose import Problem
+from jaxreg.solvers.problem import Problem
 from jaxreg.traced.diagnosis import Conditioning
 from jaxreg.traced.options import GradientDescent
-from jaxreg.traced.standin import StandIn
-
-# At most d + 2 rows whose squared loss, for every w and b, equals that of all n rows.
-
 
 _WORTH_A_DEVICE = 2**18  # cells in a step; a CPU takes fewer in less time than a GPU needs to start
 
 
-class SquaresCourse:
-    """Least squares and ridge. Full-batch steps run on the few rows that stand in for all."""
+class TracedCost(NamedTuple):
+    """What a compiled scan needs to know of a cost other than that of ridge."""
 
-    def __init__(self, rows: StandIn, scaling: Scaling | None, solver: GradientDescent) -> None:
-        self.rows, n = rows, rows.design.rows.n_obs
-        self.frame = rows.standard_frame() if solver.is_automatic else rows.user_frame(scaling)
-        self.batch_size = solver.batch_size if (solver.batch_size or math.inf) < n else None
-        self.is_monotone = solver.optimizer is None and self.batch_size is None
-        self.table, self.weights = self._all_rows() if self.batch_size else (self.frame.table, None)
-        self.is_quadratic, self.is_proximal = True, False
-        self.terms: Any = None  # the loss, penalty and offset, if they are not those of ridge
+    loss: Loss
+    penalty: Penalty
+    offset: ndarray | None
 
-    def placed(self) -> AbstractContextManager[Any]:
-        """A context that puts the steps on their device."""
-        cells = (self.batch_size or len(self.table)) * self.table.shape[1]
-        device = self.rows.design.rows.device
-        if cells < _WORTH_A_DEVICE:
+
+def descent_problem(
+    problem: Problem, solver: GradientDescent, is_exact: bool = False
+) -> "RidgeDescent":
+    return (RidgeDescent if problem.is_ridge else GeneralDescent)(problem, solver, is_exact)
+
+
+class RidgeDescent:
+    """Least squares and ridge. Full-batch steps run on a factor of the Gram matrix.
+
+    The factor's few rows have the same squared loss as all the rows, for every w and b. With
+    `is_exact` it comes from QR, so that even a tiny cost is right.
+    """
+
+    def __init__(self, problem: Problem, solver: GradientDescent, is_exact: bool) -> None:
+        self.problem = problem
+        self.design = design = problem.design
+        self.factor, self.is_from_gram = _equivalent_rows(design, is_exact)
+        if solver.is_automatic:
+            self.basis, self.rows = standard_basis(design, problem.penalty, self.factor)
+        else:
+            self.basis = users_basis(design, problem.penalty)
+            self.rows = self.basis.rows(self.factor, design.shift)
+        self.weights: ndarray | None = None
+        self.cost: TracedCost | None = None
+        self.batch_size = None
+        if solver.batch_size is not None and solver.batch_size < design.dataset.n_obs:
+            self.batch_size = solver.batch_size
+            self._use_all_rows()
+        self.is_plain = solver.optimizer is None and self.batch_size is None
+
+    def placed(self) -> AbstractContextManager[object]:
+        """Return a context that puts the steps on their device."""
+        if (self.batch_size or len(self.rows)) * self.rows.shape[1] < _WORTH_A_DEVICE:
             return on_cpu()
+        device = self.design.dataset.device
         return nullcontext() if device is None else jax.default_device(device)
 
     @cached_property
-    def operands(self) -> tuple[Any, Any]:
-        """The table and its weights. A large one is sent to the device once for all the chunks."""
-        data = self.table, self.weights
-        return data if self.table.size < _WORTH_A_DEVICE else jax.device_put(data)
+    def operands(self) -> tuple[AnyArray, AnyArray]:
+        """The rows and their weights. Many rows are sent to the device once, for all the scans."""
+        arrays = self.rows, self.weights
+        return arrays if self.rows.size < _WORTH_A_DEVICE else jax.device_put(arrays)
 
     def conditioning(self, theta: ndarray, earlier: Conditioning | None) -> Conditioning:
-        """Over the run so far, which has come to θ."""
-        return earlier or Conditioning(self.rows, self.frame)
+        """Return the conditioning over the run so far, which has come to θ."""
+        return earlier or Conditioning(self.design, self.factor, self.basis)
 
     def safe_rate(self, theta: ndarray, conditioning: Conditioning) -> float:
         beta = conditioning.figures.smoothness
         return 1 / beta if beta > 0 else 1.0
 
-    def has_risen(self, first: float, curve: ndarray) -> bool:
-        """A stable plain step never raises the cost; momentum and minibatches may, for a while."""
-        last, least = curve[-1], curve.min()
+    def has_risen(self, first: float, costs: ndarray) -> bool:
+        """Whether these costs show that the run, which began at the cost `first`, is diverging."""
+        last, least = costs[-1], costs.min()
         if not last < math.inf:
             return True
         if last <= least:
             return False
-        y_size = float(np.mean(self.rows.user_frame().y ** 2))
-        if self.is_monotone:  # the slack covers the rounding of a cost with large terms
+        y = (self.factor + self.factor[:, :1] * self.design.shift)[:, self.design.n_params :]
+        y_size = float(np.mean(y**2))
+        if self.is_plain:  # a stable step never raises the cost, beyond the rounding of its terms
             return last > least + 1e-9 * first + 1e-12 * math.sqrt(least * y_size) + 1e-24 * y_size
-        early = curve[: len(curve) // 2 + 1].max()
-        return last > 1e6 * max(first + y_size, early) or _keeps_growing(
-            first + 1e-12 * y_size, curve
-        )
+        # Momentum and minibatches may raise it for a while.
+        early = costs[: len(costs) // 2 + 1].max()
+        has_exploded = last > 1e6 * max(first + y_size, early)
+        return has_exploded or _keeps_growing(first + 1e-12 * y_size, costs)
 
-    def has_converged(self, theta: ndarray, curve: ndarray) -> bool:
-        # The curve usually settles the question, and the full test costs as much as a tiny run.
-        rows, last = self.rows, float(curve[-1])
-        y = rows.Z[:, rows.design.inputs :]
+    def has_converged(self, theta: ndarray, costs: ndarray) -> bool:
+        # The costs usually settle the question, and the full test takes as long as a tiny run.
+        last = float(costs[-1])
+        y = self.factor[:, self.design.n_params :]
         variance = min(np.vecdot(y.T, y.T).tolist()) / len(y)
         if last < 1e-24 * variance:
             return True
-        if (
-            self.is_monotone
-            and len(curve) > 2
-            and curve[-2] - last > 1e-6 * last > 1e-25 * variance
-        ):
+        if self.is_plain and len(costs) > 2 and costs[-2] - last > 1e-6 * last > 1e-25 * variance:
             return False
-        flattest = 1e-26 if rows.design.is_wide else 1e-14
-        return rows.standard_frame().is_minimum(*self.frame.leave(theta), flattest)
+        return self._is_minimum(*self.basis.coefficients(theta))
 
-    def _all_rows(self) -> tuple[ndarray, ndarray | None]:
-        design, block = self.rows.design, self.rows.design.rows.whole()
-        Z = design.unweighted(block)
-        Z += design.shift - self.frame.centre
-        Z[:, : design.inputs] /= self.frame.unit.T
-        return Z, block.weights
+    def cost_size(self, w: ndarray) -> float:
+        """Return the size of the terms that cancel in the cost at w."""
+        squares = sum_squares(self.factor) / len(self.factor)
+        in_terms = ((self.design.term_part(squares)[:, None] * w) * w).sum()
+        return float(squares[self.design.n_params :].sum() + in_terms)
+
+    def rss(self, w: ndarray, b: ndarray) -> ndarray:
+        """Return the residual sums of squares, as all the rows would give them."""
+        A, y = np.hsplit(self.factor, [self.design.n_params])
+        residuals = A @ self.design.parameters(w, b) - y
+        return sum_squares(residuals) * (self.design.dataset.total_weight / len(A))
+
+    def _is_minimum(self, w: ndarray, b: ndarray) -> bool:
+        """Whether the gradient and Newton's step are negligible, for standardised columns."""
+        basis, rows = standard_basis(self.design, self.problem.penalty, self.factor)
+        design, l2 = basis.design, basis.penalty.l2
+        A, y = np.hsplit(rows / math.sqrt(len(rows)), [design.n_params])
+        theta = basis.coordinates(w, b)
+        gradient = A.T @ (A @ theta - y) + l2[:, None] * theta
+        # b cannot be placed more finely than the rounding of the terms that it balances.
+        level = abs(design.shift[design.n_params :]) + abs(design.term_part(design.shift)) @ abs(w)
+        in_intercept = design.intercept_part(gradient)
+        in_intercept *= abs(in_intercept) > 1e-14 * level
+        spread = norms(y)
+        tolerance = 1e-9 * np.where(spread > 0, spread, level + 1e-100)
+        if (norms(gradient) > tolerance).any():
+            return False
+        _, singular, V = np.linalg.svd(A, full_matrices=False)
+        curvature = singular**2 + V**2 @ l2
+        is_curved = curvature > (1e-26 if design.is_wide else 1e-14)  # the rest count as null
+        newton_step = V[is_curved] @ gradient / curvature[is_curved, None]
+        return bool((norms(newton_step) <= 10 * tolerance).all())
+
+    def _use_all_rows(self) -> None:
+        chunk = self.design.dataset.in_memory().whole()
+        self.rows = self.design.dense(chunk)
+        self.rows += self.design.shift - self.basis.design.shift
+        self.rows[:, : self.design.n_params] /= self.basis.scale.T
+        self.weights = chunk.weights
 
 
-class GeneralCourse(SquaresCourse):
+class GeneralDescent(RidgeDescent):
     """Any loss and penalty. A loss other than the squared one needs a copy of all the rows."""
 
-    def __init__(
-        self, problem: Problem, rows: StandIn, scaling: Scaling | None, solver: GradientDescent
-    ) -> None:
-        super().__init__(rows, scaling, solver)
-        design, self.loss, penalty, _ = problem
-        p, unit, self.offset = design.inputs, self.frame.unit, None
-        if not self.loss.is_quadratic and not self.batch_size:
-            self.table, self.weights = self._all_rows()
-        if not self.loss.follows_residual:
-            block, self.frame.centre[p:] = design.rows.whole(), 0
-            self.table[:, p:] = block.y
-            self.offset = None if block.offset is None else block.offset.astype(np.float64)
-        self.penalty = PenaltyWeights(
-            penalty.l1[:, None] / unit, self.frame.lam, penalty.positive[:, None]
-        )
-        is_smooth = penalty.is_smooth
-        self.is_quadratic, self.is_proximal = self.loss.is_quadratic, not is_smooth
-        traced = L2(self.penalty.l2[:, 0]) if is_smooth else _Priced(self.penalty)
-        self.terms = afresh(self.loss), traced, self.offset
-        self._on_host = on_host(self.loss)
+    def __init__(self, problem: Problem, solver: GradientDescent, is_exact: bool) -> None:
+        super().__init__(problem, solver, is_exact)
+        self.loss = loss = problem.loss
+        p = self.design.n_params
+        if not loss.is_quadratic and not self.batch_size:
+            self._use_all_rows()
+        offset = None
+        if not loss.follows_residual:  # which takes y and the offset as they were given
+            chunk = self.design.dataset.in_memory().whole()
+            self.basis.design.shift[p:] = 0
+            self.rows[:, p:] = chunk.y
+            offset = None if chunk.offset is None else chunk.offset.astype(np.float64)
+        weights = self.basis.penalty
+        self._penalty = PenaltyWeights(*(each[:, None] for each in weights))
+        traced = L2(weights.l2) if weights.is_smooth else _PerParameter(self._penalty)
+        self.cost = TracedCost(afresh(loss), traced, offset)
+        self._offset = 0.0 if offset is None else offset
+        self._host_loss = on_host(loss)
         self._is_adaptive = solver.is_automatic or solver.steps is None
 
     def conditioning(self, theta: ndarray, earlier: Conditioning | None) -> Conditioning:
-        bend = self.loss.max_curvature
-        if bend is None:  # it has no bound, so take the most that any row has shown
-            bend = max(float(self._expand(theta)[2].max()), earlier.bend if earlier else 0) or 1.0
+        bound = self.loss.max_curvature
+        if bound is None:  # so take the most that any row has shown
+            shown = float(self._evaluate(theta)[2].max())
+            bound = max(shown, earlier.curvature if earlier else 0) or 1.0
             if self.loss.is_likelihood:  # or will show, once it fits its own y
-                y = self.table[:, len(theta) :]
-                bend = max(bend, float(self.loss.curvature(self.loss.link(y), y).max()))
-        is_same = earlier is not None and not bend > earlier.bend
-        return earlier if earlier and is_same else Conditioning(self.rows, self.frame, bend)
+                y = self.rows[:, len(theta) :]
+                bound = max(bound, float(self.loss.curvature(self.loss.link(y), y).max()))
+        if earlier is not None and not bound > earlier.curvature:
+            return earlier
+        return Conditioning(self.design, self.factor, self.basis, bound)
 
     def safe_rate(self, theta: ndarray, conditioning: Conditioning) -> float:
-        """1/β, or a guess at it that the run will halve if the cost rises."""
+        """Return 1/β, or a guess at it that the run will halve if the cost rises."""
         rate = super().safe_rate(theta, conditioning)
         if self.loss.max_curvature is not None:
             return rate
-        usual = float(self._share() @ self._expand(theta)[2].max(axis=1))
-        return rate * conditioning.bend / usual if 0 < usual < math.inf else rate
+        usual = float(self._shares @ self._evaluate(theta)[2].max(axis=1))
+        return rate * conditioning.curvature / usual if 0 < usual < math.inf else rate
 
-    def breaks_lemma(
-        self,
-        start: ndarray,
-        end: ndarray,
-        curve: ndarray,
-        moves: ndarray,
-        rate: float,
-        conditioning: Conditioning,
-    ) -> bool:
-        """Whether a wrong gradient made a step miss J(θ⁺) ≤ J(θ) − α(1 − αβ/2)‖∇J‖²."""
-        with np.errstate(invalid="ignore", over="ignore"):
-            promised = (1 / rate - conditioning.figures.smoothness / 2) * moves  # a move is α∇J
-            shortfall = np.diff(curve) + promised - 1e-10 * np.maximum.accumulate(abs(curve))[1:]
-        # β may hold only near θ, and the start may break a constraint. So ask the values too.
-        return bool((shortfall > 0).any()) and any(map(self._has_wrong_gradient, (start, end)))
-
-    def _has_wrong_gradient(self, theta: ndarray) -> bool:
-        """Whether most of the rows' gradients lie outside the secants on either side of them."""
-        A = self.table[:, : len(theta)]
-        with np.errstate(invalid="ignore", over="ignore"):
-            level = abs(A) @ abs(theta) + (
-                abs(self.table[:, len(theta) :]) if self.loss.follows_residual else 1
-            )
-            step = 1e-5 * (level + level.mean()) * (np.arange(theta.shape[1]) == 0)
-            (low, *_), (mid, gradient, _), (high, *_) = (
-                self._expand(theta, t * step) for t in (-1, 0, 1)
-            )
-            left, right = ((b - a).sum(axis=1) / step[:, 0] for a, b in ((low, mid), (mid, high)))
-            excess = (
-                abs(gradient[:, 0] - (left + right) / 2)
-                - abs(right - left)
-                - 1e-14 * abs(mid).sum(axis=1) / step[:, 0]
-            )
-            return bool(self._share() @ excess.clip(0) > 1e-4 * self._share() @ abs(left + right))
-
-    def has_risen(self, first: float, curve: ndarray) -> bool:
-        curve = curve[
-            int(self.penalty.positive.any() and len(curve) > 1) :
-        ]  # it may start infeasible
+    def has_risen(self, first: float, costs: ndarray) -> bool:
+        if self._penalty.positive.any() and len(costs) > 1:
+            costs = costs[1:]  # the start may break the constraint
         if self.loss.is_quadratic:
-            return super().has_risen(first, curve)
-        if not np.isfinite(curve).all():
+            return super().has_risen(first, costs)
+        if not np.isfinite(costs).all():
             return True
-        if not (self.is_monotone and self.loss.is_smooth):
-            return _keeps_growing(first, curve)
-        # A bounded gradient makes a high rate oscillate, which a fixed number of steps may do.
-        slack = 1e-12 * max(abs(first), abs(curve[0]))
+        if not (self.is_plain and self.loss.is_smooth):
+            return _keeps_growing(first, costs)
+        slack = 1e-12 * max(abs(first), abs(costs[0]))
         if self._is_adaptive:
-            return bool((np.diff(curve) > slack).any())
-        return len(curve) > 1 and curve[len(curve) // 2 :].min() > max(first, curve[0]) + slack
+            return bool((np.diff(costs) > slack).any())
+        # With bounded scores a high rate only oscillates, which a fixed number of steps may do.
+        return len(costs) > 1 and costs[len(costs) // 2 :].min() > max(first, costs[0]) + slack
 
-    def has_converged(self, theta: ndarray, curve: ndarray) -> bool:
+    def has_converged(self, theta: ndarray, costs: ndarray) -> bool:
         """Whether the optimality conditions hold, with each column in units of its spread."""
         if not self.loss.is_smooth:
             return False
-        A, share, lead = self.table[:, : len(theta)], self._share(), self.frame.lead
-        gradient = A.T @ (share[:, None] * self._expand(theta)[1])
-        # The size of rows' gradients at θ or, in case that fits perfectly, with no coefficients.
-        level = theta * (np.arange(len(theta)) < lead)[:, None]
-        pull = np.sqrt(
-            max(share @ (self._expand(at)[1] ** 2).mean(axis=1) for at in (theta, level))
-        )
-        rest = A[:, lead:] - A[:, :lead] @ (share * A[:, :lead].T @ A[:, lead:])
-        most = pull * np.sqrt(np.append(np.ones(lead), share @ rest**2) + 1e-12 * share @ A**2)
-        tolerance = np.where(self.penalty.l1 > 0, 1e-9 * self.penalty.l1, np.inf)
-        tolerance = tolerance.clip(1e-13 * most[:, None], 1e-11 * most[:, None])
-        return bool((self.penalty.violation(theta, gradient) <= tolerance).all())
+        design, shares = self.design, self._shares
+        A = self.rows[:, : len(theta)]
+        scores = self._evaluate(theta)[1]
+        gradient = A.T @ (shares[:, None] * scores)
+        # The size of the scores at θ or, in case that fits perfectly, with no coefficients.
+        null = theta.copy()
+        design.term_part(null)[:] = 0
+        squares = [shares @ (each**2).mean(axis=1) for each in (scores, self._evaluate(null)[1])]
+        ones = design.intercept_part(A.T).T
+        variances = shares @ (A - ones @ (shares * ones.T @ A)) ** 2
+        design.intercept_part(variances)[:] = 1
+        largest = np.sqrt(max(squares) * (variances + 1e-12 * shares @ A**2))[:, None]
+        tolerance = np.where(self._penalty.l1 > 0, 1e-9 * self._penalty.l1, np.inf)
+        tolerance = tolerance.clip(1e-13 * largest, 1e-11 * largest)
+        return bool((self._penalty.violation(theta, gradient) <= tolerance).all())
 
-    def _share(self) -> ndarray:
-        weights = np.ones(len(self.table)) if self.weights is None else self.weights
+    def has_wrong_gradient(
+        self,
+        ends: tuple[ndarray, ndarray],
+        costs: ndarray,
+        moves: ndarray,
+        rate: float,
+        beta: float,
+    ) -> bool:
+        """Whether a wrong gradient made a step miss J(θ⁺) ≤ J(θ) − α(1 − αβ/2)‖∇J‖².
+
+        `ends` holds θ before and after the steps, and `moves` their squared lengths.
+        """
+        with np.errstate(invalid="ignore", over="ignore"):
+            promised = (1 / rate - beta / 2) * moves
+            shortfall = np.diff(costs) + promised - 1e-10 * np.maximum.accumulate(abs(costs))[1:]
+            # β may hold only near θ, and the start may break a constraint. So check the scores too.
+            return bool((shortfall > 0).any()) and any(map(self._has_wrong_scores, ends))
+
+    def _has_wrong_scores(self, theta: ndarray) -> bool:
+        """Whether most of the rows' scores lie outside the secants on either side of them."""
+        A, y = np.hsplit(self.rows, [len(theta)])
+        size = abs(A) @ abs(theta) + (abs(y) if self.loss.follows_residual else 1)
+        nudge = 1e-5 * (size + size.mean())
+        nudge[:, 1:] = 0  # of several targets or classes, only the first moves
+        values, scores, _ = self._evaluate(theta)
+        left = (values - self._evaluate(theta, -nudge)[0]).sum(axis=1) / nudge[:, 0]
+        right = (self._evaluate(theta, nudge)[0] - values).sum(axis=1) / nudge[:, 0]
+        rounding = 1e-14 * abs(values).sum(axis=1) / nudge[:, 0]
+        excess = abs(scores[:, 0] - (left + right) / 2) - abs(right - left) - rounding
+        return bool(self._shares @ excess.clip(0) > 1e-4 * self._shares @ abs(left + right))
+
+    @cached_property
+    def _shares(self) -> ndarray:
+        weights = np.ones(len(self.rows)) if self.weights is None else self.weights
         return weights / weights.sum()
 
-    def _expand(self, theta: ndarray, nudge: Any = 0.0) -> tuple[ndarray, ndarray, ndarray]:
-        prediction = self.table[:, : len(theta)] @ theta + nudge
-        prediction += 0 if self.offset is None else self.offset
+    def _evaluate(
+        self, theta: ndarray, nudge: ndarray | float = 0.0
+    ) -> tuple[ndarray, ndarray, ndarray]:
+        """Return each row's loss, score and curvature."""
+        predictions = self.rows[:, : len(theta)] @ theta + nudge + self._offset
         with np.errstate(over="ignore", invalid="ignore"):
-            return self._on_host.evaluate(prediction, self.table[:, len(theta) :])
+            return self._host_loss.evaluate(predictions, self.rows[:, len(theta) :])
 
 
-def _keeps_growing(first: float, curve: ndarray) -> bool:
+def _equivalent_rows(design: Design, is_exact: bool) -> tuple[ndarray, bool]:
+    """Return at most d + 2 equally weighted rows with the design's mean cross-products.
+
+    The second result says whether they come from the Gram matrix.
+    """
+    dataset, p = design.dataset, design.n_params
+    is_short = dataset.is_in_memory and dataset.n_obs <= p + 1
+    if is_short:
+        R = (design.statistics() if design.is_wide else design.row_statistics()).R
+    elif is_exact:
+        R = trimmed(design.factored_statistics().R, p)
+    else:
+        R = design.statistics().pivoted_factor()
+    # A few sizes, padded with rows of zeros, so that a new row count compiles nothing.
+    size = min(p + 1, max(4, 1 << (len(R) - 1).bit_length()))
+    rows = np.zeros((size, R.shape[1]))
+    np.multiply(R, math.sqrt(size / dataset.total_weight), out=rows[: len(R)])
+    return rows, not (is_short or is_exact)
+
+
+def _keeps_growing(first: float, costs: ndarray) -> bool:
     """Whether all of the last quarter is well above both the start and the first half."""
-    n = len(curve)
-    return n >= 8 and curve[-(n // 4) :].min() > first + abs(first) + 2 * abs(
-        curve[: n // 2].max() - first
-    )
+    n = len(costs)
+    if n < 8:
+        return False
+    return costs[-(n // 4) :].min() > first + abs(first) + 2 * abs(costs[: n // 2].max() - first)
 
 
 @register
 @dataclass(frozen=True)
-class _Priced(Penalty):
-    """A penalty whose `lam` is a penalty, so that the intercept can be one of its columns."""
+class _PerParameter(Penalty):
+    """A penalty whose `lam` is `PenaltyWeights`, so that the intercept can be a column."""
 
     def strengths(self, w: Array) -> tuple[Array, Array]:
         return self._like(self.lam.l1, w), self._like(self.lam.l2, w)
 
     def prox(self, w: Array, rate: Array) -> Array:
-        shrunk = super().prox(w, rate)
-        return jnp.where(self._like(self.lam.positive, w) & (shrunk < 0), 0, shrunk)
+        moved = super().prox(w, rate)
+        return jnp.where(self._like(self.lam.positive, w) & (moved < 0), 0, moved)
 
     @staticmethod
     def _like(column: Array, w: Array) -> Array:

@@ -1,15 +1,19 @@
 """What a run of gradient descent did, in plain words, and what to change."""
 
 import math
+import pickle
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.caching import cached_property
-from jaxreg.traced.standin import Frame, StandIn
+from jaxreg.design.basis import Basis
+from jaxreg.design.design import Design
+from jaxreg.model.linear import Params
 
-_SMALL = 64  # inputs; up to here their cross-products cost next to nothing
+_SMALL = 64  # columns; up to here their cross-products cost next to nothing
 _SCALE = "start again with scale='zscore', or with no learning_rate, optimizer or init"
 _WRONG_GRADIENT = (
     "The gradient is wrong: a step lowered the cost by less than the descent lemma guarantees at "
@@ -62,51 +66,87 @@ EXACT = Diagnosis.of("converged", "Converged: solved exactly, with no gradient s
 class Conditioning:
     """The Hessian's extreme eigenvalues, worked out on request. It keeps none of the rows."""
 
-    def __init__(self, rows: StandIn, frame: Frame, bend: float = 1.0) -> None:
-        """`bend` bounds the loss's curvature in a prediction."""
-        p = len(frame.unit)
-        self._frame = rows.design.shift[:p], frame.centre[:p], frame.unit, frame.lam, frame.lead
-        self.bend, A = bend, rows.Z[:, :p]
+    def __init__(
+        self, design: Design, factor: ndarray, basis: Basis, curvature: float = 1.0
+    ) -> None:
+        """`factor` has the design's mean cross-products, and `curvature` bounds the loss's."""
+        p = design.n_params
+        self.curvature = curvature
+        self._shift = (design.shift - basis.design.shift)[:p]
+        self._scale = basis.scale[:, 0]
+        self._l2 = basis.penalty.l2
+        self._has_intercept = design.has_intercept
+        A = factor[:, :p]
         if p <= max(_SMALL, len(A)):
-            self._gram, self._rows = A.T @ A, len(A)
+            self._gram = A.T @ A
+            self._rows = len(A)
         else:
             self.figures = self._measure(A / math.sqrt(len(A)))
 
     @cached_property
     def figures(self) -> Figures:
-        unit = np.sqrt(np.where(self._gram.diagonal() > 0, self._gram.diagonal(), 1))
-        values, V = np.linalg.eigh(self._gram / unit / unit[:, None])
+        lengths = np.sqrt(np.where(self._gram.diagonal() > 0, self._gram.diagonal(), 1))
+        values, V = np.linalg.eigh(self._gram / lengths / lengths[:, None])
         kept = values > 1e-15 * len(values) * values[-1]
-        return self._measure((V[:, kept] * np.sqrt(values[kept] / self._rows)).T * unit)
+        return self._measure((V[:, kept] * np.sqrt(values[kept] / self._rows)).T * lengths)
 
     def _measure(self, root: ndarray) -> Figures:
-        shift, centre, unit, lam, lead = self._frame
-        if math.isnan(self.bend) or not root.any():
+        """Measure the Hessian in the basis of the steps, and again for z-scored columns."""
+        if math.isnan(self.curvature) or not root.any():
             return Figures()
-        own = (root + root[:, :1] * lead * (shift - centre)) / unit.T
-        scaled = own.copy()
-        scaled[:, lead:] = (root - root[:, :1] * lead * (root[:, 0] @ root))[:, lead:] / unit[
-            lead:
-        ].T
-        spread = np.linalg.norm(scaled, axis=0)
-        varies = spread > 1e-12 * np.linalg.norm(root / unit.T, axis=0)
-        spread = np.where(varies, np.sqrt(spread**2 + lam[:, 0] / self.bend), np.inf)
-        singular = np.linalg.svd(scaled / spread, compute_uv=False)
+        own = (root + root[:, :1] * self._shift) / self._scale
+        centred = own.copy()
+        if self._has_intercept:
+            centred[:, 1:] = ((root - root[:, :1] * (root[:, 0] @ root)) / self._scale)[:, 1:]
+        spread = np.linalg.norm(centred, axis=0)
+        varies = spread > 1e-12 * np.linalg.norm(root / self._scale, axis=0)
+        spread = np.where(varies, np.sqrt(spread**2 + self._l2 / self.curvature), np.inf)
+        singular = np.linalg.svd(centred / spread, compute_uv=False)
         rank = max(int((singular > 1e-8 * singular[0]).sum()), 1)
-        top, least = self._extremes(own, lam[:, 0], rank)
-        scaled_top, scaled_least = self._extremes(scaled / spread, lam[:, 0] / spread**2, rank)
+        top, least = self._extremes(own, self._l2, rank)
+        scaled_top, scaled_least = self._extremes(centred / spread, self._l2 / spread**2, rank)
         return Figures(top, top / least, scaled_top / scaled_least)
 
-    def _extremes(self, root: ndarray, lam: ndarray, rank: int) -> tuple[float, float]:
-        root = root * math.sqrt(self.bend)
-        if lam.any() and len(lam) <= max(_SMALL, len(root)):
-            root, lam = np.vstack([root, np.diag(lam**0.5)]), 0 * lam
+    def _extremes(self, root: ndarray, l2: ndarray, rank: int) -> tuple[float, float]:
+        root = root * math.sqrt(self.curvature)
+        if l2.any() and len(l2) <= max(_SMALL, len(root)):  # small enough to take the ridge exactly
+            root = np.vstack([root, np.diag(l2**0.5)])
+            l2 = 0 * l2
         values = np.linalg.svd(root, compute_uv=False) ** 2
-        return float(values[0] + lam.max()), float(values[rank - 1] + np.median(lam)) or 1e-300
+        return float(values[0] + l2.max()), float(values[rank - 1] + np.median(l2)) or 1e-300
 
 
-def diagnose(history: ndarray, run: Any, has_converged: bool) -> Diagnosis:
-    """`run` is the driver's record of the steps behind this history."""
+@dataclass
+class Run:
+    """Where a run of gradient descent stands, which is enough to diagnose it and to resume it."""
+
+    theta: ndarray  # in the basis of `shift` and `scale`
+    shift: ndarray
+    scale: ndarray
+    rate: Any  # the one in use, which is None if the optimiser has its own
+    learning_rate: float | None  # the user's
+    optimizer: Any
+    batch_size: int | None
+    is_plain: bool  # whether the steps are full-batch ones at a plain rate
+    is_quadratic: bool
+    is_proximal: bool
+    conditioning: Conditioning
+    state: Any = None  # the optimiser's
+    steps: int = 0  # those of the runs that it resumes included
+    has_diverged: bool = False
+    has_wrong_gradient: bool = False
+    path: Params | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        try:
+            pickle.dumps(self.optimizer)
+        except (pickle.PicklingError, AttributeError):  # a built optimiser is made of closures
+            return self.__dict__ | {"optimizer": "lost"}
+        return self.__dict__
+
+
+def diagnose(history: ndarray, run: Run, has_converged: bool) -> Diagnosis:
+    """Say how the run behind this history of costs has ended."""
     figures = run.conditioning.figures
     if has_converged:
         text = f"Converged within {len(history) - 1:,} steps, to a cost of {history[-1]:.6g}."
@@ -117,32 +157,32 @@ def diagnose(history: ndarray, run: Any, has_converged: bool) -> Diagnosis:
         text = "Gradient descent diverged, because the rate is too high. Lower the rate"
         if run.is_plain and run.rate * figures.smoothness < 2:  # so this β was only a local one
             return Diagnosis.of("diverging", f"{text}, or leave it out.", Figures())
-        return Diagnosis.of(
-            "diverging", text + f", or {_SCALE}" * figures.is_unscaled + ".", figures
-        )
+        text += f", or {_SCALE}." if figures.is_unscaled else "."
+        return Diagnosis.of("diverging", text, figures)
     return Diagnosis.of(*_unfinished(history, run, figures), figures)
 
 
-def _unfinished(history: ndarray, run: Any, figures: Figures) -> tuple[str, str]:
-    steps, safe = len(history) - 1, f"{1 / figures.smoothness:.2e}"
-    reach = run.rate * figures.smoothness if run.optimizer is None else math.nan  # 2 at the edge
+def _unfinished(history: ndarray, run: Run, figures: Figures) -> tuple[str, str]:
+    """Return the verdict on a run that has neither converged nor diverged, and the advice."""
+    steps = len(history) - 1
+    safe = f"{1 / figures.smoothness:.2e}"
+    # The rate in units of 1/β. Plain steps are stable below 2.
+    relative_rate = run.rate * figures.smoothness if run.optimizer is None else math.nan
     tail = history[[0, -1]] if run.batch_size else history[-max(steps // 5, 1) - 1 :]
     is_flat = steps > 0 and np.ptp(tail) <= 1e-7 * abs(tail[-1])
 
     if run.batch_size:
-        had_time = steps >= 20 and not reach * steps < 20 and not figures.is_unscaled
+        had_time = steps >= 20 and not relative_rate * steps < 20 and not figures.is_unscaled
         if had_time and not _is_falling(history[steps // 2 : -1]):
             return "oscillating", (
                 "The cost oscillates, and the minibatches' noise hides any further fall. Raise "
                 "batch_size or, if the cost is near its minimum, lower the rate or decay it."
             )
     else:
-        zigzags = reach > 1.9 and run.is_quadratic and not figures.is_unscaled
+        zigzags = relative_rate > 1.9 and run.is_quadratic and not figures.is_unscaled
         if zigzags or (steps and not is_flat and (np.diff(tail) > 0).mean() > 0.1):
-            remedy = (
-                f"Lower the rate, to {safe} say" if reach > 1 else "Lower the rate, or decay it"
-            )
-            return "oscillating", f"The steps oscillate around the minimum. {remedy}."
+            how = f"to {safe} say" if relative_rate > 1 else "or decay it"
+            return "oscillating", f"The steps oscillate around the minimum. Lower the rate, {how}."
     if figures.is_unscaled:
         return "crawling", (
             "The cost is crawling, because the columns differ in scale or lie far from zero: "
@@ -151,7 +191,7 @@ def _unfinished(history: ndarray, run: Any, figures: Figures) -> tuple[str, str]
         )
 
     remedy = "Take more steps, with init=fit to resume"
-    if reach < 0.2:
+    if relative_rate < 0.2:
         remedy = f"The rate is low: raise it towards {safe}, or take more steps"
     elif is_flat and run.optimizer is not None:
         remedy = "If a schedule has decayed the rate to nothing, lengthen it; if not, it is close"

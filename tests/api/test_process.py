@@ -11,7 +11,7 @@ from streams import MODELS, table
 from threadpoolctl import threadpool_info
 
 import jaxreg
-from jaxreg.traced import descent_run
+from jaxreg.traced import descent_scan
 
 
 def test_a_thousand_shapes_leave_nothing_behind(rng, compilations):
@@ -42,9 +42,9 @@ def test_only_recent_programs_of_gradient_descent_are_kept(rng):
 
     fit(9)
     before = programs()
-    for rows in range(10, 18 + descent_run._KEPT_PROGRAMS):
+    for rows in range(10, 18 + descent_scan._KEPT_PROGRAMS):
         fit(rows)
-    assert programs() <= before + descent_run._KEPT_PROGRAMS
+    assert programs() <= before + descent_scan._KEPT_PROGRAMS
 
 
 def test_fits_in_several_threads():

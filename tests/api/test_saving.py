@@ -122,7 +122,7 @@ def test_the_format_changes_only_with_its_version(path, tmp_path):
     if old["version"] == 1:
         old |= {"version": 2, "notations": []}
         old["statistics"] |= {
-            "gaps": {"type": "MissingCounts", "dropped": 0, "filled": 0},
+            "gaps": {"type": "Gaps", "dropped": 0, "filled": 0},
             "means": None,
         }
     assert new | {"written_by": 0, "checksum": 0} == old | {"written_by": 0, "checksum": 0}

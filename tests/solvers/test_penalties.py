@@ -240,8 +240,8 @@ def test_a_huge_price_leaves_the_mean(rng, unit, kind):
 def test_a_path_over_a_full_set_of_dummies_skips_ahead(rng, monkeypatch):
     X = np.eye(5)[rng.integers(5, size=200)]
     y = X @ np.arange(5) + rng.standard_normal(200)
-    solves, solve = [], lasso.Lasso.solve
-    monkeypatch.setattr(lasso.Lasso, "solve", lambda *args: solves.append(1) or solve(*args))
+    solves, solve = [], lasso._LassoTarget.solve
+    monkeypatch.setattr(lasso._LassoTarget, "solve", lambda *args: solves.append(1) or solve(*args))
     path = jaxreg.path(X, y)
     assert len(solves) < 15
     for lam, w, b in zip(path.lambdas, path.coef, path.intercept, strict=True):

@@ -171,7 +171,7 @@ def test_lbfgs_converges(rng):
 def test_chunks_change_nothing(rng, monkeypatch, name):
     X, y = problem(rng)
     whole = descend(X, y, steps=23, keep_path=True, **OPTIMISERS[name])
-    monkeypatch.setattr(descent_run, "_chunk", lambda *_: 5)
+    monkeypatch.setattr(descent_run, "_scan_length", lambda *_: 5)
     chunked = descend(X, y, steps=23, keep_path=True, **OPTIMISERS[name])
     assert_allclose(chunked.history, whole.history, rtol=1e-12)
     assert_allclose(chunked.path.w, whole.path.w, rtol=1e-12)
@@ -194,7 +194,7 @@ def test_ctrl_c_stops_a_run_that_can_then_resume(rng, monkeypatch):
         if done == 10:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(descent_run, "_chunk", lambda *_: 5)
+    monkeypatch.setattr(descent_run, "_scan_length", lambda *_: 5)
     monkeypatch.setattr(descent_run, "_show_progress", press)
     with pytest.raises(KeyboardInterrupt) as stop:
         descend(X, y, steps=10**6, **OPTIMISERS["adam"])
@@ -204,7 +204,7 @@ def test_ctrl_c_stops_a_run_that_can_then_resume(rng, monkeypatch):
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_shows_only_in_a_terminal(rng, monkeypatch, capsys, is_terminal):
-    monkeypatch.setattr(descent_run, "_chunk", lambda *_: 5)
+    monkeypatch.setattr(descent_run, "_scan_length", lambda *_: 5)
     monkeypatch.setattr(descent_run, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     descend(*problem(rng), 0.01, 20)

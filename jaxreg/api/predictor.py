@@ -1,0 +1,217 @@
+"""The part of a fitted model that predicts and scores."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.data.arrays import check_weights, in_order, per_row, refuse_bad_values
+from jaxreg.data.dataset import ArrayDataset, Chunk, make_dataset
+from jaxreg.data.labels import as_labels
+from jaxreg.data.matrices import Matrix, SelectedRows, blocks_of
+from jaxreg.data.missing import drop_incomplete_rows
+from jaxreg.data.schema import Schema
+from jaxreg.errors import InputError, require_aligned
+from jaxreg.inference.covariance import Inference
+from jaxreg.linalg.extended import SlicedMatrix
+from jaxreg.model.features import FeatureMap
+from jaxreg.model.linear import Params
+from jaxreg.model.losses import Loss
+from jaxreg.model.penalties import Penalty
+from jaxreg.model.scaling import Scaling
+from jaxreg.text import Notation
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """The fields of a `Fit`, which describes them, and its predictions."""
+
+    coef: ndarray
+    intercept: Any
+    n_obs: int
+    converged: bool
+    history: ndarray | None = field(repr=False)
+    scaling: Scaling | None = field(repr=False)
+    loss: Loss = field(repr=False)
+    penalty: Penalty | None = field(repr=False)
+    classes: ndarray | None = field(repr=False)
+    _schema: Schema = field(repr=False)
+    _inference: Inference = field(repr=False)
+    _target_names: tuple[str, ...] | None = field(repr=False)
+    _has_offset: bool = field(repr=False)
+    _notations: tuple[Notation, ...] = field(default=(), repr=False)  # of a training file's columns
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each coefficient, from a dataframe's columns or else x0, x1, …"""
+        return self._schema.names
+
+    @property
+    def features(self) -> FeatureMap | None:
+        """The feature map, with what it learnt from the training rows."""
+        return self._schema.uncentred().features
+
+    @property
+    def params(self) -> Params:
+        """The coefficients in the form that the pure functions take."""
+        return Params(self.coef, self.intercept)
+
+    def predict(self, X: Any, offset: Any = None) -> ndarray:
+        """y as predicted: a number, a Poisson fit's mean, or a classifier's likeliest label."""
+        linear = self.linear_predictor(X, offset)
+        if self.classes is None:
+            return self.loss.inverse_link(linear)
+        labels = self.classes[
+            linear.argmax(axis=1) if self.loss.is_joint else (linear > 0).astype(int)
+        ]
+        lacks = np.isnan(linear[:, 0] if self.loss.is_joint else linear)
+        if lacks.any():
+            labels = labels.astype(object)
+            labels[lacks] = None
+        return labels
+
+    def predict_proba(self, X: Any, offset: Any = None) -> ndarray:
+        """A classifier's probabilities, with the last axis in the order of `classes`."""
+        self._require_classifier("predict_proba")
+        linear = self.linear_predictor(X, offset)
+        return self.loss.inverse_link(
+            linear if self.loss.is_joint else np.stack([-linear, linear], -1)
+        )
+
+    def zero_one_loss(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> float:
+        """The weighted share of labels that a classifier gets wrong."""
+        self._require_classifier("zero_one_loss")
+        require_aligned(X=X, y=y, weights=weights, offset=offset)
+        X = self._schema.match(X)
+        y = in_order("y", y, self._target_names)
+        y, weights, offset = drop_incomplete_rows(self._schema.missing, X, y, weights, offset)
+        labels, used = as_labels(y, weights)
+        shape = len(X), 1 if self.loss.is_joint else self._targets
+        if labels.shape != shape:
+            raise InputError(f"y has shape {np.shape(y)}, but X and the fit call for {shape}")
+        assert self.classes is not None
+        if not (labels[used][..., None] == self.classes).any():
+            raise InputError(f"y holds none of the fit's classes, {self.classes[:9].tolist()}")
+        offset = self._check_offset(offset, len(X))
+        X_used = X if weights is None else SelectedRows(X, np.flatnonzero(used))
+        predicted = self.predict(X_used, None if offset is None else offset[used])
+        is_wrong = predicted.reshape(len(predicted), -1) != labels[used]
+        return float(
+            np.average(is_wrong.mean(axis=1), weights=weight_column(weights, len(X))[used, 0])
+        )
+
+    def linear_predictor(self, X: Any, offset: Any = None) -> ndarray:
+        """features(X)·w + b + offset, of shape (n,), or (n, k) for k targets or classes."""
+        require_aligned(X=X, offset=offset)
+        X = self._schema.match(X)
+        offset = self._check_offset(offset, len(X))
+
+        def predict(block: ndarray, numbers: Any) -> ndarray:
+            return self._predict(block, None if offset is None else offset[numbers], numbers)
+
+        return self._shaped(self._map_blocks(X, predict, self._targets, offset))
+
+    def score(self, X: Any, y: Any, weights: Any = None, offset: Any = None) -> float:
+        """A classifier's accuracy; else R² about the mean of y, averaged over targets.
+
+        R² is NaN if y is constant.
+        """
+        if self.classes is not None:
+            return 1 - self.zero_one_loss(X, y, weights, offset)
+        rows = self._check_rows(X, y, weights, offset)
+        origin = rows.y[0 if rows.weights is None else rows.weights.argmax()].astype(np.float64)
+
+        def total(chunk: Chunk, values: ndarray) -> ndarray:
+            refuse_bad_values("y", chunk.y, chunk.numbers)
+            return chunk.weights_or_ones() @ values
+
+        def squares(chunk: Chunk) -> ndarray:
+            linear = self._predict(chunk.X.dense(), chunk.offset, chunk.numbers)
+            residual = chunk.y - self.loss.inverse_link(linear)
+            return total(chunk, np.hstack([residual, chunk.y - origin - mean]) ** 2)
+
+        mean = rows.fold(lambda chunk: total(chunk, chunk.y - origin), np.add) / rows.total_weight
+        rss, tss = rows.fold(squares, np.add).reshape(2, -1)
+        return float(np.mean(1 - rss / np.where(tss > 0, tss, np.nan)))
+
+    def residuals(self, X: Any, y: Any, offset: Any = None) -> ndarray:
+        """y − predict(X)."""
+        if self.classes is not None:
+            raise InputError("a classifier has no residuals; use predict_proba or zero_one_loss")
+        rows = self._check_rows(X, y, None, offset)
+        numbers, _, kept, _, _ = rows.select(range(len(rows.y)))
+        refuse_bad_values("y", kept, numbers)
+        residuals = self._shaped(rows.y) - self.predict(rows.X, offset)
+        if rows.weights is not None:
+            residuals[rows.weights == 0] = np.nan
+        return residuals
+
+    @property
+    def _targets(self) -> int:
+        return np.size(self.intercept)
+
+    def _shaped(self, values: ndarray) -> ndarray:
+        return values.reshape(len(values), *self.coef.shape[1:])
+
+    def _require_classifier(self, what: str) -> None:
+        if self.classes is None:
+            raise InputError(f"{what} needs a classifier: fit with loss=Logistic() or Softmax()")
+
+    def _check_offset(self, offset: Any, n: int) -> ndarray | None:
+        if self._has_offset and offset is None:
+            raise InputError("this model was fitted with an offset, so it needs offset= here too")
+        return None if offset is None else per_row("offset", offset, n, self._targets)
+
+    def _check_rows(self, X: Any, y: Any, weights: Any, offset: Any) -> ArrayDataset:
+        require_aligned(X=X, y=y, weights=weights, offset=offset)
+        X, y = self._schema.match(X), in_order("y", y, self._target_names)
+        y, weights, offset = drop_incomplete_rows(self._schema.missing, X, y, weights, offset)
+        rows = make_dataset(X, y, weights, offset, self._schema)
+        if rows.y.shape[1] != self._targets:
+            raise InputError(f"y has {rows.y.shape[1]} columns, but the fit has {self._targets}")
+        self._check_offset(offset, len(rows.y))
+        return rows
+
+    def _map_blocks(
+        self,
+        X: Matrix,
+        function: Callable[[ndarray, Any], ndarray],
+        width: int,
+        offset: ndarray | None = None,
+    ) -> ndarray:
+        """Apply function(rows, their numbers) a block at a time. A row that is dropped gets NaN."""
+        results = np.empty((len(X), width))
+        for part, block in blocks_of(X, len(self.coef)):
+            numbers = np.arange(part.start, part.stop)
+            if self._schema.missing != "raise":
+                lacks = np.isnan(block if offset is None else np.hstack([block, offset[part]]))
+                if (is_dropped := lacks.any(axis=1)).any():
+                    results[part] = np.nan
+                    block = block[~is_dropped]
+                    part = numbers = numbers[~is_dropped]  # type: ignore[assignment]
+            if len(block):
+                results[part] = function(block, numbers)
+        return results
+
+    def _predict(self, X: ndarray, offset: ndarray | None, numbers: Sequence[int]) -> ndarray:
+        if shifted := self._inference.estimate.shifted:
+            exact = SlicedMatrix(self._schema.shifted(X, numbers, shifted.x_shift), extra_bits=36)
+            predictions = (exact.times(shifted.w) + shifted.level).hi
+        else:
+            with np.errstate(invalid="ignore", over="ignore"):
+                terms = self._schema.expand(X, numbers).astype(np.float64, copy=False)
+                predictions = (terms @ self.coef).reshape(len(X), self._targets) + self.intercept
+            # BLAS may skip a column whose coefficient is zero, and any NaN in it.
+            if not np.isfinite(predictions if self.coef.all() else terms).all():
+                self._schema.refuse_bad_values(X, numbers)
+        if offset is None:
+            return predictions
+        refuse_bad_values("offset", offset, numbers)
+        return predictions + offset
+
+
+def weight_column(weights: Any, n: int) -> ndarray:
+    """Return the checked weights as (n, 1), or ones."""
+    return np.ones((n, 1)) if weights is None else check_weights(weights, n)[:, None].astype(float)

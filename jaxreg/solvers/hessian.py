@@ -1,0 +1,146 @@
+"""The Hessian that Newton's method holds: which one to ask for, when to renew it, and its step.
+
+A pass without the Hessian costs a fraction of one with it, so a Hessian is reused for as long as
+each step is much shorter than the one before.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
+from jaxreg.linalg.factors import gram_root
+from jaxreg.model.losses import SQUARED
+from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.solvers.active_set import ActiveSet, outsiders, working_set
+
+ROUNDING = 32  # an error in the optimality conditions of up to this many units is all rounding
+
+_GRAM_CONDITION = 1e4  # beyond this, the Hessian comes from QR
+
+
+class Hessian(NamedTuple):
+    """A factored Hessian, and the request that it answered."""
+
+    request: HessianRequest
+    quadratic: ActiveSet
+
+    @staticmethod
+    def of(
+        design: TargetDesign, request: HessianRequest, root: ndarray, mean_curvature: float
+    ) -> "Hessian":
+        noise = design.noise[request.entries] * math.sqrt(mean_curvature)
+        return Hessian(request, ActiveSet(root, None, noise))
+
+    @property
+    def is_ill_conditioned(self) -> bool:
+        inverse = self.quadratic.inverse
+        return inverse is not None and inverse.condition() > _GRAM_CONDITION
+
+    @property
+    def is_damped(self) -> bool:
+        return bool(self.request.reweighting) or self.request.radius < math.inf
+
+
+def newton_step(
+    design: TargetDesign, penalty: PenaltyWeights, hessian: Hessian, at: Evaluation
+) -> tuple[ndarray, bool]:
+    """Return the step to the minimum of the quadratic model plus the penalty.
+
+    The second result is false if the active-set method stopped short of that minimum.
+    """
+    entries = hessian.request.entries
+    residual_size = at.score_size / math.sqrt(at.mean_curvature) if at.mean_curvature else 0.0
+    step = np.zeros(len(at.theta))
+    step[entries], is_solved = hessian.quadratic.step(
+        penalty.take(entries), at.theta[entries], at.gradient[entries], residual_size
+    )
+    if (k := design.n_classes) > 1:  # a ridge, however faint, keeps the classes' mean at zero
+        mean = np.repeat((at.theta + step).reshape(-1, k).mean(axis=1), k)
+        step -= mean * (penalty.free & penalty.penalised)
+    return step, is_solved
+
+
+def wanted_entries(
+    design: TargetDesign, penalty: PenaltyWeights, theta: ndarray, gradient: ndarray | None
+) -> ndarray:
+    """Return the entries of θ for the next Hessian to cover: all, until a gradient is known."""
+    if gradient is None:
+        entries = np.arange(len(theta))
+    else:
+        entries = working_set(penalty, theta, gradient, design.spread)
+    return entries[~_is_pinned(design, penalty)[entries]]
+
+
+def lacks_entries(
+    design: TargetDesign, penalty: PenaltyWeights, hessian: Hessian, at: Evaluation
+) -> bool:
+    """Whether an entry that this Hessian does not cover is in use, or should leave zero."""
+    is_covered = _is_pinned(design, penalty)
+    is_covered[hessian.request.entries] = True
+    if is_covered.all():
+        return False
+    is_used = (at.theta != 0) | penalty.free
+    tolerance = ROUNDING * design.gradient_noise(at)
+    return bool(
+        is_used[~is_covered].any() or outsiders(penalty, at.gradient, tolerance, is_covered).any()
+    )
+
+
+def needs_damping(
+    design: TargetDesign, penalty: PenaltyWeights, hessian: Hessian, at: Evaluation
+) -> bool:
+    """Whether the cost falls along an entry that has no curvature to give the step a length."""
+    if at.hessian_root is None or hessian.is_damped or not len(at.flat_entries):
+        return False
+    is_falling = penalty.violation(at.theta, at.gradient) > ROUNDING * design.gradient_noise(at)
+    return bool(is_falling[at.flat_entries].any())
+
+
+def is_worth_renewing(
+    design: TargetDesign, hessian: Hessian, step_size: float, contraction: float, goal: float
+) -> bool:
+    """Whether a new Hessian would bring the steps down to `goal` sooner than this one would.
+
+    With this one, each step is `contraction` times as long as the one before.
+    """
+    if max(contraction, step_size) > 0.5:
+        return True
+    if not contraction:  # the last step was lost in rounding, and says nothing
+        return True
+    n, k = design.dataset.n_obs, design.n_classes
+    size = len(hessian.request.entries)
+    # The cost of a pass with and without a Hessian, about in nanoseconds.
+    with_hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5
+    without = 0.45 * n * (len(design.spread) // k + 60 * k) + 3e5
+    steps_left = math.log(goal / step_size) / math.log(contraction)
+    return steps_left > 3.5 + with_hessian / without
+
+
+def correct_sample_hessian(
+    sample: TargetDesign, design: TargetDesign, hessian: Hessian, theta: ndarray
+) -> Hessian:
+    """Turn a sample's Hessian into a better guess at that of all the rows.
+
+    Much of its sampling error is that of the Gram matrix, which is known for all the rows.
+    """
+    if design.gram is None or design.n_classes > 1:
+        return hessian
+    entries = hessian.request.entries
+    sample_root = sample.evaluate(SQUARED, theta, HessianRequest(entries)).hessian_root
+    whole_root = gram_root(design.gram[np.ix_(entries, entries)])[0]
+    assert sample_root is not None
+    if sample_root.shape != whole_root.shape:
+        return hessian
+    root = whole_root @ np.linalg.solve(sample_root, hessian.quadratic.A)
+    return Hessian.of(design, hessian.request, root, 0.0)
+
+
+def _is_pinned(design: TargetDesign, penalty: PenaltyWeights) -> ndarray:
+    """Adding to every class alike changes nothing, so where that is free the last stays put."""
+    k = design.n_classes
+    if k == 1:
+        return np.zeros(len(penalty.l1), bool)
+    return (np.arange(len(penalty.l1)) % k == k - 1) & ~penalty.penalised
