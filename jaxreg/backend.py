@@ -16,7 +16,7 @@ from numpy import ndarray
 
 from jaxreg.errors import InputError
 
-_waiting: list[Callable[[], Any]] = []
+_pending_actions: list[Callable[[], Any]] = []
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # so that no child starts with the lock taken
     os.register_at_fork(
@@ -27,17 +27,17 @@ if hasattr(os, "register_at_fork"):  # so that no child starts with the lock tak
 def load_jax() -> None:
     import_module("jax")
     with _lock:
-        while _waiting:
-            _waiting.pop()()
+        while _pending_actions:
+            _pending_actions.pop()()
 
 
 def once_loaded(action: Callable[[], Any]) -> None:
-    _waiting.append(action)
+    _pending_actions.append(action)
     if "jax" in sys.modules:
         load_jax()
 
 
-class _Module:
+class _LazyModule:
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -57,8 +57,8 @@ if TYPE_CHECKING:
     from jax import Array
     from jax.typing import ArrayLike
 else:
-    jax, jnp = _Module("jax"), _Module("jax.numpy")
-    jax_linalg, jax_special = _Module("jax.scipy.linalg"), _Module("jax.scipy.special")
+    jax, jnp = _LazyModule("jax"), _LazyModule("jax.numpy")
+    jax_linalg, jax_special = _LazyModule("jax.scipy.linalg"), _LazyModule("jax.scipy.special")
     Array = ArrayLike = Any
 
 

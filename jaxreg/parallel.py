@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 _TASKS = 32  # enough to keep the workers evenly busy
 _BLOCKS_PER_WORKER = 10  # at least; this keeps the workers' scratch a small part of X
-_NARROW = 300  # coefficients; a factor of more is worth all of BLAS's threads
+_FEW_COEFFICIENTS = 300  # coefficients; a factor of more is worth all of BLAS's threads
 
 # Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
 # returning it to the system and faulting it in again for every block.
@@ -58,7 +58,7 @@ def many_passes(blocks: int, coefficients: int) -> AbstractContextManager[Any]:
     After any product that they share, BLAS's own threads spin for long enough to slow the next
     few passes by half. So they stay idle throughout.
     """
-    is_worthwhile = blocks >= 2 * _BLOCKS_PER_WORKER and coefficients <= _NARROW
+    is_worthwhile = blocks >= 2 * _BLOCKS_PER_WORKER and coefficients <= _FEW_COEFFICIENTS
     return borrowed_cores() if is_worthwhile else nullcontext()
 
 

@@ -30,8 +30,10 @@ from jaxreg.errors import InputError, suggestion
 
 Kind = Literal["number", "date", "duration", "text", "category"]
 
-_DAY = 86_400_000_000  # microseconds
-SHORT = 1000  # rows; up to this length, one copy costs less than a call for each column or piece
+_MICROSECONDS_PER_DAY = 86_400_000_000  # microseconds
+_FEW_ROWS = (
+    1000  # rows; up to this length, one copy costs less than a call for each column or piece
+)
 
 
 class Column(NamedTuple):
@@ -42,23 +44,23 @@ class Column(NamedTuple):
     labels: Sequence[Any] = ()  # in their order, with None last for a missing one
 
 
-def from_series(series: Any, is_categorical: bool) -> Column:
+def _from_series(series: Any, is_categorical: bool) -> Column:
     import narwhals as nw
 
     name = series.name
     series = series.alias("values")  # Polars would take some names for patterns
     dtype, native = series.dtype, series.to_native()
-    own_type = str(native.dtype if hasattr(native, "dtype") else getattr(native, "type", ""))
-    if "string_view" in own_type:
+    native_type = str(native.dtype if hasattr(native, "dtype") else getattr(native, "type", ""))
+    if "string_view" in native_type:
         # Few of Arrow's functions take these.
         cells = import_module("pyarrow").array(native) if hasattr(native, "dtype") else native
         return from_array(name, np.array(cells.to_pylist(), object), is_categorical)
     if dtype in (nw.Int128, nw.UInt128):
         return from_array(name, as_array(native), is_categorical)
-    if own_type.startswith("period") and not is_categorical:
+    if native_type.startswith("period") and not is_categorical:
         return from_array(name, native.dt.start_time.to_numpy(), is_categorical)
     if dtype.is_float() or dtype.is_integer():
-        if pieces := _pieces(native, most=len(series) // SHORT):
+        if pieces := _chunk_views(native, most=len(series) // _FEW_ROWS):
             return Column("number", pieces)
     elif dtype == nw.Boolean and series.null_count() and not is_categorical:
         return Column("number", [series.cast(nw.Float64).to_numpy()])
@@ -81,7 +83,7 @@ def from_series(series: Any, is_categorical: bool) -> Column:
     return from_array(name, np.asarray(series.to_numpy()), is_categorical)
 
 
-def _pieces(native: Any, most: int) -> list[ndarray]:
+def _chunk_views(native: Any, most: int) -> list[ndarray]:
     """Views of a Polars or Arrow column that is in several pieces, as file readers leave it."""
     if hasattr(native, "n_chunks") and 1 < native.n_chunks() <= most:
         return [piece.to_numpy() for piece in native.get_chunks()]
@@ -93,7 +95,7 @@ def _pieces(native: Any, most: int) -> list[ndarray]:
 def from_array(name: str, values: ndarray, is_categorical: bool) -> Column:
     if values.dtype.kind in "mM":
         micro = values.astype(f"{values.dtype.kind}8[us]")
-        days = np.where(np.isnat(micro), np.nan, micro.astype(np.int64) / _DAY)
+        days = np.where(np.isnat(micro), np.nan, micro.astype(np.int64) / _MICROSECONDS_PER_DAY)
         return Column("date" if values.dtype.kind == "M" else "duration", [days])
     if values.dtype.kind not in "OUST":
         return Column("number", [as_columns(f"column {name!r} of X", values)[:, 0]])
@@ -130,12 +132,14 @@ def _has_zone(cell: Any) -> bool:
     return getattr(cell, "tzinfo", None) is not None
 
 
-def as_category(column: Column) -> Column:
+def _as_category(column: Column) -> Column:
     if column.labels:
         return column._replace(kind="category")
     values, codes = np.unique(join_pieces(column.pieces), return_inverse=True)
     if column.kind == "date":
-        values = np.datetime_as_string(np.round(values * _DAY).astype("M8[us]"), "auto")
+        values = np.datetime_as_string(
+            np.round(values * _MICROSECONDS_PER_DAY).astype("M8[us]"), "auto"
+        )
         return _labelled("category", codes, [None if v == "NaT" else v for v in values.tolist()])
     return _labelled("category", codes, values.tolist())
 
@@ -152,7 +156,7 @@ def _as_label(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else str(value)
 
 
-_SMALL = 2**16  # cells; up to here, one copy costs less than a call for each column
+_FEW_CELLS = 2**16  # cells; up to here, one copy costs less than a call for each column
 
 
 class RawColumns(NamedTuple):
@@ -180,7 +184,7 @@ def read_inputs(
         return RawColumns(SparseMatrix(X), None, rounding_of(X.dtype), {})
     if is_on_accelerator(X) and not categorical:
         return RawColumns(DeviceMatrix(X), None, rounding_of(X.dtype), {})
-    if not categorical and (raw := _as_one_array(X, names)):
+    if not categorical and (raw := _read_small_pandas(X, names)):
         return raw
     if (frame := _as_frame(X, names)) is not None:
         return _read_frame(frame, column_names(X) and (names or column_names(X)), categorical)
@@ -193,7 +197,7 @@ def read_inputs(
         from_array(f"x{at}", values, at in categorical)
         for at, values in enumerate(array.T if array.ndim == 2 else [array])
     ]
-    return _gathered(columns, None, categorical)
+    return _from_columns(columns, None, categorical)
 
 
 def _holds_times(X: Any) -> bool:
@@ -240,13 +244,13 @@ def positions(categorical: Any, X: Any) -> list[int]:
     return found
 
 
-def _as_one_array(X: Any, names: tuple[str, ...] | None) -> RawColumns | None:
+def _read_small_pandas(X: Any, names: tuple[str, ...] | None) -> RawColumns | None:
     """A small pandas frame of one numeric dtype, where narwhals would take most of the time."""
     if (
         not hasattr(X, "iloc")
         or X.ndim != 2
         or not X.size
-        or min(len(X) / SHORT, X.size / _SMALL) > 1
+        or min(len(X) / _FEW_ROWS, X.size / _FEW_CELLS) > 1
     ):
         return None
     own, dtypes = column_names(X), set(X.dtypes.to_numpy())
@@ -284,7 +288,7 @@ def _read_frame(frame: Any, names: Any, categorical: Collection[int]) -> RawColu
     is_numeric = all(each.is_float() or each.is_integer() for each in distinct)
     fits_numpy = not any(str(each).endswith("Int128") for each in distinct)
     if not categorical and is_numeric and fits_numpy:
-        is_small = n * d <= _SMALL or n <= SHORT
+        is_small = n * d <= _FEW_CELLS or n <= _FEW_ROWS
         if is_small or (len(distinct) == 1 and _is_one_array(frame)):
             short = {"Float32": 2.0**-23, "Float16": 2.0**-10}
             rounding = {each: short.get(str(each), EPS) for each in distinct}
@@ -292,8 +296,8 @@ def _read_frame(frame: Any, names: Any, categorical: Collection[int]) -> RawColu
             if values.dtype.kind != "O":
                 return RawColumns(values, names, np.array([rounding[each] for each in dtypes]), {})
     series = enumerate(frame.iter_columns())
-    return _gathered(
-        [from_series(each, at in categorical) for at, each in series], names, categorical
+    return _from_columns(
+        [_from_series(each, at in categorical) for at, each in series], names, categorical
     )
 
 
@@ -301,10 +305,10 @@ def _is_one_array(frame: Any) -> bool:
     return np.may_share_memory(frame[:2].to_numpy(), frame[:, 0].to_numpy())
 
 
-def _gathered(columns: list[Column], names: Any, categorical: Collection[int]) -> RawColumns:
+def _from_columns(columns: list[Column], names: Any, categorical: Collection[int]) -> RawColumns:
     for at in categorical:
         if at < len(columns):
-            columns[at] = as_category(columns[at])
+            columns[at] = _as_category(columns[at])
     rounding = np.array([rounding_of(each.pieces[0].dtype) for each in columns])
     special = {at: each for at, each in enumerate(columns) if each.kind != "number"}
     return RawColumns(SeparateColumns([each.pieces for each in columns]), names, rounding, special)

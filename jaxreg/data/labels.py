@@ -23,12 +23,14 @@ def as_labels(y: Any, weights: Any = None, name: str = "y") -> tuple[ndarray, An
         raise InputError(f"{name} must hold a label for each row, not have shape {labels.shape}")
     labels = labels.reshape(len(labels), -1)
     used = slice(None) if weights is None else check_weights(weights, len(labels)) > 0
-    lacks = np.zeros(labels.shape, bool)
-    lacks[used] = (~np.isfinite(labels) if labels.dtype.kind == "f" else is_missing(labels))[used]
+    is_absent = np.zeros(labels.shape, bool)
+    is_absent[used] = (~np.isfinite(labels) if labels.dtype.kind == "f" else is_missing(labels))[
+        used
+    ]
     if np.ma.is_masked(y):
-        lacks[used] |= y.mask.reshape(labels.shape)[used]
-    if lacks.any():
-        cell = np.argwhere(lacks)[0][: 1 + (labels.shape[1] > 1)]
+        is_absent[used] |= y.mask.reshape(labels.shape)[used]
+    if is_absent.any():
+        cell = np.argwhere(is_absent)[0][: 1 + (labels.shape[1] > 1)]
         raise InputError(f"{name} holds NaN, infinity or a missing label at {position(cell)}")
     return labels, used
 

@@ -55,7 +55,7 @@ class SeparateColumns(LazyMatrix):
             cells = [pieces[at][index] for pieces in self._columns for at, index in places]
             return np.concatenate(cells, dtype=np.float64).reshape(self.shape[1], -1).T
 
-        return _across(self._ends, rows, gather)
+        return _gather_rows(self._ends, rows, gather)
 
 
 class StackedRows(LazyMatrix):
@@ -70,7 +70,7 @@ class StackedRows(LazyMatrix):
         def gather(places: list[tuple[int, Index]]) -> ndarray:
             return np.vstack([self._parts[at][index] for at, index in places], dtype=np.float64)
 
-        return _across(self._ends, rows, gather)
+        return _gather_rows(self._ends, rows, gather)
 
 
 class SelectedRows(LazyMatrix):
@@ -109,7 +109,7 @@ def blocks_of(X: Matrix, width: int = 0) -> Iterator[tuple[slice, ndarray]]:
         yield part, X[part]
 
 
-def _across(
+def _gather_rows(
     ends: ndarray, rows: Index, gather: Callable[[list[tuple[int, Index]]], ndarray]
 ) -> ndarray:
     """`gather` of the pieces that hold these rows, each with the rows' places in it."""
@@ -124,7 +124,7 @@ def _across(
         rows = np.arange(start, stop, step)
     if (rows[1:] < rows[:-1]).any():
         distinct, places = np.unique(rows, return_inverse=True)
-        return _across(ends, distinct, gather)[places]
+        return _gather_rows(ends, distinct, gather)[places]
     cuts, starts = np.append(0, rows.searchsorted(ends)), np.append(0, ends)
     holding = np.flatnonzero(np.diff(cuts)) if len(rows) else np.zeros(1, int)
     return gather([(at, rows[cuts[at] : cuts[at + 1]] - starts[at]) for at in holding.tolist()])

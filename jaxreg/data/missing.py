@@ -37,21 +37,21 @@ def drop_incomplete_rows(
     if missing == "raise":
         return y, weights, offset
     n, given = len(X), [y, weights, offset]
-    lacks = np.zeros(n, bool)
+    is_incomplete = np.zeros(n, bool)
     if missing == "drop":
         for part, block in blocks_of(X):
-            lacks[part] = np.isnan(block).any(axis=1)
+            is_incomplete[part] = np.isnan(block).any(axis=1)
     for at, values in enumerate(given):
         cells = _cells(values)
         if cells.shape[:1] == (n,) and cells.size:  # a wrong shape gets its error later
             gaps = is_missing(cells)
-            lacks |= gaps.reshape(n, -1).any(axis=1)
+            is_incomplete |= gaps.reshape(n, -1).any(axis=1)
             if gaps.any() and (cells.dtype == object or at or np.ma.is_masked(values)):
                 given[at] = np.where(gaps, cells.flat[gaps.argmin()], cells)  # any readable value
-    if not lacks.any():
+    if not is_incomplete.any():
         return y, weights, offset
-    if not lacks.all():
-        kept = ~lacks * (1 if weights is None else per_row("weights", given[1], n)[:, 0])
+    if not is_incomplete.all():
+        kept = ~is_incomplete * (1 if weights is None else per_row("weights", given[1], n)[:, 0])
         if kept.any():
             return given[0], check_weights(kept, n), given[2]
     raise NoRows("every row has a missing value, which leaves nothing to use")

@@ -45,7 +45,9 @@ class Shards(Source):
         self._is_local, self._batches = X.is_fully_addressable, {}
         for each in sorted(owned, key=lambda shard: shard.index[0].start or 0):
             rows = each.index[0]
-            rest = {name: _part(name, given[name], rows, len(X)) for name in given if name != "X"}
+            rest = {
+                name: _shard_rows(name, given[name], rows, len(X)) for name in given if name != "X"
+            }
             self._batches[rows.start or 0] = Batch(each.data, **rest)
         self._workers = 1 if next(iter(X.devices())).platform == "cpu" else len(self._batches) or 1
 
@@ -65,7 +67,7 @@ class Shards(Source):
         return merge_pairwise(merge, map(self._codec.decode, results))
 
 
-def _part(name: str, values: Any, rows: slice, n: int) -> Any:
+def _shard_rows(name: str, values: Any, rows: slice, n: int) -> Any:
     if not is_jax(values):
         return values[rows]
     if not is_sharded(values) or values.is_fully_addressable:
@@ -126,8 +128,8 @@ def shard(X: Any, y: Any, weights: Any = None, *, mesh: Any = None) -> tuple[Any
     given, arrays = {"X": X, "y": y, "weights": weights}, {}
 
     def describe() -> dict[str, Any]:
-        arrays.update(_checked(X, y, weights))
-        return {name: _form(given[name], array) for name, array in arrays.items()}
+        arrays.update(_as_arrays(X, y, weights))
+        return {name: _describe(given[name], array) for name, array in arrays.items()}
 
     hosts = _collect(describe)
     devices = len(mesh.local_devices)
@@ -150,7 +152,7 @@ def _collect(describe: Callable[[], Any]) -> list[Any]:
     return on_every_host(describe) if jax.process_count() > 1 else [describe()]
 
 
-def _checked(X: Any, y: Any, weights: Any) -> dict[str, ndarray]:
+def _as_arrays(X: Any, y: Any, weights: Any) -> dict[str, ndarray]:
     require_aligned(X=X, y=y, weights=weights)
     X, y = as_numbers("X", X), as_numbers("y", y)
     weights = np.ones(len(X), np.float32) if weights is None else as_numbers("weights", weights)
@@ -159,7 +161,7 @@ def _checked(X: Any, y: Any, weights: Any) -> dict[str, ndarray]:
     return {"X": X, "y": y, "weights": weights}
 
 
-def _form(given: Any, array: ndarray) -> dict[str, Any]:
+def _describe(given: Any, array: ndarray) -> dict[str, Any]:
     """What the other hosts need to know of an argument."""
     dtype = np.dtype(np.float64) if array.dtype in (np.int64, np.uint64) else array.dtype
     names = column_names(given) if array.ndim == 2 else None

@@ -59,7 +59,7 @@ _JOINED_BATCHES = 4096
 _FORMS = "(X, y), (X, y, weights) or (X, y, weights, offset)"
 
 
-class _Entry(NamedTuple):
+class _NamedBatch(NamedTuple):
     batch: Batch
     start: int
     name: str
@@ -81,15 +81,15 @@ class Stream(Source):
         return merge_pairwise(partial(merge_optional, merge), self._results(visit))
 
     def _results(self, visit: Visit) -> Iterator[Any]:
-        waiting: list[_Entry] = []
+        waiting: list[_NamedBatch] = []
         rows, form = 0, None
         for entry in self._entries():
-            own = _form(entry.batch)
-            is_small = own is not None and 4 * len(entry.batch.y) < _enough(own)
+            own = _row_format(entry.batch)
+            is_small = own is not None and 4 * len(entry.batch.y) < _rows_to_join(own)
             if (
                 not is_small
                 or own != form
-                or rows >= _enough(own)
+                or rows >= _rows_to_join(own)
                 or len(waiting) == _JOINED_BATCHES
             ):
                 yield _visit_joined(visit, waiting)
@@ -102,7 +102,7 @@ class Stream(Source):
                 rows, form = rows + len(copy.y), own
         yield _visit_joined(visit, waiting)
 
-    def _entries(self) -> Iterator[_Entry]:
+    def _entries(self) -> Iterator[_NamedBatch]:
         batches, start = self._batches() if callable(self._batches) else self._batches, 0
         if not isinstance(batches, Iterable):
             raise InputError(f"the function must return an iterable of {_FORMS}, not {batches!r}")
@@ -115,11 +115,11 @@ class Stream(Source):
                 raise InputError(
                     f"in batch {number}, X and y must each be an array of rows"
                 ) from None
-            yield _Entry(Batch(*each), start, f"batch {number}")
+            yield _NamedBatch(Batch(*each), start, f"batch {number}")
             start += rows
 
 
-def _form(batch: Batch) -> Any:
+def _row_format(batch: Batch) -> Any:
     """What batches must share to be joined, or None if this one cannot be."""
     given = [each for each in batch if each is not None]
     if any(type(each) is not np.ndarray or each.shape[:1] != (len(batch.y),) for each in given):
@@ -127,12 +127,12 @@ def _form(batch: Batch) -> Any:
     return [None if each is None else (each.shape[1:], each.dtype) for each in batch]
 
 
-def _enough(form: Any) -> int:
+def _rows_to_join(form: Any) -> int:
     width = int(np.prod(form[0][0])) + 1
     return max(_JOINED_CELLS // width, 4 * width)
 
 
-def _visit_joined(visit: Visit, entries: list[_Entry]) -> Any:
+def _visit_joined(visit: Visit, entries: list[_NamedBatch]) -> Any:
     if not entries:
         return None
     parts = zip(*(each.batch for each in entries), strict=True)
@@ -163,7 +163,7 @@ class Partitions(Source):
         if hasattr(X, "index") and any(map(has_index, given.values())):
             require_aligned(X=X.index.compute().to_series(), **given)
         self._parts = [
-            _parts(name, each, X) for name, each in whole._replace(X=X)._asdict().items()
+            _partitions_of(name, each, X) for name, each in whole._replace(X=X)._asdict().items()
         ]
 
     def fold(self, visit: Visit, merge: Merge) -> Any:
@@ -172,21 +172,21 @@ class Partitions(Source):
         # Each is one node of the graph, so that it travels to a worker once.
         task, join = (dask.delayed([each], traverse=False) for each in (visit, merge))
         results = [
-            dask.delayed(_visit)(task, number, *parts)
+            dask.delayed(_visit_partition)(task, number, *parts)
             for number, parts in enumerate(zip(*self._parts, strict=True))
         ]
-        return merge_pairwise(partial(dask.delayed(_merge), join), results).compute()
+        return merge_pairwise(partial(dask.delayed(_merge_partitions), join), results).compute()
 
 
-def _visit(task: list[Visit], number: int, *parts: Any) -> Any:
+def _visit_partition(task: list[Visit], number: int, *parts: Any) -> Any:
     return visit_named(task[0], Batch(*parts), number << 40, f"partition {number}")
 
 
-def _merge(join: list[Merge], a: Any, b: Any) -> Any:
+def _merge_partitions(join: list[Merge], a: Any, b: Any) -> Any:
     return merge_optional(join[0], a, b)
 
 
-def _parts(name: str, values: Any, X: Any) -> list[Any]:
+def _partitions_of(name: str, values: Any, X: Any) -> list[Any]:
     """One for each partition of X."""
     import dask
 
@@ -196,7 +196,7 @@ def _parts(name: str, values: Any, X: Any) -> list[Any]:
         raise InputError(f"{name} must have one or two dimensions, not {np.ndim(values)}")
     is_array = hasattr(values, "chunks") and is_dask(values)
     if not is_dask(values) or (is_array and not np.isnan(values.shape[0])):
-        lengths = _lengths(X)
+        lengths = _partition_lengths(X)
         if sum(lengths) != len(values):
             raise InputError(f"X has {sum(lengths)} rows but {name} has {len(values)}")
         if not is_array:
@@ -213,7 +213,7 @@ def _parts(name: str, values: Any, X: Any) -> list[Any]:
     return list(np.ravel(values.to_delayed(optimize_graph=False)))
 
 
-def _lengths(X: Any) -> tuple[int, ...]:
+def _partition_lengths(X: Any) -> tuple[int, ...]:
     import dask
 
     if hasattr(X, "chunks") and not np.isnan(X.shape[0]):

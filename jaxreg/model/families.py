@@ -9,7 +9,7 @@ from jaxreg.backend import AnyArray, log_gamma, namespace, register
 from jaxreg.model.losses import Loss
 
 _TINY = 1e-30  # stands in for a probability or a mean of zero, in either precision
-_STIRLING = 50  # from this count on, three terms of Stirling's series are exact to rounding
+_LARGE_COUNT = 50  # from this count on, three terms of Stirling's series are exact to rounding
 
 
 @register
@@ -73,21 +73,21 @@ class Softmax(Loss):
 
     def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         xp = namespace(prediction)
-        top, odds = _odds(prediction)
-        lead = xp.where(top, prediction, 0).sum(axis=-1, keepdims=True)
-        return y * (xp.log1p(odds.sum(axis=-1, keepdims=True)) + (lead - prediction))
+        top, odds = _odds_against_top(prediction)
+        top_score = xp.where(top, prediction, 0).sum(axis=-1, keepdims=True)
+        return y * (xp.log1p(odds.sum(axis=-1, keepdims=True)) + (top_score - prediction))
 
     def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
-        share, rest = _shares(prediction)
-        return share * (y.sum(axis=-1, keepdims=True) - y) - rest * y
+        probability, complement = _probabilities(prediction)
+        return probability * (y.sum(axis=-1, keepdims=True) - y) - complement * y
 
     def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         """The diagonal of each row's Hessian. Off it stands −response[a]·response[b]."""
-        share, rest = _shares(prediction)
-        return share * rest
+        probability, complement = _probabilities(prediction)
+        return probability * complement
 
     def inverse_link(self, prediction: AnyArray) -> AnyArray:
-        return _shares(prediction)[0]
+        return _probabilities(prediction)[0]
 
     def link(self, inverse_link: AnyArray) -> AnyArray:
         return _log(inverse_link)
@@ -107,12 +107,12 @@ class Poisson(Loss):
 
     def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         xp = namespace(prediction)
-        is_large = y > _STIRLING
+        is_large = y > _LARGE_COUNT
         plain = xp.exp(prediction) - y * prediction + log_gamma(xp.where(is_large, 0, y) + 1)
         if isinstance(y, np.ndarray) and not is_large.any():
             return plain
         # For a large count those three terms cancel, so they are taken about z = log y.
-        y = xp.where(is_large, y, _STIRLING)
+        y = xp.where(is_large, y, _LARGE_COUNT)
         excess, inverse = prediction - xp.log(y), 1 / y
         series = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1260))
         least = 0.5 * xp.log(2 * math.pi * y) + series
@@ -143,7 +143,7 @@ def _log(values: AnyArray) -> AnyArray:
     return xp.log(xp.where(values > 0, values, _TINY))
 
 
-def _odds(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
+def _odds_against_top(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Where each row's top class is, and every other class's odds against it."""
     xp = namespace(scores)
     best = scores.argmax(axis=-1, keepdims=True)
@@ -151,13 +151,13 @@ def _odds(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
     return top, xp.where(top, 0, xp.exp(scores - xp.take_along_axis(scores, best, axis=-1)))
 
 
-def _shares(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
+def _probabilities(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The probabilities p and 1 − p, both accurate when p is nearly 1."""
     xp = namespace(scores)
-    top, odds = _odds(scores)
+    top, odds = _odds_against_top(scores)
     others = odds.sum(axis=-1, keepdims=True)
-    share = xp.where(top, 1, odds) / (1 + others)
-    return share, xp.where(top, others / (1 + others), 1 - share)
+    probability = xp.where(top, 1, odds) / (1 + others)
+    return probability, xp.where(top, others / (1 + others), 1 - probability)
 
 
 # The Hessian of a loss over some rows Z, on NumPy or JAX arrays.

@@ -66,13 +66,15 @@ def squared_distances(rows: AnyArray, centres: AnyArray) -> AnyArray:
 
 
 def _seed_centres(rows: Array, share: Array, k: int, key: Array) -> Array:
-    def add_centre(gaps: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_centre(distances: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         is_first, draws = step
-        odds = jnp.cumsum(share * jnp.where(is_first | ~(share * gaps).any(), 1, gaps))
-        candidates = rows[(odds[:, None] <= draws[None] * odds[-1]).sum(axis=0)]
-        trial_gaps = jnp.minimum(gaps[:, None], squared_distances(rows, candidates))
-        best = jnp.where(is_first, 0, matmul(share, trial_gaps).argmin())
-        return trial_gaps[:, best], candidates[best]
+        cumulative = jnp.cumsum(
+            share * jnp.where(is_first | ~(share * distances).any(), 1, distances)
+        )
+        candidates = rows[(cumulative[:, None] <= draws[None] * cumulative[-1]).sum(axis=0)]
+        trial_distances = jnp.minimum(distances[:, None], squared_distances(rows, candidates))
+        best = jnp.where(is_first, 0, matmul(share, trial_distances).argmin())
+        return trial_distances[:, best], candidates[best]
 
     draws = jax.random.uniform(key, (k, _TRIALS), rows.dtype)
     far = jnp.full_like(share, jnp.finfo(share.dtype).max)

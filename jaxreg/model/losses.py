@@ -235,7 +235,7 @@ def _differentiate(function: Callable[[Array, Array], Array], prediction: Array,
 
 
 @dataclass(frozen=True)
-class _OnHost(Loss):
+class _HostLoss(Loss):
     program: Callable[[ndarray], Array]
 
     is_convex = False
@@ -259,7 +259,7 @@ def on_host(loss: Loss) -> Loss:
     """The loss, with an `evaluate` that takes NumPy arrays and is traced afresh."""
     if not isinstance(loss, CustomLoss):
         return loss
-    return _OnHost(jax.jit(lambda pairs: jnp.stack(loss.evaluate(*pairs))))
+    return _HostLoss(jax.jit(lambda pairs: jnp.stack(loss.evaluate(*pairs))))
 
 
 def afresh(loss: Loss) -> Loss:
@@ -285,28 +285,30 @@ def as_loss(loss: Any) -> Loss:
 
 def require_solvable(loss: Loss | None = None, penalty: Any = None) -> None:
     """The solvers use closed forms of the built-in classes, and would fit those in silence."""
-    if not (_is_users(type(loss)) or _is_users(type(penalty))):
+    if not (_is_user_class(type(loss)) or _is_user_class(type(penalty))):
         return
     for method in "value", "gradient", "prox":
-        if _is_users(_owner(penalty, method)):
+        if _is_user_class(_defining_class(penalty, method)):
             raise InputError(
                 f"{type(penalty).__name__} has its own {method}, which the solvers cannot use; "
                 "the penalty must be L1, L2 or ElasticNet, perhaps with factors="
             )
-    if not _is_users(_owner(loss, "value")):
+    if not _is_user_class(_defining_class(loss, "value")):
         return
     for method in "derivative", "evaluate", "box":
-        if (owner := _owner(loss, method)) not in (None, Loss) and not _is_users(owner):
+        if (owner := _defining_class(loss, method)) not in (None, Loss) and not _is_user_class(
+            owner
+        ):
             raise InputError(
                 f"{type(loss).__name__} has its own value, but the solvers would use its parent's "
                 f"{method}; pass the loss as a function of (prediction, y)"
             )
 
 
-def _owner(instance: Any, method: str) -> type | None:
+def _defining_class(instance: Any, method: str) -> type | None:
     """The class that defines the method."""
     return next((each for each in type(instance).__mro__ if method in vars(each)), None)
 
 
-def _is_users(owner: type | None) -> bool:
+def _is_user_class(owner: type | None) -> bool:
     return owner is not None and not owner.__module__.startswith(("jaxreg.", "builtins"))

@@ -18,7 +18,7 @@ from jaxreg.model.penalties import Penalty
 
 load_jax()  # whatever computes a cost traces the losses and the penalties
 
-_SLACK = 0.01  # beyond a loss's domain, so that finite differences in y work at its edge
+_DOMAIN_SLACK = 0.01  # beyond a loss's domain, so that finite differences in y work at its edge
 
 
 @compiled()
@@ -103,17 +103,17 @@ def _loss_and_gradient(model: tuple[Params, Loss], batch: Examples) -> tuple[Arr
     """The loss and its gradient, summed over the rows."""
     params, loss = model
     prediction = batch.predict(params)
-    error = batch.weigh(loss.derivative(prediction, batch.y))
-    dw = _transposed_times(batch.X, error)
-    db = None if params.b is None else error.sum(axis=0 if params.b.ndim else None)
+    derivative = batch.weigh(loss.derivative(prediction, batch.y))
+    dw = _transposed_times(batch.X, derivative)
+    db = None if params.b is None else derivative.sum(axis=0 if params.b.ndim else None)
     return batch.weigh(loss.value(prediction, batch.y)).sum(), Params(dw, db)
 
 
-def _transposed_times(X: Array, error: Array) -> Array:
-    """Xᵀ·error."""
-    if X.size <= 256 and X.ndim == error.ndim + 1:  # lets XLA make a tiny loop one kernel
-        return (error[:, None] * X).sum(axis=0)
-    return matmul(error.T, X).T
+def _transposed_times(X: Array, derivative: Array) -> Array:
+    """Xᵀ·derivative."""
+    if X.size <= 256 and X.ndim == derivative.ndim + 1:  # lets XLA make a tiny loop one kernel
+        return (derivative[:, None] * X).sum(axis=0)
+    return matmul(derivative.T, X).T
 
 
 def prepare(
@@ -140,7 +140,9 @@ def prepare(
         targets = jnp.where(valid, targets, jnp.nan)
     if loss.is_likelihood:
         low, high = loss.domain
-        targets = jnp.where((targets > low - _SLACK) & (targets < high + _SLACK), targets, jnp.nan)
+        targets = jnp.where(
+            (targets > low - _DOMAIN_SLACK) & (targets < high + _DOMAIN_SLACK), targets, jnp.nan
+        )
     if row_weights is not None:
         row_weights = row_weights.reshape((n, 1)[: targets.ndim]) / row_weights.mean()
         # 0·∞ is NaN. Only such targets are replaced, so ∂J/∂weight stays right for the rest.
@@ -160,8 +162,8 @@ def _one_hot(y: Array, rows: tuple[int, ...], w: Array) -> Array:
 # Sums over the rows of a large X, taken a cache-sized block at a time on a CPU.
 
 
-_LARGE = 2**22  # cells; a smaller X stays in the last-level cache between two reads
-_BLOCK = 2**14
+_CACHED_CELLS = 2**22  # cells; a smaller X stays in the last-level cache between two reads
+_BLOCK_CELLS = 2**14
 
 
 def sum_over_rows(function: Callable[[Any, Any], Any], fixed: Any, rows: Any) -> Any:
@@ -170,7 +172,7 @@ def sum_over_rows(function: Callable[[Any, Any], Any], fixed: Any, rows: Any) ->
     A gradient reads X twice. Block by block, the second read comes from the cache.
     """
     X = jax.tree.leaves(rows)[0]
-    if X.size < _LARGE or X.size // len(X) > _BLOCK // 32 or mesh_of(rows):
+    if X.size < _CACHED_CELLS or X.size // len(X) > _BLOCK_CELLS // 32 or mesh_of(rows):
         return function(fixed, rows)
     return _by_platform(function, fixed, rows)
 
@@ -189,7 +191,7 @@ def _whole_jvp(function: Callable[[Any, Any], Any], primals: Any, tangents: Any)
 
 def _blocked(function: Callable[[Any, Any], Any], fixed: Any, rows: Any) -> Any:
     X = jax.tree.leaves(rows)[0]
-    size = _BLOCK * len(X) // X.size
+    size = _BLOCK_CELLS * len(X) // X.size
     count = (len(X) - 1) // size
 
     def add_block(index: Any, total: Any) -> Any:
