@@ -1,4 +1,8 @@
-"""JAX, imported on first use. That takes longer than most exact fits, which never need it."""
+"""Lazy access to JAX and its devices, and helpers for code that runs on NumPy or JAX arrays.
+
+Importing JAX takes longer than most exact fits, which never need it. So the `jax` and `jnp` of this
+module are proxies, which import it when one of their attributes is first read.
+"""
 
 import os
 import re
@@ -16,25 +20,17 @@ from numpy import ndarray
 
 from jaxreg.errors import InputError
 
+__all__ = ["Array", "ArrayLike", "jax", "jax_linalg", "jax_special", "jnp"]
+
+AnyArray = Any  # a NumPy or a JAX array
+Class = TypeVar("Class", bound=type)
+
 _pending_actions: list[Callable[[], Any]] = []
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # so that no child starts with the lock taken
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
-
-
-def load_jax() -> None:
-    import_module("jax")
-    with _lock:
-        while _pending_actions:
-            _pending_actions.pop()()
-
-
-def once_loaded(action: Callable[[], Any]) -> None:
-    _pending_actions.append(action)
-    if "jax" in sys.modules:
-        load_jax()
 
 
 class _LazyModule:
@@ -45,7 +41,8 @@ class _LazyModule:
         if name.startswith("__"):  # as doctest and pickle ask for
             raise AttributeError(name)
         load_jax()
-        setattr(self, name, value := getattr(import_module(self._name), name))
+        value = getattr(import_module(self._name), name)
+        setattr(self, name, value)
         return value
 
 
@@ -57,29 +54,40 @@ if TYPE_CHECKING:
     from jax import Array
     from jax.typing import ArrayLike
 else:
-    jax, jnp = _LazyModule("jax"), _LazyModule("jax.numpy")
-    jax_linalg, jax_special = _LazyModule("jax.scipy.linalg"), _LazyModule("jax.scipy.special")
+    jax = _LazyModule("jax")
+    jnp = _LazyModule("jax.numpy")
+    jax_linalg = _LazyModule("jax.scipy.linalg")
+    jax_special = _LazyModule("jax.scipy.special")
     Array = ArrayLike = Any
 
 
+def load_jax() -> None:
+    """Import JAX, and run the actions that `once_loaded` has put off."""
+    import_module("jax")
+    with _lock:
+        while _pending_actions:
+            action = _pending_actions.pop()
+            action()
+
+
+def once_loaded(action: Callable[[], Any]) -> None:
+    """Run the action now if JAX has been imported, and otherwise when it is first used."""
+    _pending_actions.append(action)
+    if "jax" in sys.modules:
+        load_jax()
+
+
 def is_jax(value: Any) -> bool:
+    """Whether the value is a JAX array or tracer. Asking does not import JAX."""
     return type(value) is not ndarray and "jax" in sys.modules and isinstance(value, jax.Array)
 
 
-__all__ = ["Array", "ArrayLike", "jax", "jax_linalg", "jax_special", "jnp"]
-
-
-# Dataclasses whose numbers JAX traces.
-
-
-Class = TypeVar("Class", bound=type)
-
-
 def register(cls: Class) -> Class:
-    """Like `jax.tree_util.register_dataclass`, but with the class in the tree's structure.
+    """Make a dataclass a pytree, whose fields are traced unless their metadata says "static".
 
-    JAX's own gives equal structures to classes with like fields. Only their hashes differ, so now
-    and then `jit` would find the program that it compiled for L1, and run it for L2.
+    `jax.tree_util.register_dataclass` gives equal tree structures to classes with like fields, so
+    now and then `jit` would run the program compiled for L1 on an L2. Here the class's name is
+    part of the structure.
     """
     static = [each.name for each in fields(cls) if each.metadata.get("static")]  # type: ignore[arg-type]
     traced = [each.name for each in fields(cls) if each.name not in static]  # type: ignore[arg-type]
@@ -95,19 +103,13 @@ def register(cls: Class) -> Class:
     return cls
 
 
-# For code that is written once and runs on both NumPy and JAX arrays.
-
-
-AnyArray = Any  # a NumPy or a JAX array
-
-
 def namespace(array: AnyArray) -> Any:
-    """The `numpy` that goes with this array."""
+    """Return `numpy` or `jax.numpy`, whichever the array belongs to."""
     return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
 def like(array: AnyArray, value: Any) -> AnyArray:
-    """The value as an array of the same kind and dtype."""
+    """Convert the value to an array of the same library and dtype as `array`."""
     return namespace(array).asarray(value, array.dtype)
 
 
@@ -120,7 +122,7 @@ def log_gamma(values: AnyArray) -> AnyArray:
 
 
 def repeat_while(condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
-    """A while loop, which is compiled if the state starts with a JAX array."""
+    """Run a while loop, which is compiled if the state's first item is a JAX array."""
     if is_jax(state[0]):
         return jax.lax.while_loop(condition, step, state)
     while condition(state):
@@ -129,44 +131,43 @@ def repeat_while(condition: Callable[[Any], Any], step: Callable[[Any], Any], st
 
 
 def apply_if(condition: AnyArray, function: Callable[[Any], Any], state: Any) -> Any:
-    """function(state) if the condition holds, and otherwise the state."""
+    """Return function(state) if the condition holds, which may be traced, or else the state."""
     if is_jax(condition):
         return jax.lax.cond(condition, function, lambda same: same, state)
     return function(state) if condition else state
 
 
-# Finding the device that the user names.
-
-
-def find_device(device: Any) -> Any:
-    """A JAX device from "cpu", "gpu" or "tpu", with a number as in "gpu:1". None stays None."""
+def find_device(device: Any) -> "jax.Device":
+    """Return the JAX device for a name such as "cpu", "gpu" or "gpu:1". None stays None."""
     if device is None or isinstance(device, jax.Device):
         return device
     if not (parts := re.fullmatch(r"(cpu|gpu|cuda|tpu)(?::(\d+))?", str(device).lower())):
         raise InputError(f'device must be "cpu", "gpu", "gpu:1" or a JAX device, not {device!r}')
-    kind, number = parts[1], int(parts[2] or 0)
+    kind = parts[1]
+    number = int(parts[2] or 0)
     try:
         found = jax.local_devices(backend=kind)
     except RuntimeError:
         found = []
     if number >= len(found):
         present = ", ".join(f"{each.platform}:{at}" for at, each in enumerate(jax.local_devices()))
-        remedy = ". For an NVIDIA GPU, install jaxreg[cuda]" * (not found and kind != "tpu")
+        remedy = "" if found or kind == "tpu" else ". For an NVIDIA GPU, install jaxreg[cuda]"
         raise InputError(f"there is no device {device!r} here; JAX finds {present}{remedy}")
     return found[number]
 
 
-def is_accelerator(device: Any) -> bool:
+def is_accelerator(device: "jax.Device | None") -> bool:
     return device is not None and device.platform != "cpu"
 
 
 def on_cpu() -> AbstractContextManager[Any]:
-    """A context for small programs, which a CPU finishes before a GPU has got going."""
+    """Return a context that runs JAX on the CPU, which ends a small program before a GPU starts."""
     return nullcontext() if (cpu := _spare_cpu()) is None else jax.default_device(cpu)
 
 
 @cache
-def _spare_cpu() -> Any:
-    """The CPU, if JAX has one and it is not the default device already."""
+def _spare_cpu() -> "jax.Device | None":
+    """Return the CPU, if JAX has one and it is not the default device already."""
     with suppress(RuntimeError):  # JAX_PLATFORMS may leave it out
         return None if jax.default_backend() == "cpu" else jax.local_devices(backend="cpu")[0]
+    return None

@@ -1,10 +1,13 @@
-"""The errors that jaxreg raises."""
+"""The errors that jaxreg raises, and the checks and message helpers that many modules share."""
 
 import difflib
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas
 
 
 class InputError(ValueError):
@@ -12,7 +15,7 @@ class InputError(ValueError):
 
 
 class NoRows(InputError):
-    """Which is no fault in one batch among others."""
+    """No usable rows are left. In one batch of a stream, this is caught and the batch skipped."""
 
 
 class ConvergenceError(RuntimeError):
@@ -37,24 +40,24 @@ def require_positive(name: str, value: Any) -> None:
 
 
 def listed(items: Sequence[Any], show: Callable[[Any], str] = repr, most: int = 20) -> str:
-    """The first few items, for a message."""
+    """Join the first `most` items for a message, and count the rest."""
     shown = ", ".join(show(item)[:80] for item in items[:most])
-    return shown + f" and {len(items) - most:,} more" * (len(items) > most)
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
 
 
 def suggestion(wanted: str, names: Sequence[str], what: str = "columns") -> str:
-    """The name that was probably meant, or else the choices."""
+    """Return a hint with the name that was probably meant, or else with all the choices."""
     folded = {name.casefold(): name for name in names}
     close = difflib.get_close_matches(wanted.casefold(), folded, n=1)
     return f"did you mean {folded[close[0]]!r}?" if close else f"the {what} are {listed(names)}"
 
 
-# Rows are paired by position. This refuses pandas objects whose index says otherwise.
-
-
 def require_aligned(**arguments: Any) -> None:
-    """Raise if two of these arguments have the same index labels in different orders."""
-    earlier: dict[str, Any] = {}
+    """Refuse two pandas arguments that have the same index labels in different orders.
+
+    Rows are paired by position, which is unlikely to be what the user then means.
+    """
+    earlier: dict[str, pandas.Index] = {}
     for name, values in arguments.items():
         if values is None or not has_index(values):
             continue
@@ -73,7 +76,7 @@ def has_index(values: Any) -> bool:
     return hasattr(type(values), "iat")
 
 
-def _is_reordered(first: Any, second: Any) -> bool:
+def _is_reordered(first: "pandas.Index", second: "pandas.Index") -> bool:
     if len(first) != len(second) or first.equals(second):
         return False
     codes, _ = first.append(second).factorize(use_na_sentinel=False)

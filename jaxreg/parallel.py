@@ -1,4 +1,4 @@
-"""Map and reduce over blocks, on the machine's cores."""
+"""Map and reduce over blocks of rows in threads, and share the cores between those and BLAS."""
 
 import os
 import threading
@@ -16,7 +16,15 @@ Result = TypeVar("Result")
 
 _TASKS = 32  # enough to keep the workers evenly busy
 _BLOCKS_PER_WORKER = 10  # at least; this keeps the workers' scratch a small part of X
-_FEW_COEFFICIENTS = 300  # coefficients; a factor of more is worth all of BLAS's threads
+_FEW_COEFFICIENTS = 300  # with more, factoring the Hessian is worth all of BLAS's threads
+
+# Where BLAS cannot be asked, as on a Mac, these are how the user limits its threads.
+_LIMIT_VARIABLES = "VECLIB_MAXIMUM_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"
+
+# BLAS's limit may be process-wide, so only the thread that holds this lock changes it.
+_lock = threading.RLock()
+# For each open `borrowed_cores`, outermost first: the cores, and what restores BLAS's limit.
+_loans: list[tuple[int, Any]] = []
 
 # Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
 # returning it to the system and faulting it in again for every block.
@@ -53,17 +61,17 @@ def map_reduce(
 
 
 def many_passes(blocks: int, coefficients: int) -> AbstractContextManager[Any]:
-    """A context for a run of passes over this many blocks, with small products between them.
+    """Return a context that keeps BLAS to one thread during many passes over this many blocks.
 
     After any product that they share, BLAS's own threads spin for long enough to slow the next
-    few passes by half. So they stay idle throughout.
+    few passes by half. So the small products between the passes do without them.
     """
     is_worthwhile = blocks >= 2 * _BLOCKS_PER_WORKER and coefficients <= _FEW_COEFFICIENTS
     return borrowed_cores() if is_worthwhile else nullcontext()
 
 
 def merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[Result]) -> Result:
-    """Merge equals with equals, so that rounding grows with the logarithm of the count."""
+    """Merge the results in a balanced tree, so that rounding grows with the log of their count."""
     stack: list[Result] = []
     for count, result in enumerate(results, start=1):
         stack.append(result)
@@ -75,22 +83,11 @@ def merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[
     return stack[0]
 
 
-# Sharing the machine's cores between a pass's own threads and those of BLAS.
-
-
-# Where BLAS cannot be asked, as on a Mac, these are how the user limits its threads.
-_LIMIT_VARIABLES = "VECLIB_MAXIMUM_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"
-
-# BLAS's limit may be process-wide, so only the thread that holds this lock changes it.
-_lock = threading.RLock()
-_loans: list[tuple[int, Any]] = []  # the cores and the way to restore the limit, outermost first
-
-
 @contextmanager
 def borrowed_cores() -> Iterator[int]:
-    """Limit BLAS to one thread, and give the number of cores that this frees.
+    """Limit BLAS to one thread, and yield the number of cores that this frees.
 
-    While another thread has borrowed them, this gives 1 at once and changes nothing.
+    While another thread has borrowed them, this yields 1 at once and changes nothing.
     """
     lock, loans = _lock, _loans  # a fork replaces them
     if not lock.acquire(blocking=False):
@@ -117,6 +114,7 @@ def limit_blas(threads: int) -> Any:
 
 
 def _allowed_threads() -> int:
+    """Return the number of threads that BLAS may use now, which respects the user's limit."""
     if counts := [library["num_threads"] for library in _blas().info()]:
         return max(counts)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -126,16 +124,18 @@ def _allowed_threads() -> int:
 
 
 @cache
-def _blas() -> Any:
+def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
 def _reset_after_fork() -> None:
-    """The thread that borrowed the cores does not exist in the child, and cannot give them back."""
+    """Give back borrowed cores in a forked child, where the thread that took them is gone."""
     global _lock, _loans
     if _loans:
-        _loans[0][1].restore_original_limits()
-    _lock, _loans = threading.RLock(), []
+        _, limit = _loans[0]
+        limit.restore_original_limits()
+    _lock = threading.RLock()
+    _loans = []
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,9 @@
-"""`jax.jit` for functions that may be given 64-bit integers, dataframes or a function as a loss."""
+"""Helpers for the compiled public functions, such as `cost` and `solve`.
+
+`compiled` is a `jax.jit` that imports JAX only when called, and that accepts dataframes, 64-bit
+integers and a plain function as the loss. The rest handles rows that are sharded over a mesh of
+devices, where XLA turns each sum over the rows into a sum over the devices.
+"""
 
 from collections.abc import Callable
 from functools import partial, update_wrapper, wraps
@@ -19,7 +24,10 @@ Hook = Callable[[tuple[Any, ...], dict[str, Any]], None]
 
 
 def compiled(*static: str, before: Hook | None = None) -> Callable[[Function], Function]:
-    """Like `jax.jit`, with these arguments static. `before` may edit the keywords, untraced."""
+    """Like `jax.jit`, with the arguments named in `static` as its static ones.
+
+    `before(args, keywords)` runs before each call, outside the trace, and may edit the keywords.
+    """
 
     def decorate(function: Function) -> Function:
         return cast(Function, _Compiled(function, static, before))
@@ -28,7 +36,7 @@ def compiled(*static: str, before: Hook | None = None) -> Callable[[Function], F
 
 
 def for_jax(value: Any) -> Any:
-    """The value in a form that JAX takes unharmed. It would wrap a timestamp around to int32."""
+    """Convert dataframes to arrays, and 64-bit integers to floats, which JAX would truncate."""
     if hasattr(value, "to_numpy"):
         value = value.to_numpy()
     if isinstance(value, np.ndarray) and value.ndim and value.dtype in (np.int64, np.uint64):
@@ -37,14 +45,18 @@ def for_jax(value: Any) -> Any:
 
 
 class _Compiled:
+    """A function that checks and converts its arguments, and then calls its jitted self."""
+
     def __init__(
         self, function: Callable[..., Any], static: tuple[str, ...], before: Hook | None
     ) -> None:
         update_wrapper(self, function)
-        self._function, self._static, self._before = function, static, before
+        self._function = function
+        self._static = static
+        self._before = before
 
     @cached_property
-    def _jitted(self) -> Any:
+    def _jitted(self) -> Callable[..., Any]:
         return jax.jit(self._function, static_argnames=self._static)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +77,8 @@ class _Compiled:
         return self.__qualname__
 
 
-# Rows that are sharded over a mesh. XLA turns each sum over them into a sum over the devices.
-
-
-def mesh_of(tree: Any) -> Any:
-    """The mesh of several devices that these traced arrays lie on, if any."""
+def mesh_of(tree: Any) -> "jax.sharding.AbstractMesh | None":
+    """Return the mesh of several devices that these traced arrays lie on, if there is one."""
     for leaf in filter(is_jax, jax.tree.leaves(tree)):
         mesh = jax.typeof(leaf).sharding.mesh
         if mesh.size > 1 and not mesh.manual_axes:
@@ -78,7 +87,10 @@ def mesh_of(tree: Any) -> Any:
 
 
 def on_any_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let XLA place the arrays even on a mesh of explicit axes. Every device gets the results."""
+    """Let XLA choose the shardings inside `function`, even on a mesh with explicit axes.
+
+    On such a mesh, the results are replicated on every device.
+    """
 
     @wraps(function)
     def placed(*args: Any, **keywords: Any) -> Any:
@@ -88,8 +100,9 @@ def on_any_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
 
         def with_arrays(*arrays: Array) -> Any:  # the other leaves are static
             given = iter(arrays)
-            own, named = jax.tree.unflatten(tree, [next(given) if is_jax(e) else e for e in leaves])
-            return function(*own, **named)
+            merged = [next(given) if is_jax(leaf) else leaf for leaf in leaves]
+            positional, named = jax.tree.unflatten(tree, merged)
+            return function(*positional, **named)
 
         everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         with jax.sharding.use_abstract_mesh(mesh):
@@ -99,14 +112,15 @@ def on_any_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
     return placed
 
 
-def shard_triangles(rows: Array, mesh: Any) -> Array:
-    """A triangular factor of each device's rows, stacked. For one QR, XLA would gather them."""
-    qr, spread = partial(jnp.linalg.qr, mode="r"), jax.sharding.PartitionSpec(mesh.axis_names)
+def shard_triangles(rows: Array, mesh: "jax.sharding.AbstractMesh") -> Array:
+    """Stack the R factors of each device's rows (TSQR). One QR would gather all the rows."""
+    qr = partial(jnp.linalg.qr, mode="r")
+    spec = jax.sharding.PartitionSpec(mesh.axis_names)
 
     def factor_each(stack: Array) -> Array:
         # CPU devices share a thread pool, on which a batched QR and a collective deadlock.
         return jax.lax.platform_dependent(stack, cpu=partial(jax.lax.map, qr), default=qr)
 
-    own = partial(qr_factor, factor_each=factor_each)
+    factor = partial(qr_factor, factor_each=factor_each)
     rows = jnp.pad(rows, ((0, -len(rows) % mesh.size), (0, 0)))
-    return jax.shard_map(own, mesh=mesh, in_specs=spread, out_specs=spread, check_vma=False)(rows)
+    return jax.shard_map(factor, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)(rows)

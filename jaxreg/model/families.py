@@ -1,4 +1,4 @@
-"""Negative log-families: of two classes, of many classes and of counts."""
+"""Negative log-likelihoods for two classes, many classes and counts, and the softmax Hessian."""
 
 import math
 from dataclasses import dataclass, field
@@ -29,7 +29,8 @@ class Logistic(Loss):
     def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         # This is σ(z) − y, which as written would round to zero for a confident prediction.
         xp = namespace(prediction)
-        odds = xp.exp(xp.minimum(prediction, math.log(xp.finfo(prediction.dtype).max) / 3))
+        limit = math.log(xp.finfo(prediction.dtype).max) / 3  # autodiff takes powers of the odds
+        odds = xp.exp(xp.minimum(prediction, limit))
         return ((1 - y) * odds - y) / (1 + odds)
 
     def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
@@ -39,7 +40,8 @@ class Logistic(Loss):
         xp = namespace(prediction)
         odds = xp.exp(-abs(prediction))  # of the less likely class; the only exponential
         likely = 1 / (1 + odds)
-        unlikely, miss = odds * likely, (~xp.signbit(prediction)).astype(y.dtype) - y
+        unlikely = odds * likely
+        miss = (~xp.signbit(prediction)).astype(y.dtype) - y  # the predicted class less y
         derivative = miss - xp.copysign(unlikely, prediction)
         return xp.log1p(odds) + miss * prediction, derivative, likely * unlikely
 
@@ -82,7 +84,7 @@ class Softmax(Loss):
         return probability * (y.sum(axis=-1, keepdims=True) - y) - complement * y
 
     def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
-        """The diagonal of each row's Hessian. Off it stands −response[a]·response[b]."""
+        """Return the diagonal of each row's Hessian. Off it stands −pⱼ·pₖ, for probabilities p."""
         probability, complement = _probabilities(prediction)
         return probability * complement
 
@@ -113,7 +115,8 @@ class Poisson(Loss):
             return plain
         # For a large count those three terms cancel, so they are taken about z = log y.
         y = xp.where(is_large, y, _LARGE_COUNT)
-        excess, inverse = prediction - xp.log(y), 1 / y
+        excess = prediction - xp.log(y)
+        inverse = 1 / y
         series = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1260))
         least = 0.5 * xp.log(2 * math.pi * y) + series
         return xp.where(is_large, y * (xp.expm1(excess) - excess) + least, plain)
@@ -138,13 +141,37 @@ class Poisson(Loss):
         return namespace(direction).where(y > 0, abs(direction), direction)
 
 
+def softmax_hessian(Z: AnyArray, curvature: AnyArray, coupling: AnyArray) -> AnyArray:
+    """Return the Hessian Σᵢ zᵢzᵢᵀ ⊗ Hᵢ over the rows of Z, for a (p, k) θ flattened by rows.
+
+    Hᵢ has row i of `curvature` on its diagonal, and −ccᵀ off it, where c is row i of `coupling`:
+    the class probabilities times the square root of the row's weight.
+    """
+    xp = namespace(Z)
+    n, p = Z.shape
+    k = curvature.shape[1]
+    coupled = (Z[:, :, None] * coupling[:, None]).reshape(n, p * k)
+    within = Z.T @ (Z[:, :, None] * curvature[:, None]).reshape(n, p * k)
+    within = within.reshape(p, p, k).transpose(0, 2, 1)[..., None]
+    same_class = xp.eye(k, dtype=bool)[None, :, None]
+    between = -(coupled.T @ coupled).reshape(p, k, p, k)
+    return xp.where(same_class, within, between).reshape(p * k, -1)
+
+
+def softmax_hessian_root(probability: AnyArray) -> AnyArray:
+    """Return, for each row of probabilities p, a (k, k) matrix R with RᵀR = diag(p) − ppᵀ."""
+    xp = namespace(probability)
+    identity = xp.eye(probability.shape[1], dtype=probability.dtype)
+    return xp.sqrt(probability)[:, :, None] * (identity[None] - probability[:, None])
+
+
 def _log(values: AnyArray) -> AnyArray:
     xp = namespace(values)
     return xp.log(xp.where(values > 0, values, _TINY))
 
 
 def _odds_against_top(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Where each row's top class is, and every other class's odds against it."""
+    """Return a mask of each row's top class, and the odds of every other class against it."""
     xp = namespace(scores)
     best = scores.argmax(axis=-1, keepdims=True)
     top = xp.arange(scores.shape[-1], dtype=best.dtype)[None] == best
@@ -152,30 +179,9 @@ def _odds_against_top(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
 
 
 def _probabilities(scores: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The probabilities p and 1 − p, both accurate when p is nearly 1."""
+    """Return the class probabilities p and 1 − p, both accurate when p is nearly 1."""
     xp = namespace(scores)
     top, odds = _odds_against_top(scores)
     others = odds.sum(axis=-1, keepdims=True)
     probability = xp.where(top, 1, odds) / (1 + others)
     return probability, xp.where(top, others / (1 + others), 1 - probability)
-
-
-# The Hessian of a loss over some rows Z, on NumPy or JAX arrays.
-# θ is (columns, k), flattened by rows. k is 1, or the number of classes of a joint loss.
-
-
-def softmax_hessian(Z: AnyArray, curvature: AnyArray, coupling: AnyArray) -> AnyArray:
-    """Σᵢ zᵢzᵢᵀ ⊗ Hᵢ, where Hᵢ has `curvature` on its diagonal and −coupling·couplingᵀ off it."""
-    xp, (n, p), k = namespace(Z), Z.shape, curvature.shape[1]
-    spread = (Z[:, :, None] * coupling[:, None]).reshape(n, p * k)
-    own = Z.T @ (Z[:, :, None] * curvature[:, None]).reshape(n, p * k)
-    own = own.reshape(p, p, k).transpose(0, 2, 1)[..., None]
-    same_class = xp.eye(k, dtype=bool)[None, :, None]
-    return xp.where(same_class, own, -(spread.T @ spread).reshape(p, k, p, k)).reshape(p * k, -1)
-
-
-def softmax_hessian_root(probability: AnyArray) -> AnyArray:
-    """(n, k, k): for each row, R with RᵀR = diag(p) − ppᵀ."""
-    xp = namespace(probability)
-    identity = xp.eye(probability.shape[1], dtype=probability.dtype)
-    return xp.sqrt(probability)[:, :, None] * (identity[None] - probability[:, None])

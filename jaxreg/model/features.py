@@ -1,4 +1,4 @@
-"""Feature maps. Each is a function of NumPy or JAX rows that also knows its terms' names."""
+"""Feature maps: functions that expand each row's inputs into named terms, such as powers."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,6 +18,9 @@ from jaxreg.model.kmeans import kmeans, squared_distances
 from jaxreg.model.linear import as_floats
 
 MAX_TERMS = 100_000
+_CONSTANT_SPREAD = 1e3  # an input that varies by fewer roundings than this counts as constant
+# Inputs are centred once rounding exceeds this share of what the highest power adds to the others.
+_SAFE_ROUNDING = 1e-6
 
 
 class FeatureMap(ABC):
@@ -25,16 +28,17 @@ class FeatureMap(ABC):
 
     rows_to_learn = 128  # how many training rows `learn` and `rounding` are shown
     learns = False  # whether its terms depend on those rows
-    is_centred = False  # whether its terms stand in for those of `uncentred`
+    is_centred = False  # whether it shifts the inputs first, as `CentredPolynomial` does
 
     def __call__(self, X: Any) -> AnyArray:
-        """The (n, terms) expansion of X, of X's own kind of array. A 1-D X is one input."""
+        """Return the (n, terms) expansion of X, in NumPy or JAX as X is. A 1-D X is one input."""
         X = as_floats(X)[0] if is_jax(X) else np.ma.filled(np.ma.asarray(X, np.float64), np.nan)
         X = X[:, None] if X.ndim == 1 else X
         self.require_room(X.shape[1])
         return self.expand(X)
 
     def require_room(self, inputs: int) -> None:
+        """Refuse a number of inputs that would make too many terms."""
         if self.count(inputs) > MAX_TERMS:
             raise InputError(
                 f"{self!r} on {inputs:,} column(s) makes too many terms; the limit is {MAX_TERMS:,}"
@@ -42,33 +46,33 @@ class FeatureMap(ABC):
 
     @abstractmethod
     def count(self, inputs: int) -> int:
-        """The number of terms."""
+        """Return the number of terms for this many inputs."""
 
     @abstractmethod
     def names(self, inputs: Sequence[str]) -> list[str]:
-        """A name for each term."""
+        """Return a name for each term, given the names of the inputs."""
 
     @abstractmethod
     def expand(self, X: AnyArray) -> AnyArray:
-        """The terms of floating, 2-D rows."""
+        """Return the terms of X, which is already a 2-D array of floats."""
 
     def learn(self, X: ndarray, weights: ndarray | None = None) -> "FeatureMap":
-        """This map, with whatever it takes from the training rows."""
+        """Return this map with whatever it learns from the training rows, such as centres."""
         return self
 
     def uncentred(self) -> "FeatureMap":
-        """The map that the user asked for."""
+        """Return the map that the user asked for, without any shift of the inputs."""
         return self
 
-    def uncentre(self, theta: Any) -> None:  # noqa: B027
-        """Turn the rows of θ, intercept first, into coefficients of `uncentred`, in place."""
+    def uncentre(self, theta: ndarray | TwoFloat) -> None:  # noqa: B027
+        """Convert the rows of θ, intercept first, to coefficients of `uncentred`, in place."""
 
     def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
-        """What rounding took from the terms, if the map can tell."""
+        """Return the exact terms of X less the rounded `terms`, if the map can compute that."""
         return None
 
     def rounding(self, X: ndarray, eps: float) -> tuple[ndarray | float, ndarray | float]:
-        """The terms' relative and absolute rounding, for inputs stored with spacing `eps`."""
+        """Return the relative and absolute errors of the terms, for inputs rounded to `eps`."""
         return eps, 0.0
 
 
@@ -92,17 +96,20 @@ class Polynomial(FeatureMap):
         return math.comb(inputs + degree, degree) - 1
 
     def names(self, inputs: Sequence[str]) -> list[str]:
+        def power(base: str, exponent: int) -> str:
+            return f"{base}^{exponent}" if exponent > 1 else base
+
         def name(term: tuple[int, ...]) -> str:
-            powers = Counter(term).items()
-            return "*".join(inputs[at] + f"^{power}" * (power > 1) for at, power in powers)
+            return "*".join(power(inputs[at], k) for at, k in Counter(term).items())
 
         if not self.interactions or len(inputs) == 1:
-            return [each + f"^{k}" * (k > 1) for k in range(1, self.degree + 1) for each in inputs]
+            return [power(each, k) for k in range(1, self.degree + 1) for each in inputs]
         return list(map(name, self.products(len(inputs))))
 
     def products(self, inputs: int) -> list[tuple[int, ...]]:
-        """Each term as the inputs that it multiplies, such as (0, 0, 1) for a²b."""
-        columns, degrees = range(inputs), range(1, self.degree + 1)
+        """Return each term as the inputs that it multiplies, such as (0, 0, 1) for a²b."""
+        columns = range(inputs)
+        degrees = range(1, self.degree + 1)
         if not self.interactions:
             return [(column,) * k for k in degrees for column in columns]
         return [term for k in degrees for term in combinations_with_replacement(columns, k)]
@@ -116,22 +123,26 @@ class Polynomial(FeatureMap):
         if not self.degree:
             return None
         exact = list(self._by_degree(TwoFloat.of(X.T.copy()), X.shape[1]))
-        hi, lo = np.vstack([part.hi for part in exact]), np.vstack([part.lo for part in exact])
+        hi = np.vstack([part.hi for part in exact])
+        lo = np.vstack([part.lo for part in exact])
         return (hi.T - terms) + lo.T
 
     def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
         if not X.size:
             return eps, 0.0
-        size, spread, double = np.abs(X).max(), np.ptp(X), float(np.finfo(X.dtype).eps)
-        if X.shape[1] != 1 or spread < 1e3 * eps * size:
+        size = np.abs(X).max()
+        spread = np.ptp(X)
+        double = float(np.finfo(X.dtype).eps)
+        if X.shape[1] != 1 or spread < _CONSTANT_SPREAD * eps * size:
             return eps, 0.0
         # However one input was rounded, its powers are those of the stored values. Far from
         # zero, as years are, the powers differ only in digits that take two floats to hold.
         return (16 * double**2 if size > 8 * spread else double), 0.0
 
-    def _by_degree(self, columns: Any, inputs: int) -> Iterator[Any]:
-        """The terms of each degree as rows: those one degree lower, each times an input."""
-        terms, last = columns, np.arange(inputs)
+    def _by_degree(self, columns: AnyArray | TwoFloat, inputs: int) -> Iterator[AnyArray]:
+        """Yield the terms of each degree as rows: those of one degree less, times an input."""
+        terms = columns
+        last = np.arange(inputs)  # each term's last factor; no earlier input may follow it
         for degree in range(self.degree):
             if degree and self.interactions and inputs > 1:
                 lower, last = np.nonzero(last[:, None] <= np.arange(inputs))
@@ -191,13 +202,13 @@ class RadialBasis(FeatureMap):
     seed: int = 0
     centres: ndarray | None = field(default=None, repr=False)
 
+    learns = True
+
     def __post_init__(self) -> None:
         require_count("k", self.k, least=1)
         require_count("seed", self.seed, least=0)
         if self.width is not None:
             require_positive("width", self.width)
-
-    learns = True
 
     @property
     def rows_to_learn(self) -> int:  # type: ignore[override]
@@ -229,9 +240,8 @@ class RadialBasis(FeatureMap):
         xp = namespace(X)
         origin = self.centres.mean(axis=0, keepdims=True)
         rows = (X - xp.asarray(origin, X.dtype)) / self.width
-        return xp.exp(
-            -squared_distances(rows, xp.asarray((self.centres - origin) / self.width, X.dtype)) / 2
-        )
+        centres = xp.asarray((self.centres - origin) / self.width, X.dtype)
+        return xp.exp(-squared_distances(rows, centres) / 2)
 
     def rounding(self, X: ndarray, eps: float) -> tuple[float, ndarray | float]:
         return 16 * float(np.finfo(X.dtype).eps), 0.0
@@ -241,23 +251,21 @@ class RadialBasis(FeatureMap):
             raise InputError(f"RadialBasis({self.k}) needs {self.k} distinct rows, not {distinct}")
         # Rows of weight zero pad to a few sizes, so that a new row count compiles nothing.
         spare = max(256, 1 << (len(X) - 1).bit_length()) - len(X)
-        X, weights = np.pad(X, ((0, spare), (0, 0)), "edge"), np.pad(weights, (0, spare))
+        X = np.pad(X, ((0, spare), (0, 0)), "edge")
+        weights = np.pad(weights, (0, spare))
         with jax.enable_x64(True), on_cpu():
             centres = np.asarray(kmeans(X, int(self.k), self.seed, weights=weights).centres)
         return centres[np.lexsort(centres.T[::-1])]
 
 
-# A polynomial in inputs that lie far from zero, as timestamps do.
-# The powers of such an input differ only in digits that no float holds. The powers of x − origin
-# span the same functions and do not, so an unpenalised fit uses those, and converts its answer.
-
-
-_SAFE_ROUNDING = 1e-6  # of the highest power, relative to its part outside the lower ones
-
-
 @dataclass(frozen=True)
 class CentredPolynomial(FeatureMap):
-    """The terms of `map` at x − origin, under the names of its terms at x."""
+    """The polynomial `map` at x − origin, under the names of its terms at x.
+
+    Far from zero, as timestamps are, an input's powers differ only in digits that no float holds.
+    The powers of x − origin span the same functions and keep those digits. So an unpenalised fit
+    uses them, and converts its coefficients with `uncentre`.
+    """
 
     map: Polynomial
     origin: tuple[float, ...]
@@ -284,7 +292,8 @@ class CentredPolynomial(FeatureMap):
         if X.shape[1] == 1:  # however one input was rounded, its powers are those of what is stored
             return float(np.finfo(X.dtype).eps), 0.0
         # Inputs may depend on each other up to their rounding, which centring does not lessen.
-        size, reach = abs(X).max(axis=0), abs(X - self.origin).max(axis=0)
+        size = abs(X).max(axis=0)
+        reach = abs(X - self.origin).max(axis=0)
         relative = self.spacing * np.divide(size, reach, out=np.ones(len(size)), where=reach > 0)
         return np.maximum(self.map.expand(1 + relative[None])[0] - 1, min(self.spacing)), 0.0
 
@@ -303,18 +312,19 @@ class CentredPolynomial(FeatureMap):
 
 
 def centre_if_needed(features: FeatureMap, X: ndarray, eps: ndarray) -> FeatureMap:
-    """The map about the middle of these rows, if it is a polynomial whose powers need that.
+    """Centre a polynomial on the middle of these rows, if its powers would otherwise lose digits.
 
-    `eps` is that of each input's dtype.
+    `eps` holds the machine epsilon of each input's dtype.
     """
     if type(features) is not Polynomial or features.degree < 2 or not X.size:
         return features
     low, high = X.min(axis=0), X.max(axis=0)
-    size, spread = np.maximum(abs(low), abs(high)), high - low
+    size = np.maximum(abs(low), abs(high))
+    spread = high - low
     # On an interval, the part of xᵏ outside the lower powers is about (length/4)ᵏ.
     is_lost = 4 * size * (eps.max() / _SAFE_ROUNDING) ** (1 / features.degree) > spread
     # Within a factor of 2 of the origin, the subtraction is exact.
-    is_far = (size > 2 * spread) & (spread > 1e3 * eps * size)
+    is_far = (size > 2 * spread) & (spread > _CONSTANT_SPREAD * eps * size)
     if not (is_far & is_lost).any():
         return features
     origin = np.where(is_far, (low + high) / 2, 0)
@@ -322,6 +332,6 @@ def centre_if_needed(features: FeatureMap, X: ndarray, eps: ndarray) -> FeatureM
 
 
 def _without(term: tuple[int, ...], column: int) -> tuple[int, ...]:
-    """The product with one factor of this input fewer, if it has any."""
+    """Return the product with one factor of this input removed, if it has any."""
     at = term.index(column) if column in term else len(term)
     return term[:at] + term[at + 1 :]

@@ -34,7 +34,7 @@ def predict(params: Params, X: ArrayLike) -> Array:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """a @ b, at the full precision of their dtype on every device."""
+    """Return a @ b, at the full precision of their dtype on every device."""
     # Recent GPUs round float32 to TF32 unless asked not to. Asking slows a CPU's loops, so it
     # is skipped for float64 and where code that runs only on a CPU has set the default.
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
@@ -43,12 +43,12 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def full_precision(array: Array) -> AbstractContextManager[Any]:
-    """A context in which every product in this array's dtype is made as by `matmul`."""
+    """Return a context in which products in this array's dtype are as precise as `matmul`'s."""
     return nullcontext() if array.dtype == jnp.float64 else jax.default_matmul_precision("highest")
 
 
 def row_shape(w: Array, X: Array) -> tuple[int, ...]:
-    """(n,) when X holds n rows, or () when it is a single row."""
+    """Return (n,) when X holds n rows, or () when it is a single row."""
     if w.ndim == 0 and X.shape[1:] in ((), (1,)):
         return X.shape[:1]
     if w.ndim in (1, 2) and X.ndim in (1, 2) and X.shape[-1] == len(w):
@@ -62,7 +62,7 @@ def row_shape(w: Array, X: Array) -> tuple[int, ...]:
 
 
 def as_floats(*values: Any) -> list[Any]:
-    """The values as arrays of one floating dtype, float32 at least. None stays None."""
+    """Convert the values to JAX arrays of one floating dtype, float32 at least. None stays None."""
     arrays = [None if value is None else jnp.asarray(value) for value in values]
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(float, *(array for array in arrays if array is not None))
@@ -70,9 +70,17 @@ def as_floats(*values: Any) -> list[Any]:
     return [None if array is None else jnp.asarray(array, dtype) for array in arrays]
 
 
+def weights_or_ones(weights: Array | None, rows: Array) -> Array:
+    """Return one weight for each row, and refuse any other shape."""
+    if weights is None:
+        return jnp.ones(len(rows), rows.dtype)
+    if weights.shape != rows.shape[:1]:
+        raise InputError(f"weights has shape {weights.shape}, but X has {len(rows)} rows")
+    return weights
+
+
 def as_key(seed: Any) -> Array:
-    """A JAX key, from a whole number or from a key."""
+    """Return a JAX random key, given a whole number or a key."""
     seed = jnp.asarray(seed)
-    return (
-        jax.random.key(seed) if seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer) else seed
-    )
+    is_number = seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer)
+    return jax.random.key(seed) if is_number else seed

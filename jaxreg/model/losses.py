@@ -1,4 +1,7 @@
-"""What a loss offers the solvers, and the losses that depend on the residual alone."""
+"""The `Loss` interface, the losses that depend only on the residual, and a user's own loss.
+
+The likelihoods (logistic, softmax and Poisson) are in `families.py`.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,79 +14,97 @@ from numpy import ndarray
 
 from jaxreg.backend import AnyArray, Array, jax, jnp, like, namespace, on_cpu, once_loaded, register
 from jaxreg.errors import InputError
+from jaxreg.model.penalties import Penalty
 
-
-class Box(NamedTuple):
-    """A loss written as the maximum of a·r − softness·a²/2 over a from `low` to `high`."""
-
-    low: float
-    high: float
-    softness: float
+# A custom loss takes NumPy arrays in chunks of these sizes, so JAX compiles it twice at most.
+_SMALL_CHUNK = 2**10
+_LARGE_CHUNK = 2**13
 
 
 class Loss:
-    """The loss of each prediction, on NumPy or JAX arrays.
+    """The loss of a prediction z = x·w + b + offset against its target y.
 
-    A loss is a registered dataclass, so its numbers are traced. It defines `value` and
-    `derivative`, and `curvature` if it is smooth. The rest tells the solvers what it can do.
+    The methods work elementwise on NumPy or JAX arrays, and apply no weights and no sums. z is
+    the linear predictor, such as the log-odds, and derivatives are taken with respect to it.
+
+    A new loss is a frozen dataclass under `@register`, so that JAX traces its parameters. It
+    defines `value` and `derivative`, and `curvature` if it is smooth. A likelihood also defines
+    `link`, `inverse_link` and `rise`. The class attributes tell the solvers what they may assume.
     """
 
-    title: ClassVar[str]
-    rule: ClassVar[str] = ""  # what `is_valid` asks for
-    domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # of y
-    is_smooth: ClassVar[bool] = True
-    max_curvature: ClassVar[float | None] = None  # a bound on the curvature, if there is one
+    title: ClassVar[str]  # the model's name, as a summary shows it
+    rule: ClassVar[str] = ""  # the error message for parameters that fail `is_valid`
+    domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # the range of y
+    is_smooth: ClassVar[bool] = True  # the derivative has no jump
+    max_curvature: ClassVar[float | None] = None  # None if unbounded or unknown; NaN at a kink
     is_convex: ClassVar[bool] = True
-    follows_residual: ClassVar[bool] = False  # it depends on y − prediction alone
-    is_likelihood: ClassVar[bool] = False  # its minimum may then lie at infinity: see `rise`
-    is_classifier: ClassVar[bool] = False
-    is_joint: ClassVar[bool] = False  # a row's predictions, one for each class, share one loss
+    follows_residual: ClassVar[bool] = False  # it depends on y − z alone, so both may be shifted
+    # A negative log-likelihood with a fixed dispersion. Its minimum may lie at infinity.
+    is_likelihood: ClassVar[bool] = False
+    is_classifier: ClassVar[bool] = False  # y holds class labels
+    is_joint: ClassVar[bool] = False  # a row has a z for each class, and they share one loss
 
     @property
     def is_quadratic(self) -> bool:
+        """Whether this is exactly the squared loss, which sufficient statistics can minimise."""
         return False
 
     @property
     def lacks_scale(self) -> bool:
-        """Whether the data have yet to supply the loss's scale."""
+        """Whether a scale parameter, such as Huber's δ, must still be estimated from the data."""
         return False
 
     def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
-        """The loss of each prediction."""
+        """Return the loss of each prediction."""
         raise NotImplementedError
 
     def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
-        """∂value/∂prediction, written out. It is 0 at a kink."""
+        """Return ∂value/∂prediction. It is 0 at a kink."""
         raise NotImplementedError
 
     def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
-        """∂derivative/∂prediction."""
+        """Return the second derivative, ∂²value/∂prediction²."""
         raise NotImplementedError
 
     def evaluate(self, prediction: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """All three at once. The value may leave out a term in y alone."""
+        """Return the value, derivative and curvature. The value may omit a term in y alone."""
         arguments = prediction, y
         return self.value(*arguments), self.derivative(*arguments), self.curvature(*arguments)
 
     def inverse_link(self, prediction: AnyArray) -> AnyArray:
-        """What x·w + b says about y."""
+        """Return the mean of y for each prediction, such as a probability for the log-odds."""
         return prediction
 
     def link(self, inverse_link: AnyArray) -> AnyArray:
-        """The inverse of `inverse_link`."""
+        """Return the prediction that gives this mean of y."""
         return inverse_link
 
     def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
-        """How fast each prediction moves in a way that makes its loss grow without end."""
+        """Return a rate that is positive where the loss grows without bound along `direction`.
+
+        If it is positive in no row, the minimum lies at infinity, as it does under separation.
+        """
         return abs(direction)
 
-    def box(self) -> Box | None:
-        """The loss in the form that the interior-point method takes, if it has one."""
+    def box(self) -> "Box | None":
+        """Return the loss in the form that the interior-point method takes, if it has one."""
         return None
 
-    def is_valid(self) -> Any:
-        """Whether the loss's own numbers make sense."""
+    def is_valid(self) -> bool | AnyArray:
+        """Whether the loss's parameters are in range. For traced ones, this is a JAX boolean."""
         return True
+
+
+class Box(NamedTuple):
+    """A loss in the dual form that the interior-point method takes.
+
+    For a residual r, the loss is the maximum of a·r − softness·a²/2 over low ≤ a ≤ high. Zero
+    softness gives a kink, as in the quantile loss; Huber's has a softness of 1.
+    """
+
+    low: float
+    high: float
+    softness: float
 
 
 @register
@@ -146,7 +167,7 @@ class Huber(Loss):
     def box(self) -> Box:
         return Box(-float(self.delta), float(self.delta), 1.0)
 
-    def is_valid(self) -> Any:
+    def is_valid(self) -> bool | AnyArray:
         return self.delta is None or (self.delta > 0) & (self.delta < math.inf)
 
 
@@ -167,27 +188,25 @@ class Quantile(Loss):
         return (prediction - y) * self.derivative(prediction, y)
 
     def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
-        xp, q = namespace(prediction), like(prediction, self.q)
+        xp = namespace(prediction)
+        q = like(prediction, self.q)
         return xp.where(prediction > y, 1 - q, xp.where(prediction < y, -q, 0 * (prediction - y)))
 
     def box(self) -> Box:
         return Box(float(self.q) - 1, float(self.q), 0.0)
 
-    def is_valid(self) -> Any:
+    def is_valid(self) -> bool | AnyArray:
         return (self.q > 0) & (self.q < 1)
 
 
-# A user's own loss: one elementwise function, with derivatives from autodiff.
-
-
-_CHUNKS = 2**10, 2**13  # NumPy arrays go to JAX in these sizes, so that little is compiled
-
-
 class CustomLoss(Loss):
-    """function(prediction, y, *numbers), written with `jax.numpy`. The numbers are traced."""
+    """A loss given as function(prediction, y, *numbers), elementwise and in `jax.numpy`.
+
+    Its derivatives come from autodiff. The numbers are traced.
+    """
 
     title = "Regression with a custom loss"
-    is_convex = False  # as far as anyone knows
+    is_convex = False  # it may be, but the solvers cannot assume so
 
     def __init__(self, function: Callable[..., Any], *numbers: Any) -> None:
         self.function, self.numbers = function, numbers
@@ -196,13 +215,13 @@ class CustomLoss(Loss):
         name = getattr(self.function, "__name__", "function")
         return f"CustomLoss({', '.join([name, *map(repr, self.numbers)])})"
 
-    def tree_flatten(self) -> tuple[Any, Any]:
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Callable[..., Any] | None]:
         if isinstance(self.function, jax.tree_util.Partial):
             return (self.function, self.numbers), None
         return (None, self.numbers), self.function
 
     @classmethod
-    def tree_unflatten(cls, function: Any, children: Any) -> "CustomLoss":
+    def tree_unflatten(cls, function: Callable[..., Any] | None, children: Any) -> "CustomLoss":
         return cls(function or children[0], *children[1])
 
     def value(self, prediction: Array, y: Array) -> Array:
@@ -224,49 +243,10 @@ class CustomLoss(Loss):
 
     def curvature(self, prediction: Array, y: Array) -> Array:
         curvature = _differentiate(self.derivative, prediction, y)
-        return jnp.where(jnp.isfinite(curvature), curvature, 0)  # as |r|^1.5 has at r = 0
+        return jnp.where(jnp.isfinite(curvature), curvature, 0)  # that of |r|^1.5 is infinite at 0
 
 
 once_loaded(lambda: jax.tree_util.register_pytree_node_class(CustomLoss))
-
-
-def _differentiate(function: Callable[[Array, Array], Array], prediction: Array, y: Array) -> Array:
-    return jax.jvp(lambda z: function(z, y), (prediction,), (jnp.ones_like(prediction),))[1]
-
-
-@dataclass(frozen=True)
-class _HostLoss(Loss):
-    program: Callable[[ndarray], Array]
-
-    is_convex = False
-
-    def value(self, prediction: ndarray, y: ndarray) -> ndarray:
-        return self.evaluate(prediction, np.broadcast_to(y, prediction.shape))[0]
-
-    def evaluate(self, prediction: ndarray, y: ndarray) -> tuple[ndarray, ndarray, ndarray]:
-        n = prediction.size
-        size = _CHUNKS[n > _CHUNKS[0]]
-        pairs = np.zeros((2, -(-n // size) * size))
-        pairs[0, :n], pairs[1, :n] = prediction.ravel(), y.ravel()
-        with jax.enable_x64(True), on_cpu():
-            parts = [self.program(pairs[:, at : at + size]) for at in range(0, n, size)]
-        results = np.concatenate([np.empty((3, 0)), *parts], axis=1)[:, :n]
-        value, derivative, curvature = results.reshape(3, *prediction.shape)
-        return value, derivative, curvature
-
-
-def on_host(loss: Loss) -> Loss:
-    """The loss, with an `evaluate` that takes NumPy arrays and is traced afresh."""
-    if not isinstance(loss, CustomLoss):
-        return loss
-    return _HostLoss(jax.jit(lambda pairs: jnp.stack(loss.evaluate(*pairs))))
-
-
-def afresh(loss: Loss) -> Loss:
-    """The loss as JAX has never seen it, since a function may read a variable that has changed."""
-    return (
-        CustomLoss(partial(loss.function), *loss.numbers) if isinstance(loss, CustomLoss) else loss
-    )
 
 
 def as_loss(loss: Any) -> Loss:
@@ -280,11 +260,49 @@ def as_loss(loss: Any) -> Loss:
     return CustomLoss(loss)
 
 
-# Refusing a subclass of a loss or a penalty whose own formulas a solver would pass over.
+def afresh(loss: Loss) -> Loss:
+    """Return a copy of a custom loss that misses JAX's cache, as its globals may have changed."""
+    if not isinstance(loss, CustomLoss):
+        return loss
+    return CustomLoss(partial(loss.function), *loss.numbers)
 
 
-def require_solvable(loss: Loss | None = None, penalty: Any = None) -> None:
-    """The solvers use closed forms of the built-in classes, and would fit those in silence."""
+def on_host(loss: Loss) -> Loss:
+    """Return the loss with an `evaluate` that takes NumPy arrays. A custom one is compiled anew."""
+    if not isinstance(loss, CustomLoss):
+        return loss
+    return _HostLoss(jax.jit(lambda pairs: jnp.stack(loss.evaluate(*pairs))))
+
+
+@dataclass(frozen=True)
+class _HostLoss(Loss):
+    """A custom loss on NumPy arrays. `program` is its compiled `evaluate`, for stacked (z, y)."""
+
+    program: Callable[[ndarray], Array]
+
+    is_convex = False
+
+    def value(self, prediction: ndarray, y: ndarray) -> ndarray:
+        return self.evaluate(prediction, np.broadcast_to(y, prediction.shape))[0]
+
+    def evaluate(self, prediction: ndarray, y: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+        n = prediction.size
+        size = _LARGE_CHUNK if n > _SMALL_CHUNK else _SMALL_CHUNK
+        pairs = np.zeros((2, math.ceil(n / size) * size))
+        pairs[0, :n] = prediction.ravel()
+        pairs[1, :n] = y.ravel()
+        with jax.enable_x64(True), on_cpu():
+            parts = [self.program(pairs[:, at : at + size]) for at in range(0, n, size)]
+        results = np.concatenate([np.empty((3, 0)), *parts], axis=1)[:, :n]
+        value, derivative, curvature = results.reshape(3, *prediction.shape)
+        return value, derivative, curvature
+
+
+def require_solvable(loss: Loss | None = None, penalty: Penalty | None = None) -> None:
+    """Refuse a user's subclass of a loss or a penalty whose formulas the solvers would ignore.
+
+    The solvers use the closed forms of the built-in classes, and would silently fit those.
+    """
     if not (_is_user_class(type(loss)) or _is_user_class(type(penalty))):
         return
     for method in "value", "gradient", "prox":
@@ -305,8 +323,11 @@ def require_solvable(loss: Loss | None = None, penalty: Any = None) -> None:
             )
 
 
-def _defining_class(instance: Any, method: str) -> type | None:
-    """The class that defines the method."""
+def _differentiate(function: Callable[[Array, Array], Array], prediction: Array, y: Array) -> Array:
+    return jax.jvp(lambda z: function(z, y), (prediction,), (jnp.ones_like(prediction),))[1]
+
+
+def _defining_class(instance: object, method: str) -> type | None:
     return next((each for each in type(instance).__mro__ if method in vars(each)), None)
 
 

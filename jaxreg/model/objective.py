@@ -16,9 +16,13 @@ from jaxreg.model.linear import Params, as_floats, matmul, predict, row_shape
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty
 
-load_jax()  # whatever computes a cost traces the losses and the penalties
+load_jax()  # registers the losses and the penalties as pytrees, before anything traces them
 
 _DOMAIN_SLACK = 0.01  # beyond a loss's domain, so that finite differences in y work at its edge
+_CACHED_CELLS = 2**22  # a smaller X stays in a CPU's last-level cache between two reads
+_BLOCK_CELLS = 2**14  # a block this large stays in a core's own cache
+_MIN_BLOCK_ROWS = 32  # shorter blocks are not worth a loop
+_TINY_CELLS = 256  # up to here, a sum in place of a product lets XLA fuse a loop into one kernel
 
 
 @compiled()
@@ -95,31 +99,18 @@ class Objective(NamedTuple):
         sums = sum_over_rows(_loss_and_gradient, (params, loss), batch)
         value, (dw, db) = jax.tree.map(lambda total: total / len(batch.y), sums)
         if penalty is not None:
-            value, dw = value + penalty.value(params.w), dw + penalty.gradient(params.w)
+            value = value + penalty.value(params.w)
+            dw = dw + penalty.gradient(params.w)
         return value, Params(dw, db)
-
-
-def _loss_and_gradient(model: tuple[Params, Loss], batch: Examples) -> tuple[Array, Params]:
-    """The loss and its gradient, summed over the rows."""
-    params, loss = model
-    prediction = batch.predict(params)
-    derivative = batch.weigh(loss.derivative(prediction, batch.y))
-    dw = _transposed_times(batch.X, derivative)
-    db = None if params.b is None else derivative.sum(axis=0 if params.b.ndim else None)
-    return batch.weigh(loss.value(prediction, batch.y)).sum(), Params(dw, db)
-
-
-def _transposed_times(X: Array, derivative: Array) -> Array:
-    """Xᵀ·derivative."""
-    if X.size <= 256 and X.ndim == derivative.ndim + 1:  # lets XLA make a tiny loop one kernel
-        return (derivative[:, None] * X).sum(axis=0)
-    return matmul(derivative.T, X).T
 
 
 def prepare(
     params: Params, X: Any, y: Any, weights: Any, offset: Any, loss: Loss
 ) -> tuple[Params, Examples]:
-    """Bring everything to one dtype, and refuse shapes that would broadcast."""
+    """Convert the arguments to one dtype, and refuse shapes that would broadcast by accident.
+
+    Traced values cannot raise, so an invalid loss or target makes the target NaN.
+    """
     w, b, inputs, targets, row_weights, offsets = as_floats(*params, X, y, weights, offset)
     rows = row_shape(w, inputs)
     shape = rows + w.shape[1:]
@@ -151,6 +142,7 @@ def prepare(
 
 
 def _one_hot(y: Array, rows: tuple[int, ...], w: Array) -> Array:
+    """Turn class numbers into one-hot rows, with NaN for a number that is no class."""
     if w.ndim != 2:
         raise InputError(f"Softmax needs w of shape (columns, classes), not {w.shape}")
     if y.shape != rows:
@@ -159,20 +151,35 @@ def _one_hot(y: Array, rows: tuple[int, ...], w: Array) -> Array:
     return jnp.where(matches.any(axis=-1, keepdims=True), matches.astype(y.dtype), jnp.nan)
 
 
-# Sums over the rows of a large X, taken a cache-sized block at a time on a CPU.
+def _loss_and_gradient(model: tuple[Params, Loss], batch: Examples) -> tuple[Array, Params]:
+    """Return the loss and its gradient, summed over the rows."""
+    params, loss = model
+    prediction = batch.predict(params)
+    derivative = batch.weigh(loss.derivative(prediction, batch.y))
+    dw = _transposed_times(batch.X, derivative)
+    db = None if params.b is None else derivative.sum(axis=0 if params.b.ndim else None)
+    return batch.weigh(loss.value(prediction, batch.y)).sum(), Params(dw, db)
 
 
-_CACHED_CELLS = 2**22  # cells; a smaller X stays in the last-level cache between two reads
-_BLOCK_CELLS = 2**14
+def _transposed_times(X: Array, derivative: Array) -> Array:
+    """Return Xᵀ·derivative."""
+    if X.size <= _TINY_CELLS and X.ndim == derivative.ndim + 1:
+        return (derivative[:, None] * X).sum(axis=0)
+    return matmul(derivative.T, X).T
 
 
 def sum_over_rows(function: Callable[[Any, Any], Any], fixed: Any, rows: Any) -> Any:
-    """function(fixed, rows), for a function that adds up over the rows of the pytree `rows`.
+    """Return function(fixed, rows), for a function that sums over the rows of a pytree.
 
-    A gradient reads X twice. Block by block, the second read comes from the cache.
+    A gradient reads X twice. On a CPU, a large X is taken in blocks, so that the second read comes
+    from the cache.
     """
     X = jax.tree.leaves(rows)[0]
-    if X.size < _CACHED_CELLS or X.size // len(X) > _BLOCK_CELLS // 32 or mesh_of(rows):
+    if (
+        X.size < _CACHED_CELLS
+        or X.size // len(X) > _BLOCK_CELLS // _MIN_BLOCK_ROWS
+        or mesh_of(rows)
+    ):
         return function(fixed, rows)
     return _by_platform(function, fixed, rows)
 
@@ -194,7 +201,7 @@ def _blocked(function: Callable[[Any, Any], Any], fixed: Any, rows: Any) -> Any:
     size = _BLOCK_CELLS * len(X) // X.size
     count = (len(X) - 1) // size
 
-    def add_block(index: Any, total: Any) -> Any:
+    def add_block(index: Array, total: Any) -> Any:
         block = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, index * size, size), rows)
         return jax.tree.map(jnp.add, total, function(fixed, block))
 

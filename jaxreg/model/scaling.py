@@ -1,17 +1,17 @@
 """Putting columns on one scale."""
 
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from jaxreg.backend import AnyArray, ArrayLike, jnp, namespace
 from jaxreg.errors import InputError
 from jaxreg.model.compiled import compiled, for_jax
-from jaxreg.model.linear import Params, as_floats
+from jaxreg.model.linear import Params, as_floats, weights_or_ones
 
 Method = Literal["max", "mean", "zscore"]
 
 
 class Scaling(NamedTuple):
-    """x ↦ (x − centre)/unit, for each column."""
+    """The map x ↦ (x − centre)/unit, with a centre and a scale (`unit`) for each column."""
 
     centre: AnyArray
     unit: AnyArray
@@ -25,13 +25,13 @@ class Scaling(NamedTuple):
         return (X - xp.broadcast_to(self.centre, X.shape)) / xp.broadcast_to(self.unit, X.shape)
 
     def to_user_units(self, params: Params) -> Params:
-        """From parameters fitted on `apply(X)`, those that predict the same from X itself."""
+        """Convert parameters fitted on `apply(X)` to those that predict the same from X itself."""
         xp = namespace(self.unit)
         w = xp.asarray(params.w)
         shape = self.unit.shape + (1,) * (w.ndim - self.unit.ndim)
         w = w / self.unit.reshape(shape)
-        level = (self.centre.reshape(shape) * w).sum(axis=tuple(range(self.unit.ndim)))
-        return Params(w, -level if params.b is None else params.b - level)
+        shift = (self.centre.reshape(shape) * w).sum(axis=tuple(range(self.unit.ndim)))
+        return Params(w, -shift if params.b is None else params.b - shift)
 
 
 @compiled("method", "centre")
@@ -42,7 +42,7 @@ def learn_scaling(
     weights: ArrayLike | None = None,
     centre: bool = True,
 ) -> Scaling:
-    """The scaling of X's columns. A constant column keeps its unit.
+    """Return the scaling of X's columns. A constant column is not rescaled.
 
     "max" is x/max|x|, "mean" is (x − μ)/(max − min), and "zscore" is (x − μ)/σ with the
     population σ. μ and σ are weighted. With `centre=False`, μ is not subtracted.
@@ -51,10 +51,8 @@ def learn_scaling(
     rows, share = as_floats(X, weights)
     if rows.ndim not in (1, 2) or not len(rows):
         raise InputError(f"X must be (n,) or (n, d) with n ≥ 1, not {rows.shape}")
-    share = jnp.ones(len(rows), rows.dtype) if share is None else share
-    if share.shape != rows.shape[:1]:
-        raise InputError(f"weights has shape {share.shape}, but X has {len(rows)} rows")
-    origin = rows[share.argmax()]
+    share = weights_or_ones(share, rows)
+    origin = rows[share.argmax()]  # about one of the rows, a constant column's mean is exact
     share = (share / share.sum()).reshape((-1, 1)[: rows.ndim])
     rows = jnp.where(share > 0, rows, origin[None])
     mean = origin + (share * (rows - origin[None])).sum(axis=0)
@@ -64,19 +62,28 @@ def learn_scaling(
 
 
 def from_statistics(
-    method: Method, centre: bool, mean: AnyArray, variance: AnyArray, low: Any, high: Any, eps: Any
+    method: Method,
+    centre: bool,
+    mean: AnyArray,
+    variance: AnyArray,
+    low: AnyArray,
+    high: AnyArray,
+    eps: AnyArray | float,
 ) -> Scaling:
-    """The scaling that goes with these statistics. "zscore" reads neither `low` nor `high`."""
+    """Return the scaling of columns with these statistics. "zscore" ignores `low` and `high`.
+
+    A column counts as constant if its standard deviation is within `eps` times its mean.
+    """
     xp = namespace(mean)
     varies = variance > (eps * mean) ** 2
     if method == "max":
         largest = xp.maximum(xp.abs(low), xp.abs(high))
         return Scaling(0 * mean, xp.where(largest > 0, largest, 1))
     if method == "mean":
-        unit = xp.where(varies, high - low, 1)
+        scale = xp.where(varies, high - low, 1)
     else:
-        unit = xp.sqrt(xp.where(varies, variance, 1))
-    return Scaling(mean if centre else 0 * mean, unit)
+        scale = xp.sqrt(xp.where(varies, variance, 1))
+    return Scaling(mean if centre else 0 * mean, scale)
 
 
 def require_method(method: object) -> None:
