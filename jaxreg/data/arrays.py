@@ -1,6 +1,6 @@
-"""Turning what the user passes into arrays of numbers, without copying them."""
+"""Turning what the user passes into arrays of numbers without a copy, and refusing bad values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,10 @@ LARGEST_WEIGHT = 1e60
 
 
 def as_numbers(name: str, values: Any) -> ndarray:
-    """A real array. An array is not copied, whatever its dtype and memory order."""
+    """Return a real array of one or two dimensions. An array of numbers is not copied.
+
+    Here and below, `name` is what an error message calls the argument.
+    """
     if type(values) is ndarray and values.dtype.kind == "f" and 0 < values.ndim < 3:
         return values
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
@@ -25,9 +28,8 @@ def as_numbers(name: str, values: Any) -> ndarray:
         raise InputError(f"{name} has a masked value at {where}; drop or fill it")
     if hasattr(values, "toarray"):
         raise InputError(f"{name} is a sparse matrix; pass {name}.toarray()")
-    if is_jax(values) and not (
-        getattr(values, "is_fully_addressable", 1) or values.is_fully_replicated
-    ):
+    is_partly_remote = is_jax(values) and not getattr(values, "is_fully_addressable", True)
+    if is_partly_remote and not values.is_fully_replicated:
         raise InputError(f"{name} lies on several hosts; use jaxreg.predict(fit.params, X) there")
     try:
         array = as_array(values)
@@ -44,33 +46,33 @@ def as_numbers(name: str, values: Any) -> ndarray:
 
 
 def as_array(values: Any) -> ndarray:
-    """`np.asarray`, which also takes Polars' 128-bit integers, and keeps no masked value."""
+    """Like `np.asarray`, but accept Polars' 128-bit integers, and make masked values missing."""
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         if values.dtype.kind in "fmM":
             return values.filled(values.dtype.type("nan" if values.dtype.kind == "f" else "NaT"))
         return np.where(values.mask, None, values.data)  # type: ignore[call-overload]
-    if type(values).__module__.startswith("polars.") and _has_wide_integers(values):
-        return np.array(values.rows() if hasattr(values, "rows") else values.to_list(), object)
+    if type(values).__module__.startswith("polars."):
+        dtypes = values.dtypes if hasattr(values, "dtypes") else [getattr(values, "dtype", None)]
+        if has_wide_integers(dtypes):
+            return np.array(values.rows() if hasattr(values, "rows") else values.to_list(), object)
     return np.asarray(values)
 
 
-def _has_wide_integers(table: Any) -> bool:
-    """Whether a Polars table or series holds integers of 128 bits, which NumPy lacks."""
-    dtypes = table.dtypes if hasattr(table, "dtypes") else [getattr(table, "dtype", None)]
+def has_wide_integers(dtypes: Iterable[object]) -> bool:
+    """Whether any of these Polars or narwhals dtypes is a 128-bit integer, which NumPy lacks."""
     return any(str(each).endswith("Int128") for each in set(dtypes))
 
 
 def as_columns(name: str, values: Any) -> ndarray:
-    """A real 2-D array; a 1-D input is one column."""
+    """Return a real 2-D array. A 1-D input is one column."""
     array = as_numbers(name, values)
     return array[:, None] if array.ndim == 1 else array
 
 
 def column_names(table: Any) -> tuple[str, ...] | None:
-    """A dataframe's column names, a series' name, or None for an array."""
-    if hasattr(table, "collect_schema") and hasattr(
-        table, "collect"
-    ):  # Polars warns when asked for a lazy frame's columns
+    """Return a dataframe's column names, a series' name, or None for an array."""
+    # Polars warns when asked for a lazy frame's columns.
+    if hasattr(table, "collect_schema") and hasattr(table, "collect"):
         return tuple(map(str, table.collect_schema()))
     if hasattr(table, "columns"):
         names = table.column_names if _is_arrow(table) else table.columns
@@ -80,19 +82,19 @@ def column_names(table: Any) -> tuple[str, ...] | None:
 
 
 def in_order(name: str, table: Any, columns: tuple[str, ...] | None) -> Any:
-    """The table with these columns in this order, if both it and they have names."""
+    """Select these columns of the table in this order, if both it and they have names."""
     given = column_names(table)
     if not columns or not given or given == columns:
         return table
     places = {name: at for at, name in enumerate(given)}
     if missing := [column for column in columns if column not in places]:
         hint = suggestion(missing[0], sorted(set(given) - set(columns)))
-        raise InputError(f"{name} lacks the columns {missing[:20]}" + f"; {hint}" * ("?" in hint))
+        message = f"{name} lacks the columns {missing[:20]}"
+        raise InputError(f"{message}; {hint}" if "?" in hint else message)
     if _is_arrow(table):
         return table.select(columns)
-    if type(table).__module__.startswith(
-        "polars.dataframe"
-    ):  # Polars would take some names for patterns
+    if type(table).__module__.startswith("polars.dataframe"):
+        # Polars' `select` would take some names for patterns.
         return type(table)([table.get_column(column) for column in columns])
     labels = list(table.columns)
     return table[[labels[places[column]] for column in columns]]
@@ -103,7 +105,7 @@ def _is_arrow(table: Any) -> bool:
 
 
 def per_row(name: str, values: Any, n: int, width: int = 1) -> ndarray:
-    """An (n, width) array; one column stands for all of them."""
+    """Return the values as an (n, width) array. A single column is broadcast to that width."""
     array = as_columns(name, values)
     if len(array) != n:
         raise InputError(f"X has {n} rows but {name} has {len(array)}; their lengths must be equal")
@@ -113,6 +115,7 @@ def per_row(name: str, values: Any, n: int, width: int = 1) -> ndarray:
 
 
 def check_weights(weights: Any, n: int) -> ndarray:
+    """Return the weights as a vector of length n, or raise if they cannot be used."""
     column = per_row("weights", weights, n)
     least, most = float(column.min()), float(column.max())
     if not 0 <= least <= most < np.inf:
@@ -129,14 +132,14 @@ def check_weights(weights: Any, n: int) -> ndarray:
 
 
 def is_missing(cells: ndarray) -> ndarray:
-    """Where there is None, NaN, NaT or pandas' NA."""
+    """Return a mask of the cells that hold None, NaN, NaT or pandas' NA."""
     if cells.dtype.kind == "O":
         return np.frompyfunc(_is_missing, 1, 1)(cells).astype(bool)
     return cells != cells
 
 
 def rounding_of(dtype: np.dtype) -> float:
-    """The relative spacing of values stored in this dtype, once they are float64."""
+    """Return the relative rounding error of values stored in this dtype and read as float64."""
     if dtype.itemsize >= 8 or dtype.kind in "biu":
         return EPS
     is_numpys = issubclass(dtype.type, np.floating)
@@ -161,7 +164,10 @@ def refuse_cells(
     why: str,
     labels: Callable[[], list[str]] | None = None,
 ) -> None:
-    """Raise for the first cell marked `bad`. `rows` gives each row's number in the input."""
+    """Raise for the first cell marked `bad`.
+
+    `rows` gives each row's number in the user's input, and `labels()` the names of the columns.
+    """
     if bad.any():
         row, column = np.argwhere(bad)[0]
         value = float(values[row, column])
@@ -171,11 +177,13 @@ def refuse_cells(
         raise InputError(f"{name} holds {found} at {position(cell)}{label}; {why}")
 
 
-def position(index: Any) -> str:
+def position(index: Iterable[int]) -> str:
+    """Describe a cell's index for a message, as in "row 3, column 1"."""
     return ", ".join(f"{axis} {at}" for axis, at in zip(("row", "column"), index, strict=False))
 
 
 def _from_objects(name: str, array: ndarray) -> ndarray:
+    """Convert objects to float64, or raise for the first that is no number. Text is refused."""
     try:
         if not any(issubclass(kind, str | bytes) for kind in set(map(type, array.flat))):
             return array.astype(np.float64)

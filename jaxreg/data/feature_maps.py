@@ -1,4 +1,4 @@
-"""The feature maps that `fit` makes itself: of a user's function, and around indicators."""
+"""The feature maps that `fit` builds itself: to wrap a user's function, and to skip indicators."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from numpy import ndarray
 from jaxreg.backend import AnyArray, jax, namespace
 from jaxreg.data.arrays import as_columns, column_names, rounding_of
 from jaxreg.errors import InputError
+from jaxreg.linalg.extended import TwoFloat
 from jaxreg.model.features import FeatureMap
 
 
@@ -29,6 +30,7 @@ class UserFunction(FeatureMap):
     """A user's own map. It is given float64 NumPy blocks of shape (rows, d)."""
 
     function: Callable[[Any], Any]
+    # `learn` finds these from the function's result.
     width: int = 0
     labels: tuple[str, ...] | None = None
     eps: float = 0.0
@@ -46,6 +48,7 @@ class UserFunction(FeatureMap):
             first, labels = self._call(X[:1].copy())
             learnt = UserFunction(self.function, first.shape[1], labels, rounding_of(first.dtype))
             learnt.require_room(X.shape[1])
+            # A function of the whole block, such as X − mean(X), differs when the rows are split.
             apart = np.vstack([first, learnt.expand(X[1:].copy())]) if len(X) > 1 else first
             together = learnt.expand(X.copy()).astype(np.float64)
             size = np.abs(together).max(axis=0, initial=0, where=np.isfinite(together))
@@ -77,14 +80,13 @@ class UserFunction(FeatureMap):
                 f"the features function turned shape {X.shape} into {np.shape(result)}; "
                 "it must give one row for each row"
             )
-        return as_columns(
-            "features(X)", np.reshape(np.asarray(result), (len(X), -1))
-        ), column_names(result)
+        terms = np.reshape(np.asarray(result), (len(X), -1))
+        return as_columns("features(X)", terms), column_names(result)
 
 
 @dataclass(frozen=True, eq=False)
 class BesideIndicators(FeatureMap):
-    """A map of the numbers alone, and then the indicators, whose powers would add nothing."""
+    """The terms of `map` on the numeric inputs, then the indicators, whose powers add nothing."""
 
     map: FeatureMap
     is_indicator: ndarray
@@ -100,7 +102,7 @@ class BesideIndicators(FeatureMap):
     def uncentred(self) -> "BesideIndicators":
         return replace(self, map=self.map.uncentred())
 
-    def uncentre(self, theta: Any) -> None:
+    def uncentre(self, theta: ndarray | TwoFloat) -> None:
         self.map.uncentre(theta)
 
     def require_room(self, inputs: int) -> None:
@@ -128,9 +130,9 @@ class BesideIndicators(FeatureMap):
         rounding, absolute_rounding = self.map.rounding(X[:, ~self.is_indicator], eps)
         if np.ndim(rounding):
             rounding = np.append(rounding, np.full(self._indicators, eps))
-        return rounding, np.pad(absolute_rounding, (0, self._indicators)) if np.ndim(
-            absolute_rounding
-        ) else absolute_rounding
+        if np.ndim(absolute_rounding):
+            absolute_rounding = np.pad(absolute_rounding, (0, self._indicators))
+        return rounding, absolute_rounding
 
     @property
     def _indicators(self) -> int:

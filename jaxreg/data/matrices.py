@@ -8,10 +8,16 @@ import numpy as np
 from numpy import ndarray
 
 Index: TypeAlias = slice | ndarray
+_Places: TypeAlias = list[tuple[int, Index]]  # pairs of a piece's number and rows within it
+
+# A block is small enough for a cache (0.5 to 2 MB), and where it can be, a small part of X.
+_MIN_BLOCK_CELLS = 2**16
+_MAX_BLOCK_CELLS = 2**18
+_WANTED_BLOCKS = 64
 
 
 class LazyMatrix(ABC):
-    """Indexing by rows gives a new float64 array, which the caller is free to change."""
+    """A matrix whose rows are built on demand, as a float64 array that the caller may change."""
 
     shape: tuple[int, int]
     is_compact = False  # whether it would take far more memory if it were all dense
@@ -38,7 +44,10 @@ class SparseMatrix(LazyMatrix):
 
 
 class SeparateColumns(LazyMatrix):
-    """Columns that lie apart in memory, each in one piece or in several."""
+    """Columns that lie apart in memory, as a dataframe's do, each in one or more pieces.
+
+    All the columns are cut at the same rows, so that a block of rows is gathered piece by piece.
+    """
 
     def __init__(self, columns: Sequence[Sequence[ndarray]]) -> None:
         lengths = [tuple(map(len, pieces)) for pieces in columns]
@@ -51,7 +60,7 @@ class SeparateColumns(LazyMatrix):
         self.shape = int(self._ends[-1]), len(columns)
 
     def __getitem__(self, rows: Index) -> ndarray:
-        def gather(places: list[tuple[int, Index]]) -> ndarray:
+        def gather(places: _Places) -> ndarray:
             cells = [pieces[at][index] for pieces in self._columns for at, index in places]
             return np.concatenate(cells, dtype=np.float64).reshape(self.shape[1], -1).T
 
@@ -62,23 +71,26 @@ class StackedRows(LazyMatrix):
     """One matrix below another."""
 
     def __init__(self, *parts: Matrix) -> None:
-        self._parts, self._ends = parts, np.cumsum([len(part) for part in parts])
+        self._parts = parts
+        self._ends = np.cumsum([len(part) for part in parts])
         self.shape = int(self._ends[-1]), parts[0].shape[1]
         self.is_compact = any(map(is_compact, parts))
 
     def __getitem__(self, rows: Index) -> ndarray:
-        def gather(places: list[tuple[int, Index]]) -> ndarray:
+        def gather(places: _Places) -> ndarray:
             return np.vstack([self._parts[at][index] for at, index in places], dtype=np.float64)
 
         return _gather_rows(self._ends, rows, gather)
 
 
 class SelectedRows(LazyMatrix):
-    """Some rows of a matrix."""
+    """The rows of a matrix that have these numbers."""
 
     def __init__(self, source: Matrix, numbers: ndarray) -> None:
-        self._source, self._numbers = source, numbers
-        self.shape, self.is_compact = (len(numbers), source.shape[1]), is_compact(source)
+        self._source = source
+        self._numbers = numbers
+        self.shape = len(numbers), source.shape[1]
+        self.is_compact = is_compact(source)
 
     def __getitem__(self, rows: Index) -> ndarray:
         return self._source[self._numbers[rows]].astype(np.float64, copy=False)
@@ -96,23 +108,21 @@ def join_pieces(pieces: Sequence[ndarray]) -> ndarray:
 
 
 def block_ranges(n: int, width: int, least: int = 1) -> list[range]:
-    """Row ranges of 0.5 to 2 MB: small enough for a cache, and a small part of the whole."""
-    cells = min(max(n * width // 64, 2**16), 2**18)
+    """Divide n rows of this width into cache-sized ranges, of `least` rows or more."""
+    cells = min(max(n * width // _WANTED_BLOCKS, _MIN_BLOCK_CELLS), _MAX_BLOCK_CELLS)
     size = max(cells // (width + 1), least, 1)
     return [range(start, min(start + size, n)) for start in range(0, n, size)]
 
 
 def blocks_of(X: Matrix, width: int = 0) -> Iterator[tuple[slice, ndarray]]:
-    """Each block with its place, sized for rows that may grow to `width`."""
+    """Yield each block's slice and its rows. Blocks leave room to expand to `width` columns."""
     for numbers in block_ranges(len(X), max(X.shape[1], width)):
         part = slice(numbers.start, numbers.stop)
         yield part, X[part]
 
 
-def _gather_rows(
-    ends: ndarray, rows: Index, gather: Callable[[list[tuple[int, Index]]], ndarray]
-) -> ndarray:
-    """`gather` of the pieces that hold these rows, each with the rows' places in it."""
+def _gather_rows(ends: ndarray, rows: Index, gather: Callable[[_Places], ndarray]) -> ndarray:
+    """Find these rows among pieces that end at `ends`, and call `gather` with their places."""
     if len(ends) == 1:
         return gather([(0, rows)])
     if isinstance(rows, slice):
@@ -125,6 +135,7 @@ def _gather_rows(
     if (rows[1:] < rows[:-1]).any():
         distinct, places = np.unique(rows, return_inverse=True)
         return _gather_rows(ends, distinct, gather)[places]
-    cuts, starts = np.append(0, rows.searchsorted(ends)), np.append(0, ends)
+    cuts = np.append(0, rows.searchsorted(ends))
+    starts = np.append(0, ends)
     holding = np.flatnonzero(np.diff(cuts)) if len(rows) else np.zeros(1, int)
     return gather([(at, rows[cuts[at] : cuts[at + 1]] - starts[at]) for at in holding.tolist()])

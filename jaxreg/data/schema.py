@@ -1,4 +1,9 @@
-"""From the user's columns to the model's terms: their names, their map and their rounding."""
+"""What a fit learns about the columns of X, so that new rows get the same treatment.
+
+A row goes through two steps. The `Encoding` turns the user's columns into numeric inputs: it gives
+each level of a category an indicator, and fills gaps. A feature map, if there is one, then expands
+the inputs into terms, each of which gets a coefficient. The `Schema` holds both.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,17 +16,164 @@ from numpy import ndarray
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS, refuse_bad_values
 from jaxreg.data.feature_maps import BesideIndicators, UserFunction
-from jaxreg.data.frames import Column, RawColumns, read_inputs
+from jaxreg.data.frames import Column, Label, RawColumns, read_inputs
 from jaxreg.data.matrices import Index, LazyMatrix, Matrix, blocks_of, is_compact, join_pieces
 from jaxreg.errors import InputError, listed
 from jaxreg.linalg.extended import TwoFloat, exact_sum
 from jaxreg.model.features import FeatureMap, centre_if_needed
 from jaxreg.text import MOST_LEVELS, disguised, is_free_text
 
-# What a fit learns about columns that are not plain numbers, and about missing values.
-
-
 Missing = Literal["raise", "drop", "mean"]
+
+_PLURALS = {
+    "number": "numbers",
+    "date": "dates",
+    "duration": "durations",
+    "text": "text",
+    "category": "categories",
+}
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The names, encoding and feature map of a fit's columns, and how precise its terms are."""
+
+    inputs: int  # the number of columns after encoding, and before the feature map
+    columns: tuple[str, ...] | None  # a dataframe's names
+    # The rounding errors of the terms, which decide when a column depends on the others.
+    rounding: ndarray | float  # relative to their size
+    absolute_rounding: ndarray | float = 0.0
+    features: FeatureMap | None = None
+    encoding: "Encoding | None" = None  # None if the columns are used as they are
+
+    @staticmethod
+    def learn(
+        raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
+    ) -> "Schema":
+        encoding = learn_encoding(raw, weights, missing, intercept)
+        if encoding is None:
+            return Schema(raw.values.shape[1], raw.names, raw.rounding)
+        rounding = np.broadcast_to(raw.rounding, len(encoding.inputs)).repeat(encoding.widths)
+        return Schema(len(rounding), raw.names, rounding, encoding=encoding)
+
+    @property
+    def missing(self) -> Missing:
+        return self.encoding.missing if self.encoding else "raise"
+
+    @property
+    def count(self) -> int:
+        """The number of terms."""
+        return self.inputs if self.features is None else self.features.count(self.inputs)
+
+    @property
+    def needs_remainder(self) -> bool:
+        """Whether the terms are known more finely than float64 holds them."""
+        if self.features is None:
+            return False
+        return bool(np.all(self.rounding + self.absolute_rounding < EPS / 2))
+
+    @property
+    def input_names(self) -> list[str]:
+        if self.encoding:
+            return self.encoding.names
+        return list(self.columns or (f"x{column}" for column in range(self.inputs)))
+
+    @property
+    def names(self) -> list[str]:
+        return self.input_names if self.features is None else self.features.names(self.input_names)
+
+    def beside_indicators(self, features: FeatureMap) -> FeatureMap:
+        """Return the map so that it skips any indicators, unless it is the user's own function."""
+        if isinstance(features, UserFunction | BesideIndicators) or not self.encoding:
+            return features
+        is_indicator = self.encoding.is_indicator
+        return BesideIndicators(features, is_indicator) if is_indicator.any() else features
+
+    def with_features(
+        self, features: FeatureMap, X: ndarray, weights: ndarray | None, may_centre: bool = False
+    ) -> "Schema":
+        """Return this schema with a feature map, learnt from some checked and encoded rows.
+
+        With `may_centre`, a polynomial of inputs far from zero is centred.
+        """
+        X = X.astype(np.float64)
+        eps = np.broadcast_to(self.rounding, self.inputs)
+        features = features.learn(X, weights)
+        if may_centre and isinstance(features, BesideIndicators):
+            is_number = ~features.is_indicator
+            centred = centre_if_needed(features.map, X[:, is_number], eps[is_number])
+            features = replace(features, map=centred)
+        elif may_centre:
+            features = centre_if_needed(features, X, eps)
+        rounding, absolute_rounding = features.rounding(X, float(eps.max(initial=0)))
+        return replace(
+            self, features=features, rounding=rounding, absolute_rounding=absolute_rounding
+        )
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether the terms are powers about another origin than the user's."""
+        return self.features is not None and self.features.is_centred
+
+    def uncentred(self) -> "Schema":
+        """Return the schema of the terms that the user asked for, without any centring."""
+        if self.features is None or not self.is_centred:
+            return self
+        return replace(self, features=self.features.uncentred(), rounding=EPS)
+
+    def match(self, X: Any) -> Matrix:
+        """Read new rows, put their columns in the fit's order, and encode them as the fit did."""
+        if isinstance(X, LazyMatrix):
+            return X
+        encoding = self.encoding
+        raw = read_inputs(X, encoding.categorical if encoding else (), self.columns, self.missing)
+        given = raw.values.shape[1]
+        wanted = len(encoding.inputs) if encoding else self.inputs
+        if given != wanted:
+            raise InputError(
+                f"X has {given} column(s), but the fit has {wanted}. "
+                "A 1-D X is one feature; write a single row as [[x0, x1, …]]"
+            )
+        require_kinds(raw, encoding)
+        return self.encode(raw)
+
+    def encode(self, raw: RawColumns) -> Matrix:
+        return self.encoding.apply(raw) if self.encoding else raw.values
+
+    def expand(self, X: ndarray, numbers: Sequence[int]) -> ndarray:
+        """Return the terms of some encoded rows. `numbers` are their row numbers, for errors."""
+        if self.features is None:
+            return X
+        if not len(X):
+            return np.empty((0, self.count))
+        X = X.astype(np.float64)  # a copy, which a user's function is free to change
+        if not np.isfinite(X).all():  # the map might hide it
+            self._refuse_bad_inputs(X, numbers)
+        with np.errstate(all="ignore"):
+            return self.features.expand(X)
+
+    def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
+        """Return the exact terms of X less the rounded `terms`, if the map can compute that."""
+        if self.features is None or not len(X):
+            return None
+        return self.features.remainder(X.astype(np.float64), terms)
+
+    def shifted(self, X: ndarray, numbers: Sequence[int], shift: ndarray) -> TwoFloat:
+        """Return the terms of X less `shift`, in extended precision. They must be finite."""
+        terms = self.expand(X, numbers).astype(np.float64, copy=False)
+        if not np.isfinite(terms).all():
+            self.refuse_bad_values(X, numbers)
+        exact = exact_sum(terms, -shift)
+        remainder = self.remainder(X, terms)
+        return exact if remainder is None else exact + remainder
+
+    def refuse_bad_values(self, X: ndarray, numbers: Sequence[int]) -> None:
+        self._refuse_bad_inputs(X, numbers)
+        if self.features is not None:
+            refuse_bad_values("features(X)", self.expand(X, numbers), numbers, lambda: self.names)
+
+    def _refuse_bad_inputs(self, X: ndarray, numbers: Sequence[int]) -> None:
+        refuse_bad_values("X", X, numbers, (lambda: self.input_names) if self.columns else None)
 
 
 @dataclass(frozen=True)
@@ -32,7 +184,7 @@ class ColumnEncoding:
     kind: Literal["number", "date", "duration", "category"] = "number"
     levels: tuple[Any, ...] = ()  # None stands for a missing label
     has_reference: bool = True  # whether the first level goes without an indicator
-    fill: float | None = None
+    fill: float | None = None  # the mean that replaces a missing number
 
     @property
     def names(self) -> list[str]:
@@ -50,6 +202,7 @@ class Encoding:
 
     @cached_property
     def widths(self) -> ndarray:
+        """How many inputs each of the user's columns becomes."""
         return np.array([len(each.names) for each in self.inputs], int)
 
     @property
@@ -66,7 +219,7 @@ class Encoding:
 
     @property
     def notes(self) -> list[str]:
-        """What a reader of the coefficients needs to know."""
+        """The lines that a summary needs to explain the coefficients."""
         references = [
             f"{each.name} = {_shown(each.levels[0])}"
             for each in self.inputs
@@ -86,10 +239,11 @@ class Encoding:
 
 
 class Encoded(LazyMatrix):
-    """Raw columns with their gaps filled, and indicators in place of their labels."""
+    """The encoded X: raw columns with their gaps filled, and indicators in place of labels."""
 
     def __init__(self, raw: RawColumns, encoding: Encoding) -> None:
-        self._raw, self._encoding = raw, encoding
+        self._raw = raw
+        self._encoding = encoding
         self.shape = len(raw.values), int(encoding.widths.sum())
         self.is_compact = bool(encoding.categorical) or is_compact(raw.values)
         self._starts = np.cumsum(encoding.widths) - encoding.widths
@@ -98,9 +252,8 @@ class Encoded(LazyMatrix):
         self._levels = {}  # for each code of a column, its level; −1 if the fit saw none such
         for at in encoding.categorical:
             known = {level: place for place, level in enumerate(encoding.inputs[at].levels)}
-            self._levels[at] = np.array(
-                [known.get(each, -1) for each in raw.special[at].labels], int
-            )
+            labels = raw.special[at].labels
+            self._levels[at] = np.array([known.get(label, -1) for label in labels], int)
 
     def __getitem__(self, rows: Index) -> ndarray:
         raw = self._raw.values[rows]
@@ -109,9 +262,10 @@ class Encoded(LazyMatrix):
         X = np.zeros((len(raw), self.shape[1]), order="F")
         X[:, self._starts[self._numbers]] = raw[:, self._numbers]
         for at, table in self._levels.items():
-            each, codes = self._encoding.inputs[at], raw[:, at].astype(np.intp)
+            each = self._encoding.inputs[at]
+            codes = raw[:, at].astype(np.intp)
             levels = table[codes]
-            # A row that lacks a number is left out or refused for that.
+            # An unseen label is ignored in a row with a NaN, which is dropped or refused anyway.
             if levels.min(initial=0) < 0 and (new := (levels < 0) & ~np.isnan(raw).any(1)).any():
                 label = self._raw.special[at].labels[codes[new.argmax()]]
                 found = "a missing value" if label is None else repr(label)[:60]
@@ -124,37 +278,35 @@ class Encoded(LazyMatrix):
         return X
 
     def count_filled(self, weights: ndarray | None) -> int:
-        """How many gaps get a column's mean, in the rows of positive weight."""
+        """Count the gaps that get a column's mean, in the rows of positive weight."""
         if self._encoding.missing != "mean":
             return 0
-        return sum(
-            int(np.isnan(block if weights is None else block[weights[part] > 0]).sum())
-            for part, block in blocks_of(self._raw.values)
-        )
+        return int(count_nans(self._raw.values, weights).sum())
 
 
 def learn_encoding(
     raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
 ) -> Encoding | None:
-    """Levels and means from the rows of positive weight. None if there is nothing to learn."""
+    """Learn levels and means from the rows of positive weight. Return None if none is needed."""
     if not raw.special and missing == "raise":
         return None
     inputs = [ColumnEncoding(name) for name in names_of(raw)]
+    has_reference = intercept  # without an intercept, the first category keeps all its levels
     for at, column in raw.special.items():
+        name = inputs[at].name
         if column.kind in ("date", "duration"):
-            inputs[at] = ColumnEncoding(inputs[at].name, column.kind)  # type: ignore[arg-type]
+            inputs[at] = ColumnEncoding(name, column.kind)  # type: ignore[arg-type]
         else:
-            levels = _levels(inputs[at].name, column, weights)
-            inputs[at] = ColumnEncoding(
-                inputs[at].name, "category", levels, has_reference=intercept
-            )
-            intercept = True  # without one, the first such column's levels stand in for it
+            levels = _levels(name, column, weights)
+            inputs[at] = ColumnEncoding(name, "category", levels, has_reference)
+            has_reference = True
     if missing == "mean":
         sums, totals = column_sums(raw.values, weights)
         for at, mean in enumerate((sums / np.where(totals > 0, totals, np.nan)).tolist()):
             if np.isnan(mean):
                 raise InputError(f"column {inputs[at].name!r} has no values to take a mean of")
-            inputs[at] = inputs[at] if inputs[at].levels else replace(inputs[at], fill=mean)
+            if not inputs[at].levels:
+                inputs[at] = replace(inputs[at], fill=mean)
     return Encoding(tuple(inputs), missing)
 
 
@@ -162,7 +314,8 @@ def require_kinds(raw: RawColumns, encoding: Encoding | None) -> None:
     """Refuse a column that is not of the kind that the fit had, unless it is empty."""
     inputs = encoding.inputs if encoding else ()
     for at in {*raw.special, *(at for at, each in enumerate(inputs) if each.kind != "number")}:
-        column, wanted = raw.special.get(at), inputs[at].kind if inputs else "number"
+        column = raw.special.get(at)
+        wanted = inputs[at].kind if inputs else "number"
         found = column.kind if column else "number"
         if found != wanted and (column or not _is_empty(raw.values, at)):
             sample = f", such as {column.labels[0]!r}"[:60] if column and column.labels else ""
@@ -172,37 +325,14 @@ def require_kinds(raw: RawColumns, encoding: Encoding | None) -> None:
             )
 
 
-_PLURALS = {
-    "number": "numbers",
-    "date": "dates",
-    "duration": "durations",
-    "text": "text",
-    "category": "categories",
-}
-
-
-def names_of(raw: RawColumns) -> tuple[str, ...]:
-    return raw.names or tuple(f"x{at}" for at in range(raw.values.shape[1]))
-
-
-def _is_empty(values: Matrix, at: int) -> bool:
-    return all(np.isnan(block[:, at]).all() for _, block in blocks_of(values))
-
-
-def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Any, ...]:
-    codes = join_pieces(column.pieces)
-    codes = codes if weights is None else codes[weights > 0]
-    is_seen = np.zeros(len(column.labels), bool)
-    is_seen[codes] = True
-    levels = tuple(dict.fromkeys(compress(column.labels, is_seen)))
-    require_categories(name, levels, len(codes) if column.kind == "text" else None)
-    return levels
-
-
 def require_categories(name: str, levels: Sequence[Any], rows: int | None) -> None:
-    """`rows` is given for plain text, which the user may not mean as categories."""
+    """Refuse too many levels, and text that looks like numbers, dates or free text.
+
+    `rows` is the number of rows for a column of plain text, and None for a declared category.
+    """
     if rows is not None:
-        texts, remedy = [level for level in levels if level is not None], "name it in categorical="
+        texts = [level for level in levels if level is not None]
+        remedy = "name it in categorical="
         if (found := disguised(texts)) and not all(text.isdecimal() for text in texts):
             raise InputError(
                 f"column {name!r} is text that looks like {found.kind}, such as "
@@ -220,9 +350,14 @@ def require_categories(name: str, levels: Sequence[Any], rows: int | None) -> No
         )
 
 
+def names_of(raw: RawColumns) -> tuple[str, ...]:
+    return raw.names or tuple(f"x{at}" for at in range(raw.values.shape[1]))
+
+
 def column_sums(values: Matrix, weights: ndarray | None) -> ndarray:
-    """The weighted sum of each column's numbers, and their weight."""
-    sums, totals = both = np.zeros((2, values.shape[1]))
+    """Return two rows: the weighted sum of each column's finite values, and their total weight."""
+    both = np.zeros((2, values.shape[1]))
+    sums, totals = both
     for part, block in blocks_of(values):
         share = np.ones(len(block)) if weights is None else weights[part].astype(np.float64)
         is_known = np.isfinite(block) & (share > 0)[:, None]
@@ -231,140 +366,28 @@ def column_sums(values: Matrix, weights: ndarray | None) -> ndarray:
     return both
 
 
-def _shown(level: Any) -> str:
+def count_nans(values: Matrix, weights: ndarray | None) -> ndarray:
+    """Count each column's NaNs, in the rows of positive weight."""
+    counts = np.zeros(values.shape[1], int)
+    for part, block in blocks_of(values):
+        counts += np.isnan(block if weights is None else block[weights[part] > 0]).sum(axis=0)
+    return counts
+
+
+def _is_empty(values: Matrix, at: int) -> bool:
+    return all(np.isnan(block[:, at]).all() for _, block in blocks_of(values))
+
+
+def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Label, ...]:
+    """Return the labels that occur in the rows of positive weight, in order."""
+    codes = join_pieces(column.pieces)
+    codes = codes if weights is None else codes[weights > 0]
+    is_seen = np.zeros(len(column.labels), bool)
+    is_seen[codes] = True
+    levels = tuple(dict.fromkeys(compress(column.labels, is_seen)))
+    require_categories(name, levels, len(codes) if column.kind == "text" else None)
+    return levels
+
+
+def _shown(level: Label) -> str:
     return "(missing)" if level is None else str(level)
-
-
-@dataclass(frozen=True)
-class Schema:
-    """What a fit remembers about its columns, so that new rows get the same treatment."""
-
-    inputs: int  # once the columns are encoded
-    columns: tuple[str, ...] | None  # a dataframe's names
-    rounding: ndarray | float  # of the terms, relative to their size
-    absolute_rounding: ndarray | float = 0.0  # and absolute
-    features: FeatureMap | None = None
-    encoding: Encoding | None = None
-
-    @staticmethod
-    def learn(
-        raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
-    ) -> "Schema":
-        encoding = learn_encoding(raw, weights, missing, intercept)
-        if encoding is None:
-            return Schema(raw.values.shape[1], raw.names, raw.rounding)
-        rounding = np.broadcast_to(raw.rounding, len(encoding.inputs)).repeat(encoding.widths)
-        return Schema(len(rounding), raw.names, rounding, encoding=encoding)
-
-    @property
-    def missing(self) -> Missing:
-        return self.encoding.missing if self.encoding else "raise"
-
-    @property
-    def count(self) -> int:
-        return self.inputs if self.features is None else self.features.count(self.inputs)
-
-    @property
-    def needs_remainder(self) -> bool:
-        """Whether the terms are known more finely than float64 holds them."""
-        return self.features is not None and bool(
-            np.all(self.rounding + self.absolute_rounding < EPS / 2)
-        )
-
-    @property
-    def input_names(self) -> list[str]:
-        if self.encoding:
-            return self.encoding.names
-        return list(self.columns or (f"x{column}" for column in range(self.inputs)))
-
-    @property
-    def names(self) -> list[str]:
-        return self.input_names if self.features is None else self.features.names(self.input_names)
-
-    def beside_indicators(self, features: FeatureMap) -> FeatureMap:
-        """The map, kept off any indicators unless it is the user's own function."""
-        if isinstance(features, UserFunction | BesideIndicators) or not self.encoding:
-            return features
-        is_indicator = self.encoding.is_indicator
-        return BesideIndicators(features, is_indicator) if is_indicator.any() else features
-
-    def with_features(
-        self, features: FeatureMap, X: ndarray, weights: ndarray | None, may_centre: bool = False
-    ) -> "Schema":
-        """These inputs under a feature map, learnt from some checked training rows."""
-        X, eps = X.astype(np.float64), np.broadcast_to(self.rounding, self.inputs)
-        features = features.learn(X, weights)
-        if may_centre and isinstance(features, BesideIndicators):
-            is_number = ~features.is_indicator
-            features = replace(
-                features, map=centre_if_needed(features.map, X[:, is_number], eps[is_number])
-            )
-        elif may_centre:
-            features = centre_if_needed(features, X, eps)
-        rounding, absolute_rounding = features.rounding(X, float(eps.max(initial=0)))
-        return replace(
-            self, features=features, rounding=rounding, absolute_rounding=absolute_rounding
-        )
-
-    @property
-    def is_centred(self) -> bool:
-        """Whether the terms are powers about another origin than the user's."""
-        return self.features is not None and self.features.is_centred
-
-    def uncentred(self) -> "Schema":
-        """The terms that the user asked for, and that the coefficients go with."""
-        if self.features is None or not self.is_centred:
-            return self
-        return replace(self, features=self.features.uncentred(), rounding=EPS)
-
-    def match(self, X: Any) -> Matrix:
-        """New rows, with their columns in the order of the fit and encoded as it had them."""
-        if isinstance(X, LazyMatrix):
-            return X
-        encoding = self.encoding
-        raw = read_inputs(X, encoding.categorical if encoding else (), self.columns, self.missing)
-        given, wanted = raw.values.shape[1], len(encoding.inputs) if encoding else self.inputs
-        if given != wanted:
-            raise InputError(
-                f"X has {given} column(s), but the fit has {wanted}. "
-                "A 1-D X is one feature; write a single row as [[x0, x1, …]]"
-            )
-        require_kinds(raw, encoding)
-        return self.encode(raw)
-
-    def encode(self, raw: RawColumns) -> Matrix:
-        return self.encoding.apply(raw) if self.encoding else raw.values
-
-    def expand(self, X: ndarray, numbers: Sequence[int]) -> ndarray:
-        """The terms of some rows. `numbers` gives each row's place in the input."""
-        if self.features is None:
-            return X
-        if not len(X):
-            return np.empty((0, self.count))
-        X = X.astype(np.float64)  # a copy, which a user's function is free to change
-        if not np.isfinite(X).all():  # the map might hide it
-            self._refuse_bad_inputs(X, numbers)
-        with np.errstate(all="ignore"):
-            return self.features.expand(X)
-
-    def remainder(self, X: ndarray, terms: ndarray) -> ndarray | None:
-        """What rounding took from the `terms` of X, if the feature map can tell."""
-        if self.features is None or not len(X):
-            return None
-        return self.features.remainder(X.astype(np.float64), terms)
-
-    def shifted(self, X: ndarray, numbers: Sequence[int], shift: ndarray) -> TwoFloat:
-        """The checked terms less `shift`, with nothing lost to rounding."""
-        terms = self.expand(X, numbers).astype(np.float64, copy=False)
-        if not np.isfinite(terms).all():
-            self.refuse_bad_values(X, numbers)
-        exact, remainder = exact_sum(terms, -shift), self.remainder(X, terms)
-        return exact if remainder is None else exact + remainder
-
-    def refuse_bad_values(self, X: ndarray, numbers: Sequence[int]) -> None:
-        self._refuse_bad_inputs(X, numbers)
-        if self.features is not None:
-            refuse_bad_values("features(X)", self.expand(X, numbers), numbers, lambda: self.names)
-
-    def _refuse_bad_inputs(self, X: ndarray, numbers: Sequence[int]) -> None:
-        refuse_bad_values("X", X, numbers, (lambda: self.input_names) if self.columns else None)

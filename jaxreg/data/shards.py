@@ -1,25 +1,96 @@
-"""A JAX array whose rows lie on several devices, and perhaps on several hosts."""
+"""JAX arrays whose rows lie on several devices, and perhaps on several hosts.
+
+`shard` spreads the rows over a mesh, and `Shards` reads them as a source of batches. What the hosts
+tell each other travels as JSON, and so holds no code.
+"""
 
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.backend import is_jax, jax
+from jaxreg.backend import Array, is_jax, jax
 from jaxreg.data.arrays import as_numbers, column_names
 from jaxreg.data.sources import Batch, Merge, Source, Visit, merge_optional, visit_named
 from jaxreg.errors import ConvergenceError, InputError, require_aligned
 from jaxreg.parallel import merge_pairwise
 
+# These errors keep their type on the other hosts. Any other becomes a RuntimeError.
+_ERRORS = {each.__name__: each for each in (InputError, ConvergenceError, MemoryError)}
+
+
+def shard(X: Any, y: Any, weights: Any = None, *, mesh: Any = None) -> tuple[Array, Array, Array]:
+    """Return X, y and weights with the rows spread over a mesh: by default, over all devices.
+
+    JAX needs shards of one size, so rows of weight zero fill them up; pass the weights on.
+    Across hosts, each gives its own rows, of any number. Dataframes' columns are matched by name,
+    and take the first host's order. The arrays keep their dtypes, or the widest of the hosts'.
+    """
+    mesh = mesh or jax.sharding.Mesh(jax.devices(), "rows")
+    given = {"X": X, "y": y, "weights": weights}
+    arrays: dict[str, ndarray] = {}
+
+    def describe() -> dict[str, Any]:  # the checks are in here so that all hosts fail together
+        arrays.update(_as_arrays(X, y, weights))
+        return {name: _describe(given[name], array) for name, array in arrays.items()}
+
+    hosts = on_every_host(describe) if jax.process_count() > 1 else [describe()]
+    devices = len(mesh.local_devices)
+    size = max(-(-each["X"]["rows"] // devices) for each in hosts) or 1
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(mesh.axis_names))
+
+    def spread(name: str, padding: Literal["edge", "constant"]) -> Array:
+        values = _as_on_all_hosts(name, arrays[name], given[name], [each[name] for each in hosts])
+        if spare := size * devices - len(values):
+            widths = [(0, spare), (0, 0)][: values.ndim]
+            values = np.pad(values, widths, padding if len(values) else "constant")
+        with jax.enable_x64(True):
+            shape = size * mesh.size, *values.shape[1:]
+            return jax.make_array_from_process_local_data(sharding, values, shape)
+
+    return spread("X", "edge"), spread("y", "edge"), spread("weights", "constant")
+
+
+def _as_arrays(X: Any, y: Any, weights: Any) -> dict[str, ndarray]:
+    require_aligned(X=X, y=y, weights=weights)
+    X, y = as_numbers("X", X), as_numbers("y", y)
+    weights = np.ones(len(X), np.float32) if weights is None else as_numbers("weights", weights)
+    if not len(X) == len(y) == len(weights):
+        raise InputError(f"X has {len(X)} rows, y {len(y)} and weights {len(weights)}")
+    return {"X": X, "y": y, "weights": weights}
+
+
+def _describe(given: Any, array: ndarray) -> dict[str, Any]:
+    """Return what the other hosts need to know of an argument."""
+    dtype = np.dtype(np.float64) if array.dtype in (np.int64, np.uint64) else array.dtype
+    names = column_names(given) if array.ndim == 2 else None
+    return {"rows": len(array), "shape": array.shape[1:], "dtype": dtype.name, "names": names}
+
+
+def _as_on_all_hosts(
+    name: str, values: ndarray, given: Any, forms: list[dict[str, Any]]
+) -> ndarray:
+    """Give this host's array the order of columns and the dtype that all the hosts will use."""
+    shapes = sorted({tuple(each["shape"]) for each in forms})
+    if len(shapes) > 1:
+        raise InputError(f"the hosts differ in the shape of a row of {name}: {shapes}")
+    named = [list(each["names"]) for each in forms if each["names"]]
+    for other in (each for each in named if each != named[0]):
+        if sorted(other) != sorted(set(named[0])) or len(named) < len(forms):
+            raise InputError(f"the hosts differ in the columns of {name}: {named[0]} and {other}")
+    if values.ndim == 2 and (own := column_names(given)) and list(own) != named[0]:
+        values = values[:, [own.index(column) for column in named[0]]]
+    return values.astype(np.result_type(*(each["dtype"] for each in forms)), copy=False)
+
 
 def is_sharded(value: Any) -> bool:
-    return (
-        is_jax(value) and not isinstance(value, jax.core.Tracer) and not value.is_fully_replicated
-    )
+    if not is_jax(value) or isinstance(value, jax.core.Tracer):
+        return False
+    return not value.is_fully_replicated
 
 
 class Codec(NamedTuple):
@@ -30,10 +101,11 @@ class Codec(NamedTuple):
 
 
 class Shards(Source):
-    """Each host visits its own shards, and then all of them merge the same results."""
+    """A source whose batches are shards. Each host visits its own, and all merge the results."""
 
     def __init__(self, whole: Batch, codec: Codec) -> None:
-        X, self._codec = whole.X, codec
+        X = whole.X
+        self._codec = codec
         if X.sharding.shard_shape(X.shape)[1:] != X.shape[1:]:
             raise InputError("X is sharded by columns; shard it by rows, as jaxreg.shard does")
         require_aligned(**whole._asdict())
@@ -42,14 +114,16 @@ class Shards(Source):
             if np.shape(values)[:1] != (len(X),):
                 raise InputError(f"X has {len(X)} rows but {name} has shape {np.shape(values)}")
         owned = (each for each in X.addressable_shards if each.replica_id == 0)
-        self._is_local, self._batches = X.is_fully_addressable, {}
+        self._is_local = X.is_fully_addressable
+        self._batches = {}  # by the number of their first row
         for each in sorted(owned, key=lambda shard: shard.index[0].start or 0):
             rows = each.index[0]
             rest = {
                 name: _shard_rows(name, given[name], rows, len(X)) for name in given if name != "X"
             }
             self._batches[rows.start or 0] = Batch(each.data, **rest)
-        self._workers = 1 if next(iter(X.devices())).platform == "cpu" else len(self._batches) or 1
+        is_on_cpu = next(iter(X.devices())).platform == "cpu"
+        self._workers = 1 if is_on_cpu else max(len(self._batches), 1)
 
     def fold(self, visit: Visit, merge: Merge) -> Any:
         def run(start: int) -> Any:
@@ -68,6 +142,7 @@ class Shards(Source):
 
 
 def _shard_rows(name: str, values: Any, rows: slice, n: int) -> Any:
+    """Return the part of y, the weights or the offset that goes with these rows of X."""
     if not is_jax(values):
         return values[rows]
     if not is_sharded(values) or values.is_fully_addressable:
@@ -76,12 +151,6 @@ def _shard_rows(name: str, values: Any, rows: slice, n: int) -> Any:
         if each.index[0].indices(n) == rows.indices(n) and each.data.shape[1:] == values.shape[1:]:
             return np.asarray(each.data)
     raise InputError(f"across hosts, {name} must be sharded by rows just as X is")
-
-
-# What the hosts of one run tell each other. It travels as JSON, and so holds no code.
-
-
-_ERRORS = {each.__name__: each for each in (InputError, ConvergenceError, MemoryError)}
 
 
 def on_every_host(work: Callable[[], Any]) -> list[Any]:
@@ -93,7 +162,8 @@ def on_every_host(work: Callable[[], Any]) -> list[Any]:
     try:
         message = json.dumps({"result": work()})
     except Exception as error:
-        failure, message = error, json.dumps({"error": type(error).__name__, "text": str(error)})
+        failure = error
+        message = json.dumps({"error": type(error).__name__, "text": str(error)})
     messages = list(map(json.loads, _gather(message.encode())))
     for host, each in enumerate(messages):
         if "error" not in each:
@@ -105,6 +175,7 @@ def on_every_host(work: Callable[[], Any]) -> list[Any]:
 
 
 def _gather(message: bytes) -> list[bytes]:
+    """Send this host's message to all the hosts, and return every host's."""
     from jax.experimental.multihost_utils import process_allgather
 
     own = np.frombuffer(message, np.uint8)
@@ -112,71 +183,3 @@ def _gather(message: bytes) -> list[bytes]:
     room = max(1 << int(sizes.max()).bit_length(), 2**12)  # a few sizes, since each compiles
     everyone = process_allgather(np.pad(own, (0, room - len(own))))
     return [each[:size].tobytes() for each, size in zip(everyone, sizes, strict=True)]
-
-
-# `shard`: spreading each host's own rows over a mesh.
-
-
-def shard(X: Any, y: Any, weights: Any = None, *, mesh: Any = None) -> tuple[Any, Any, Any]:
-    """X, y and weights, with the rows spread over a mesh: by default, over all devices.
-
-    JAX needs shards of one size, so rows of weight zero fill them up; pass the weights on.
-    Across hosts, each gives its own rows, of any number. Dataframes' columns are matched by name,
-    and take the first host's order. The arrays keep their dtypes, or the widest of the hosts'.
-    """
-    mesh = mesh or jax.sharding.Mesh(jax.devices(), "rows")
-    given, arrays = {"X": X, "y": y, "weights": weights}, {}
-
-    def describe() -> dict[str, Any]:
-        arrays.update(_as_arrays(X, y, weights))
-        return {name: _describe(given[name], array) for name, array in arrays.items()}
-
-    hosts = _collect(describe)
-    devices = len(mesh.local_devices)
-    size = max(-(-each["X"]["rows"] // devices) for each in hosts) or 1
-    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(mesh.axis_names))
-
-    def spread(name: str, padding: Any) -> Any:
-        values = _as_on_all_hosts(name, arrays[name], given[name], [each[name] for each in hosts])
-        spare = [(0, size * devices - len(values)), (0, 0)][: values.ndim]
-        if spare[0][1]:
-            values = np.pad(values, spare, padding if len(values) else "constant")
-        with jax.enable_x64(True):
-            shape = size * mesh.size, *values.shape[1:]
-            return jax.make_array_from_process_local_data(sharding, values, shape)
-
-    return spread("X", "edge"), spread("y", "edge"), spread("weights", "constant")
-
-
-def _collect(describe: Callable[[], Any]) -> list[Any]:
-    return on_every_host(describe) if jax.process_count() > 1 else [describe()]
-
-
-def _as_arrays(X: Any, y: Any, weights: Any) -> dict[str, ndarray]:
-    require_aligned(X=X, y=y, weights=weights)
-    X, y = as_numbers("X", X), as_numbers("y", y)
-    weights = np.ones(len(X), np.float32) if weights is None else as_numbers("weights", weights)
-    if not len(X) == len(y) == len(weights):
-        raise InputError(f"X has {len(X)} rows, y {len(y)} and weights {len(weights)}")
-    return {"X": X, "y": y, "weights": weights}
-
-
-def _describe(given: Any, array: ndarray) -> dict[str, Any]:
-    """What the other hosts need to know of an argument."""
-    dtype = np.dtype(np.float64) if array.dtype in (np.int64, np.uint64) else array.dtype
-    names = column_names(given) if array.ndim == 2 else None
-    return {"rows": len(array), "shape": array.shape[1:], "dtype": dtype.name, "names": names}
-
-
-def _as_on_all_hosts(name: str, values: ndarray, given: Any, forms: list[Any]) -> ndarray:
-    """This host's array, with the order of columns and the dtype that all of them will use."""
-    shapes = sorted({tuple(each["shape"]) for each in forms})
-    if len(shapes) > 1:
-        raise InputError(f"the hosts differ in the shape of a row of {name}: {shapes}")
-    named = [list(each["names"]) for each in forms if each["names"]]
-    for other in (each for each in named if each != named[0]):
-        if sorted(other) != sorted(set(named[0])) or len(named) < len(forms):
-            raise InputError(f"the hosts differ in the columns of {name}: {named[0]} and {other}")
-    if values.ndim == 2 and (own := column_names(given)) and list(own) != named[0]:
-        values = values[:, [own.index(column) for column in named[0]]]
-    return values.astype(np.result_type(*(each["dtype"] for each in forms)), copy=False)

@@ -1,4 +1,8 @@
-"""What the three kinds of source share: a fold over their batches."""
+"""Sources of rows that no one array holds: a stream of batches, or a Dask collection.
+
+A source offers one operation, `fold`, which visits every batch and merges the results. A JAX array
+that is sharded over devices is a third kind of source, in `shards.py`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -11,28 +15,40 @@ import numpy as np
 from jaxreg.errors import InputError, has_index, require_aligned
 from jaxreg.parallel import merge_pairwise
 
-Merge = Callable[[Any, Any], Any]
+# Small batches of arrays are joined up to these sizes, since each visit has a fixed cost.
+_JOINED_CELLS = 2**19
+_JOINED_BATCHES = 4096
+_PARTITION_BITS = 40  # partition k numbers its rows from k << 40, as the lengths may be unknown
+_FORMS = "(X, y), (X, y, weights) or (X, y, weights, offset)"
 
 
 class Batch(NamedTuple):
+    """Some rows as the user gave them, not yet checked or converted."""
+
     X: Any
     y: Any
     weights: Any = None
     offset: Any = None
 
 
-# Takes a batch and its first row's number, which is the same on every pass. None means no rows.
+# A visit takes a batch and its first row's number, which is the same on every pass.
+# It returns None for a batch with no usable rows.
 Visit = Callable[[Batch, int], Any]
+Merge = Callable[[Any, Any], Any]
+_RowFormat = list[Any]  # for each field of a batch, (the shape of a row, the dtype) or None
 
 
 class Source(ABC):
-    can_repeat = True
+    """Rows that are read one batch at a time."""
+
+    can_repeat = True  # whether it allows more than one pass
 
     @abstractmethod
     def fold(self, visit: Visit, merge: Merge) -> Any:
-        """One pass: `visit` of every batch, merged. Both results may be None."""
+        """Make one pass: visit every batch and merge the results, skipping any that are None."""
 
     def require_repeat(self, what: str) -> None:
+        """Raise if the rows can be read only once. `what` says why another pass is needed."""
         if not self.can_repeat:
             raise InputError(
                 f"{what}, and these rows can be read only once; give a list of batches, or a "
@@ -41,6 +57,7 @@ class Source(ABC):
 
 
 def visit_named(visit: Visit, batch: Batch, start: int, name: str) -> Any:
+    """Visit a batch, and put its name in any `InputError`."""
     try:
         return visit(batch, start)
     except InputError as error:
@@ -48,15 +65,9 @@ def visit_named(visit: Visit, batch: Batch, start: int, name: str) -> Any:
 
 
 def merge_optional(merge: Merge, a: Any, b: Any) -> Any:
-    return b if a is None else a if b is None else merge(a, b)
-
-
-# Batches that come one after another.
-
-
-_JOINED_CELLS = 2**19  # small arrays are joined up to this, since each visit has a fixed cost
-_JOINED_BATCHES = 4096
-_FORMS = "(X, y), (X, y, weights) or (X, y, weights, offset)"
+    if a is None:
+        return b
+    return a if b is None else merge(a, b)
 
 
 class _NamedBatch(NamedTuple):
@@ -66,12 +77,15 @@ class _NamedBatch(NamedTuple):
 
 
 class Stream(Source):
+    """Batches from an iterable, or from a function that returns one for each pass."""
+
     def __init__(self, batches: Any) -> None:
         if hasattr(batches, "shape"):
             raise InputError(f"y must be an array, unless X is a stream of {_FORMS}")
         if not (callable(batches) or isinstance(batches, Iterable)):
             raise InputError(f"give an iterable of {_FORMS}, or a function that returns one")
-        self._batches, self._is_used = batches, False
+        self._batches = batches
+        self._is_used = False
         self.can_repeat = not isinstance(batches, Iterator)
 
     def fold(self, visit: Visit, merge: Merge) -> Any:
@@ -81,36 +95,39 @@ class Stream(Source):
         return merge_pairwise(partial(merge_optional, merge), self._results(visit))
 
     def _results(self, visit: Visit) -> Iterator[Any]:
+        """Visit the batches in order, joining runs of small ones that have the same format."""
         waiting: list[_NamedBatch] = []
-        rows, form = 0, None
+        waiting_rows = 0
+        waiting_format = None
         for entry in self._entries():
-            own = _row_format(entry.batch)
-            is_small = own is not None and 4 * len(entry.batch.y) < _rows_to_join(own)
-            if (
-                not is_small
-                or own != form
-                or rows >= _rows_to_join(own)
-                or len(waiting) == _JOINED_BATCHES
-            ):
+            row_format = _row_format(entry.batch)
+            enough = 0 if row_format is None else _rows_to_join(row_format)
+            is_small = row_format is not None and 4 * len(entry.batch.y) < enough
+            is_full = waiting_rows >= enough or len(waiting) == _JOINED_BATCHES
+            if not is_small or row_format != waiting_format or is_full:
                 yield _visit_joined(visit, waiting)
-                waiting, rows = [], 0
+                waiting = []
+                waiting_rows = 0
             if not is_small:
                 yield visit_named(visit, *entry)
             else:  # copied, since the caller may fill the same arrays again
                 copy = Batch(*(each if each is None else each.copy() for each in entry.batch))
                 waiting.append(entry._replace(batch=copy))
-                rows, form = rows + len(copy.y), own
+                waiting_rows += len(copy.y)
+                waiting_format = row_format
         yield _visit_joined(visit, waiting)
 
     def _entries(self) -> Iterator[_NamedBatch]:
-        batches, start = self._batches() if callable(self._batches) else self._batches, 0
+        batches = self._batches() if callable(self._batches) else self._batches
         if not isinstance(batches, Iterable):
             raise InputError(f"the function must return an iterable of {_FORMS}, not {batches!r}")
+        start = 0
         for number, each in enumerate(batches):
             if not isinstance(each, tuple | list) or not 2 <= len(each) <= 4:
                 raise InputError(f"batch {number} must be {_FORMS}, not {repr(each)[:60]}")
             try:
-                _, rows = np.shape(each[0])[0], len(each[1])
+                np.shape(each[0])[0]  # raises unless X has rows
+                rows = len(each[1])
             except (TypeError, IndexError, ValueError):
                 raise InputError(
                     f"in batch {number}, X and y must each be an array of rows"
@@ -119,16 +136,17 @@ class Stream(Source):
             start += rows
 
 
-def _row_format(batch: Batch) -> Any:
-    """What batches must share to be joined, or None if this one cannot be."""
+def _row_format(batch: Batch) -> _RowFormat | None:
+    """Return what batches must share to be joined, or None if this one cannot be."""
     given = [each for each in batch if each is not None]
     if any(type(each) is not np.ndarray or each.shape[:1] != (len(batch.y),) for each in given):
         return None
     return [None if each is None else (each.shape[1:], each.dtype) for each in batch]
 
 
-def _rows_to_join(form: Any) -> int:
-    width = int(np.prod(form[0][0])) + 1
+def _rows_to_join(row_format: _RowFormat) -> int:
+    x_shape, _ = row_format[0]
+    width = int(np.prod(x_shape)) + 1
     return max(_JOINED_CELLS // width, 4 * width)
 
 
@@ -145,26 +163,21 @@ def _visit_joined(visit: Visit, entries: list[_NamedBatch]) -> Any:
         raise InputError(f"from {entries[0].name} to {entries[-1].name}, {error}") from error
 
 
-# A Dask array or dataframe: a task for each partition, and a tree of merges.
-
-
 def is_dask(value: Any) -> bool:
     return hasattr(type(value), "__dask_graph__")
 
 
 class Partitions(Source):
+    """A Dask array or dataframe. A pass is a task for each partition, and a tree of merges."""
+
     def __init__(self, whole: Batch) -> None:
-        X = (
-            whole.X.rechunk({1: -1})
-            if hasattr(whole.X, "chunks") and whole.X.ndim == 2
-            else whole.X
-        )
+        X = whole.X
+        if hasattr(X, "chunks") and X.ndim == 2:
+            X = X.rechunk({1: -1})
         given = {"y": whole.y, "weights": whole.weights, "offset": whole.offset}
         if hasattr(X, "index") and any(map(has_index, given.values())):
             require_aligned(X=X.index.compute().to_series(), **given)
-        self._parts = [
-            _partitions_of(name, each, X) for name, each in whole._replace(X=X)._asdict().items()
-        ]
+        self._parts = [_partitions_of(name, each, X) for name, each in {"X": X, **given}.items()]
 
     def fold(self, visit: Visit, merge: Merge) -> Any:
         import dask
@@ -179,7 +192,7 @@ class Partitions(Source):
 
 
 def _visit_partition(task: list[Visit], number: int, *parts: Any) -> Any:
-    return visit_named(task[0], Batch(*parts), number << 40, f"partition {number}")
+    return visit_named(task[0], Batch(*parts), number << _PARTITION_BITS, f"partition {number}")
 
 
 def _merge_partitions(join: list[Merge], a: Any, b: Any) -> Any:
@@ -187,7 +200,7 @@ def _merge_partitions(join: list[Merge], a: Any, b: Any) -> Any:
 
 
 def _partitions_of(name: str, values: Any, X: Any) -> list[Any]:
-    """One for each partition of X."""
+    """Divide the values into one delayed part for each partition of X."""
     import dask
 
     if values is None:
