@@ -14,7 +14,9 @@ from jaxreg.linalg.factors import norms
 from jaxreg.text import printable
 
 _PER_TERM = ("estimate", "std_error", "t_value", "p_value", "ci_lower", "ci_upper")
-_CANCELLING = "An input lies so far from zero that these terms cancel; evaluate them by predict."
+_CANCELLATION_NOTE = (
+    "An input lies so far from zero that these terms cancel; evaluate them by predict."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,7 +127,8 @@ def summarise_fit(inference: Inference, terms: Schema, target: int, level: float
         is_penalised=inference.is_penalised,
         title=found.loss.title + ", penalised," * inference.is_penalised,
         test="" if not has_errors else "z" if df_test == math.inf else "t",
-        notes=(terms.encoding.notes if terms.encoding else []) + [_CANCELLING] * terms.is_centred,
+        notes=(terms.encoding.notes if terms.encoding else [])
+        + [_CANCELLATION_NOTE] * terms.is_centred,
     )
 
 
@@ -141,16 +144,16 @@ def _f_statistic(inference: Inference, target: int) -> float:
     # The inverse factor's first column moves only the intercept, so the rest span the slopes.
     B = inference.covariance_factor.inverse_factor[lead:, lead:]
     scale = np.where(B.any(axis=1), norms(B.T), 1)
-    white = np.linalg.lstsq(
+    whitened = np.linalg.lstsq(
         B / scale[:, None], inference.covariance_factor.theta[lead:, target] / scale, rcond=1e-15
     )[0]
     meat = inference.meat[target, lead:, lead:]
     if inference.means is not None:  # leave out the direction of the constant
         rest = np.linalg.qr((inference.means @ B)[:, None], mode="complete")[0][:, 1:]
-        white, meat = white @ rest, rest.T @ meat @ rest
+        whitened, meat = whitened @ rest, rest.T @ meat @ rest
     if np.linalg.eigvalsh(meat)[0] <= inference.least_variance[target]:
         return math.nan  # as with fewer clusters than coefficients
-    return white @ np.linalg.solve(meat, white) / count
+    return whitened @ np.linalg.solve(meat, whitened) / count
 
 
 def _condition_number(inference: Inference) -> float:
@@ -169,18 +172,18 @@ def _condition_number(inference: Inference) -> float:
 # A fit's summary as plain text and as HTML.
 
 
-_MOST_TERMS = 200
+_MAX_TERMS = 200
 
 
-def as_text(summary: Any, most: int = _MOST_TERMS) -> str:
-    rows = _rows(summary, most)
+def as_text(summary: Any, max_terms: int = _MAX_TERMS) -> str:
+    rows = _rows(summary, max_terms)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     header, *body = (
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in rows
     )
     rule = "-" * len(header)
-    return "\n".join([_title(summary), "", header, rule, *body, rule, *_footer(summary, most)])
+    return "\n".join([_title(summary), "", header, rule, *body, rule, *_footer(summary, max_terms)])
 
 
 def as_html(summary: Any) -> str:
@@ -204,7 +207,7 @@ def _title(summary: Any) -> str:
     return f"{summary.title} on {summary.n_obs:,} rows" + f", {errors}" * bool(summary.test)
 
 
-def _rows(summary: Any, most: int = _MOST_TERMS) -> list[list[str]]:
+def _rows(summary: Any, max_terms: int = _MAX_TERMS) -> list[list[str]]:
     columns = [("estimate", summary.estimate, ".6g")]
     if summary.test:
         tail = (1 - summary.level) / 2
@@ -216,13 +219,13 @@ def _rows(summary: Any, most: int = _MOST_TERMS) -> list[list[str]]:
             (f"{100 - 100 * tail:.6g}%", summary.ci_upper, ".5g"),
         ]
     rows = [["term", *(heading for heading, _, _ in columns)]]
-    for at, name in enumerate(summary.names[:most]):
+    for at, name in enumerate(summary.names[:max_terms]):
         label = printable(name) + " *" * (not summary.identified[at])
         rows.append([label, *(_number(values[at], form) for _, values, form in columns)])
     return rows
 
 
-def _footer(s: Any, most: int = _MOST_TERMS) -> list[str]:
+def _footer(s: Any, max_terms: int = _MAX_TERMS) -> list[str]:
     def figures(*pairs: tuple[str, float]) -> str:
         return ", ".join(f"{name} {value:.6g}" for name, value in pairs if not math.isnan(value))
 
@@ -248,8 +251,8 @@ def _footer(s: Any, most: int = _MOST_TERMS) -> list[str]:
         lines.append(f"Rows dropped for missing values: {s.n_dropped:,}")
     if s.n_filled:
         lines.append(f"Missing values filled with their columns' means: {s.n_filled:,}")
-    if len(s.names) > most:
-        lines.append(f"{len(s.names) - most:,} more terms are in .to_dataframe().")
+    if len(s.names) > max_terms:
+        lines.append(f"{len(s.names) - max_terms:,} more terms are in .to_dataframe().")
     if not s.identified.all():
         lines.append(
             "* Not identified: other values fit equally well, so it has no standard error."

@@ -40,7 +40,7 @@ class TwoFloat:
 
     def __mul__(self, other: "TwoFloat | ndarray") -> "TwoFloat":
         hi, lo = _parts(other)
-        (a, a_rest), (b, b_rest) = _halves(self.hi), _halves(hi)
+        (a, a_rest), (b, b_rest) = _split(self.hi), _split(hi)
         product = self.hi * hi
         error = ((a * b - product) + a * b_rest + a_rest * b) + a_rest * b_rest
         return exact_sum(product, error + (self.hi * lo + self.lo * hi))
@@ -69,7 +69,7 @@ class SlicedMatrix:
         self._scale = _power_of_two_above(matrix.hi) if count else np.ones(matrix.hi.shape[1])
         self._slices, self._rest = [], matrix.hi
         for depth in range(1, count + 1):
-            self._slices.append(_round(self._rest, self._scale, depth * self._bits))
+            self._slices.append(_round_to_grid(self._rest, self._scale, depth * self._bits))
             self._rest = self._rest - self._slices[-1]
         if count:
             self._rest += matrix.lo
@@ -90,7 +90,7 @@ class SlicedMatrix:
         pieces, remainder = [], other.hi
         # The finer a slice, the fewer of the other factor's pieces it needs exactly.
         for depth, part in enumerate(reversed(slices), start=1):
-            pieces.append(_round(remainder, grid, depth * self._bits))
+            pieces.append(_round_to_grid(remainder, grid, depth * self._bits))
             remainder = remainder - pieces[-1]
             exact += [part @ piece for piece in pieces]
             inexact += part @ (remainder + other.lo)
@@ -101,14 +101,14 @@ def _parts(value: TwoFloat | ndarray) -> tuple[ndarray, ndarray | float]:
     return (value.hi, value.lo) if isinstance(value, TwoFloat) else (value, 0.0)
 
 
-def _halves(value: ndarray) -> tuple[ndarray, ndarray]:
+def _split(value: ndarray) -> tuple[ndarray, ndarray]:
     """Two floats of 26 bits each that add up to the value (Veltkamp's split)."""
     stretched = value * (2.0**27 + 1)
     upper = stretched - (stretched - value)
     return upper, value - upper
 
 
-def _round(values: ndarray, bound: ndarray, bits: int) -> ndarray:
+def _round_to_grid(values: ndarray, bound: ndarray, bits: int) -> ndarray:
     """The values rounded to multiples of bound·2⁻ᵇⁱᵗˢ."""
     anchor = bound * (1.5 * 2.0 ** (52 - bits))
     rounded = values + anchor

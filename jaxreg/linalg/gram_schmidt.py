@@ -9,9 +9,15 @@ from jaxreg.backend import AnyArray, namespace
 from jaxreg.linalg.factors import inverse_cholesky
 from jaxreg.linalg.rank import column_noise
 
-_LIFT = 100  # a dependent column gets a ridge of this many times its noise times its norm
-_CANCELLED = 1e-2  # of a column's squared length; with less left, its digits are recovered
-_AFRESH = 2**17  # multiplications; up to here a new factor takes less time than an update's calls
+_DEPENDENT_RIDGE = (
+    100  # a dependent column gets a ridge of this many times its noise times its norm
+)
+_REORTHOGONALISE_BELOW = (
+    1e-2  # of a column's squared length; with less left, its digits are recovered
+)
+_MAX_REFACTOR_COST = (
+    2**17
+)  # multiplications; up to here a new factor takes less time than an update's calls
 
 
 class ActiveInverse:
@@ -24,29 +30,33 @@ class ActiveInverse:
     """
 
     def __init__(
-        self, A: ndarray, norms: ndarray, ridge: ndarray, noise: ndarray, most: int = 256
+        self, A: ndarray, norms: ndarray, ridge: ndarray, noise: ndarray, max_columns: int = 256
     ) -> None:
-        self._most = max(2 * A.shape[1], most)
+        self._max_columns = max(2 * A.shape[1], max_columns)
         self.A, self.ridge, self._norms, self._noise = A, ridge, np.hypot(norms, ridge**0.5), noise
         self._columns, self._ridges = np.empty(0, int), np.empty(0)
         self._B, self._rows = np.empty((0, 0)), np.empty((0, A.shape[1]))
-        self._is_held = np.zeros(len(A), bool)
-        self._is_delicate = False  # whether columns have had to enter a few at a time
+        self._is_active = np.zeros(len(A), bool)
+        self._is_ill_conditioned = False  # whether columns have had to enter a few at a time
         self._wide: tuple[ndarray, Callable[[ndarray], ndarray]] | None = None
 
     def solve(self, columns: ndarray, v: ndarray) -> ndarray:
         """The Hessian of these columns, which are in order, inverted on v."""
-        if len(columns) > self._most:
+        if len(columns) > self._max_columns:
             return self._solve_wide(columns, v)
         wanted = np.zeros(len(self.A), bool)
         wanted[columns] = True
         (leaving,) = np.nonzero(~wanted[self._columns])
         is_changed = len(leaving) or len(columns) > len(self._columns)
-        if is_changed and len(columns) ** 2 * self.A.shape[1] <= _AFRESH and not self._is_delicate:
+        if (
+            is_changed
+            and len(columns) ** 2 * self.A.shape[1] <= _MAX_REFACTOR_COST
+            and not self._is_ill_conditioned
+        ):
             self.clear()
         elif len(leaving):
             self._remove(leaving)
-        if len(entering := columns[~self._is_held[columns]]):
+        if len(entering := columns[~self._is_active[columns]]):
             self._add(entering)
         k, places = len(columns), columns.searchsorted(self._columns)
         B, result = self._B[:k, :k], np.empty(k)
@@ -54,7 +64,7 @@ class ActiveInverse:
         return result
 
     def clear(self) -> None:
-        self._is_held[:] = False
+        self._is_active[:] = False
         self._columns, self._ridges = self._columns[:0], self._ridges[:0]
 
     def condition(self) -> float:
@@ -70,37 +80,51 @@ class ActiveInverse:
         else:
             self._reserve(end)
             self._rows[k:end] = self.A[new]
-        B, rows, rest = self._B[:k, :k], self._rows[:k], self._rows[k:end]
+        B, rows, residual = self._B[:k, :k], self._rows[:k], self._rows[k:end]
         ridge, squares = self.ridge[new], self._norms[new] ** 2
 
         # Each new column is mix.T @ rows + rest, with `rest` orthogonal to the old columns.
-        mix = np.zeros((k, len(new)))
+        coefficients = np.zeros((k, len(new)))
         for _ in range(3 if k else 0):
-            more = B @ (B.T @ (rows @ rest.T - self._ridges[:, None] * mix))
-            mix, before, rest = mix + more, np.vecdot(rest, rest), rest - more.T @ rows
-            if (np.vecdot(rest, rest) + ridge >= _CANCELLED * before).all():
+            more = B @ (B.T @ (rows @ residual.T - self._ridges[:, None] * coefficients))
+            coefficients, before, residual = (
+                coefficients + more,
+                np.vecdot(residual, residual),
+                residual - more.T @ rows,
+            )
+            if (np.vecdot(residual, residual) + ridge >= _REORTHOGONALISE_BELOW * before).all():
                 break
-        left = rest @ rest.T
+        schur = residual @ residual.T
         if self._ridges.any():
-            left += mix.T @ (self._ridges[:, None] * mix)
-        left.flat[:: len(new) + 1] += ridge
+            schur += coefficients.T @ (self._ridges[:, None] * coefficients)
+        schur.flat[:: len(new) + 1] += ridge
 
-        doubt = self._noise[new] ** 2 + self._noise[self._columns] ** 2 @ mix**2
-        if len(new) == 1 and left[0, 0] <= doubt[0]:
-            lift = _LIFT * np.sqrt(doubt * np.maximum(squares, doubt)) + (squares == 0)
-            left, ridge, doubt = left + lift, ridge + lift, 0 * doubt
-        corner = inverse_cholesky(left)
-        least = 1e-8 * left.diagonal() + doubt
+        squared_noise = self._noise[new] ** 2 + self._noise[self._columns] ** 2 @ coefficients**2
+        if len(new) == 1 and schur[0, 0] <= squared_noise[0]:
+            extra_ridge = _DEPENDENT_RIDGE * np.sqrt(
+                squared_noise * np.maximum(squares, squared_noise)
+            ) + (squares == 0)
+            schur, ridge, squared_noise = (
+                schur + extra_ridge,
+                ridge + extra_ridge,
+                0 * squared_noise,
+            )
+        corner = inverse_cholesky(schur)
+        least = 1e-8 * schur.diagonal() + squared_noise
         if corner is None or not (least * np.vecdot(corner, corner) <= 1).all():
             if len(new) == 1:
                 raise FloatingPointError("the Hessian holds NaN or infinity")
-            self._is_delicate = True
+            self._is_ill_conditioned = True
             for half in np.array_split(new, 2):
                 self._add(half)
             return
-        self._B[:k, k:end], self._B[k:end, :k], self._B[k:end, k:end] = -mix @ corner, 0, corner
+        self._B[:k, k:end], self._B[k:end, :k], self._B[k:end, k:end] = (
+            -coefficients @ corner,
+            0,
+            corner,
+        )
         self._columns, self._ridges = np.append(self._columns, new), np.append(self._ridges, ridge)
-        self._is_held[new] = True
+        self._is_active[new] = True
 
     def _remove(self, places: ndarray) -> None:
         k, end = len(self._columns), len(self._columns) - len(places)
@@ -116,10 +140,10 @@ class ActiveInverse:
         Y[end:] += U
         B[:, :end] -= (B @ Y / (1 + cosines)) @ Y[:end].T
 
-        self._is_held[self._columns[places]] = False
+        self._is_active[self._columns[places]] = False
         holes, movers = (
             places[places < end],
-            end + np.flatnonzero(self._is_held[self._columns[end:]]),
+            end + np.flatnonzero(self._is_active[self._columns[end:]]),
         )
         for array in (B, self._rows, self._columns, self._ridges):
             array[holes] = array[movers]
@@ -137,12 +161,12 @@ class ActiveInverse:
             A, ridge = self.A[columns], self.ridge[columns]
             floor = 1e-14 * self._norms[columns] ** 2 + self._noise[columns] ** 2
             floor += self._norms[columns] == 0
-            rough = row_space_solver(A, np.maximum(ridge, floor), columns >= 0)
+            approximate = row_space_solver(A, np.maximum(ridge, floor), columns >= 0)
 
             def refined(v: ndarray) -> ndarray:
-                x = rough(v)
+                x = approximate(v)
                 for _ in range(6):
-                    x += (change := rough(v - A @ (x @ A) - ridge * x))
+                    x += (change := approximate(v - A @ (x @ A) - ridge * x))
                     if abs(change).max() <= 1e-10 * abs(x).max():
                         break
                 return x
@@ -168,21 +192,21 @@ def row_space_solver(
     """
     xp, m = namespace(A), A.shape[1]
     order = xp.argsort(xp.where(active, -(A * A).sum(axis=1) / ridge, 1))
-    apart, place = order[:m], xp.argsort(order)
-    give = xp.where(active & (place >= m), 1 / ridge, 0)
-    soft = A * xp.sqrt(give)[:, None]
-    kernel = xp.linalg.inv(xp.eye(m, dtype=A.dtype) + soft.T @ soft)
+    kept, place = order[:m], xp.argsort(order)
+    inverse_ridge = xp.where(active & (place >= m), 1 / ridge, 0)
+    scaled = A * xp.sqrt(inverse_ridge)[:, None]
+    kernel = xp.linalg.inv(xp.eye(m, dtype=A.dtype) + scaled.T @ scaled)
 
-    own = xp.where(active[apart][:, None], A[apart], 0)
-    schur = own @ kernel @ own.T + xp.diag(ridge[apart])
+    kept_rows = xp.where(active[kept][:, None], A[kept], 0)
+    schur = kept_rows @ kernel @ kept_rows.T + xp.diag(ridge[kept])
     scale = xp.diagonal(schur) ** -0.5
     inverse = xp.linalg.inv(schur * scale[:, None] * scale[None])
 
     def solve(v: AnyArray) -> AnyArray:
         v = xp.where(active, v, 0)
-        pushed = (give * v) @ A
-        first = scale * (inverse @ (scale * (v[apart] - own @ (kernel @ pushed))))
-        rest = give * (v - A @ (kernel @ (first @ own + pushed)))
+        pushed = (inverse_ridge * v) @ A
+        first = scale * (inverse @ (scale * (v[kept] - kept_rows @ (kernel @ pushed))))
+        rest = inverse_ridge * (v - A @ (kernel @ (first @ kept_rows + pushed)))
         return xp.where(place < m, first[xp.minimum(place, m - 1)], rest)
 
     return solve

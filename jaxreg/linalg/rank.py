@@ -71,13 +71,15 @@ def clean_mix(
     """
     xp = namespace(noise)
     columns, kept, lengths, inverse, mix = basis
-    doubt = mix_noise(basis, noise)
-    is_real = xp.abs(mix) * lengths[:, None] > doubt[None]
+    uncertainty = mix_noise(basis, noise)
+    is_significant = xp.abs(mix) * lengths[:, None] > uncertainty[None]
     if misfit is not None:  # an exact dependence pins its mix down far better than the noise does
-        doubt = xp.clip(1e3 * misfit, 1e-6 * doubt, doubt)
+        uncertainty = xp.clip(1e3 * misfit, 1e-6 * uncertainty, uncertainty)
     is_own = kept[:, None] & (columns[:, None] == xp.arange(len(noise), dtype=columns.dtype)[None])
-    is_real &= xp.abs(mix) > norms(inverse.T)[:, None] * doubt[None]
-    return xp.where(is_own.any(axis=0)[None], is_own.astype(mix.dtype), xp.where(is_real, mix, 0))
+    is_significant &= xp.abs(mix) > norms(inverse.T)[:, None] * uncertainty[None]
+    return xp.where(
+        is_own.any(axis=0)[None], is_own.astype(mix.dtype), xp.where(is_significant, mix, 0)
+    )
 
 
 def row_space(mix: AnyArray, kept: AnyArray) -> AnyArray:

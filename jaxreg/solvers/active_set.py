@@ -15,7 +15,7 @@ from jaxreg.model.penalties import PenaltyWeights
 # It runs on NumPy arrays for `fit` and on traced JAX arrays for `solve`, so it works with masks.
 
 
-_IDLE_ROUNDS = 40  # in a row that change no sign; a usable factor needs two or three
+_MAX_IDLE_ROUNDS = 40  # in a row that change no sign; a usable factor needs two or three
 
 
 class Quadratic(NamedTuple):
@@ -36,10 +36,10 @@ class _SignState(NamedTuple):
     gradient: AnyArray
     best: AnyArray  # the last θ that solved its guess
     best_gradient: AnyArray
-    is_bold: AnyArray
+    is_block: AnyArray
     is_done: AnyArray
     solves: AnyArray
-    idle: AnyArray
+    idle_rounds: AnyArray
 
 
 def minimise_by_signs(
@@ -57,45 +57,61 @@ def minimise_by_signs(
     eps = float(xp.finfo(start.dtype).eps)
 
     def step(state: _SignState) -> _SignState:
-        theta, sign, gradient, best, best_gradient, is_bold, _, solves, idle = state
+        theta, sign, gradient, best, best_gradient, is_block, _, solves, idle_rounds = state
         active = free | (sign != 0)
         move = -quadratic.solve(
-            active, gradient + penalty.l2 * theta + penalty.l1 * sign, idle % 4 == 3
+            active, gradient + penalty.l2 * theta + penalty.l1 * sign, idle_rounds % 4 == 3
         )
         crossing = (sign != 0) & (sign * (theta + move) <= 0)
-        times = xp.where(crossing, abs(theta) / xp.where(move != 0, abs(move), 1), 1)
-        first, is_over = times.min(), ~crossing.any()
-        theta = theta + xp.where(is_bold & ~is_over, 0, first) * move
-        leaving = (crossing & (is_bold | (times <= first))) | (sign * theta < 0)
+        fractions = xp.where(crossing, abs(theta) / xp.where(move != 0, abs(move), 1), 1)
+        first, is_feasible = fractions.min(), ~crossing.any()
+        theta = theta + xp.where(is_block & ~is_feasible, 0, first) * move
+        leaving = (crossing & (is_block | (fractions <= first))) | (sign * theta < 0)
         theta, sign = xp.where(leaving, 0, theta), xp.where(leaving, 0, sign)
         gradient = quadratic.gradient(theta)
         moved = _SignState(
-            theta, sign, gradient, best, best_gradient, is_bold, state.is_done, solves + 1, idle
+            theta,
+            sign,
+            gradient,
+            best,
+            best_gradient,
+            is_block,
+            state.is_done,
+            solves + 1,
+            idle_rounds,
         )
-        return apply_if(is_over, judge, moved)
+        return apply_if(is_feasible, end_round, moved)
 
-    def judge(state: _SignState) -> _SignState:
+    def end_round(state: _SignState) -> _SignState:
         """End a round: stop, or keep the better θ and let in the columns that pull hardest."""
-        theta, _, gradient, best, best_gradient, is_bold, _, solves, idle = state
+        theta, _, gradient, best, best_gradient, is_block, _, solves, idle_rounds = state
         size = xp.sqrt(((norms * theta) ** 2).sum())
-        tolerance = quadratic.noise + eps * (8 + idle) * (norms * size + abs(gradient))
+        tolerance = quadratic.noise + eps * (8 + idle_rounds) * (norms * size + abs(gradient))
         is_done = (penalty.violation(theta, gradient) <= tolerance).all()
-        gain = ((gradient + best_gradient) * (theta - best)).sum() / 2 + penalty.change(best, theta)
-        retreat = is_bold & (gain >= 0) & ~is_done
+        cost_change = ((gradient + best_gradient) * (theta - best)).sum() / 2 + penalty.change(
+            best, theta
+        )
+        retreat = is_block & (cost_change >= 0) & ~is_done
         theta, gradient = xp.where(retreat, best, theta), xp.where(retreat, best_gradient, gradient)
 
-        excess, held = penalty.excess(gradient), (theta != 0) | free
-        pull = xp.where(~held & (excess > tolerance), excess / xp.where(norms > 0, norms, 1), 0)
-        count = held.sum()
+        excess, in_use = penalty.excess(gradient), (theta != 0) | free
+        priority = xp.where(
+            ~in_use & (excess > tolerance), excess / xp.where(norms > 0, norms, 1), 0
+        )
+        count = in_use.sum()
         room = xp.where(penalty.l2.any(), len(theta), xp.maximum(quadratic.rank - count, 1))
         newcomers = xp.minimum(xp.minimum(8 + count // 2, room), len(theta))
-        entering = (pull > 0) & (pull >= xp.sort(pull)[len(theta) - newcomers])
+        entering = (priority > 0) & (priority >= xp.sort(priority)[len(theta) - newcomers])
         sign = xp.where(entering, -xp.sign(gradient), xp.where(free, 0, xp.sign(theta)))
-        idle = xp.where((xp.sign(theta) == xp.sign(best)).all() | (gain >= 0), idle + 1, 0)
-        return _SignState(theta, sign, gradient, theta, gradient, ~retreat, is_done, solves, idle)
+        idle_rounds = xp.where(
+            (xp.sign(theta) == xp.sign(best)).all() | (cost_change >= 0), idle_rounds + 1, 0
+        )
+        return _SignState(
+            theta, sign, gradient, theta, gradient, ~retreat, is_done, solves, idle_rounds
+        )
 
     def goes_on(state: _SignState) -> AnyArray:
-        has_time = (state.solves < 200 + 20 * len(start)) & (state.idle < _IDLE_ROUNDS)
+        has_time = (state.solves < 200 + 20 * len(start)) & (state.idle_rounds < _MAX_IDLE_ROUNDS)
         return ~state.is_done & has_time & xp.isfinite(state.theta).all()
 
     gradient, sign = quadratic.gradient(start), xp.where(free, 0, xp.sign(start))
@@ -103,34 +119,36 @@ def minimise_by_signs(
     state = _SignState(
         start, sign, gradient, start, gradient, no if is_solved else yes, no, zero, zero
     )
-    end = repeat_while(goes_on, step, judge(state) if is_solved else state)
+    end = repeat_while(goes_on, step, end_round(state) if is_solved else state)
     return end.best, end.is_done
 
 
 _WELL_CONDITIONED = 100  # up to here, one solve needs no refinement
-_SPARE = 32  # candidates in a working set, besides half as many as are in use
+_SPARE_CANDIDATES = 32  # candidates in a working set, besides half as many as are in use
 
 
 def working_set(
     penalty: PenaltyWeights, theta: ndarray, gradient: ndarray, norms: ndarray
 ) -> ndarray:
     """The entries in use, and those that are nearest to leaving zero."""
-    held = (theta != 0) | penalty.free
-    size = int(held.sum()) * 3 // 2 + _SPARE
+    in_use = (theta != 0) | penalty.free
+    size = int(in_use.sum()) * 3 // 2 + _SPARE_CANDIDATES
     if 3 * size >= 2 * len(theta):
         return np.arange(len(theta))
     with np.errstate(over="ignore"):
-        pull = np.where(held, np.inf, penalty.excess(gradient) / np.where(norms > 0, norms, 1e-300))
-    return np.sort(np.argpartition(pull, -size)[-size:])
+        priority = np.where(
+            in_use, np.inf, penalty.excess(gradient) / np.where(norms > 0, norms, 1e-300)
+        )
+    return np.sort(np.argpartition(priority, -size)[-size:])
 
 
 def outsiders(
     penalty: PenaltyWeights, gradient: ndarray, tolerance: ndarray, columns: ndarray
 ) -> ndarray:
     """Which entries outside the working set should leave zero."""
-    pulls = penalty.excess(gradient) > tolerance
-    pulls[columns] = False
-    return pulls
+    is_violated = penalty.excess(gradient) > tolerance
+    is_violated[columns] = False
+    return is_violated
 
 
 class ActiveSet:
@@ -146,7 +164,7 @@ class ActiveSet:
         self.inverse: ActiveInverse | None = None
 
     def step(
-        self, penalty: PenaltyWeights, theta: ndarray, gradient: ndarray, pull: float
+        self, penalty: PenaltyWeights, theta: ndarray, gradient: ndarray, residual_norm: float
     ) -> tuple[ndarray, bool]:
         """From θ towards the minimum, where A gives the Hessian; and whether it gets there."""
         if penalty.is_smooth:
@@ -154,14 +172,14 @@ class ActiveSet:
             return -self._inverse_for(penalty).solve(
                 everything, gradient + penalty.l2 * theta
             ), True
-        if (step := self._keeping_signs(penalty, theta, gradient)) is not None:
+        if (step := self._step_keeping_signs(penalty, theta, gradient)) is not None:
             return step, True
         found, _, is_solved = self.minimise(
-            penalty, theta, gradient, theta @ self.A, gradient, pull
+            penalty, theta, gradient, theta @ self.A, gradient, residual_norm
         )
         return found - theta, is_solved
 
-    def _keeping_signs(
+    def _step_keeping_signs(
         self, penalty: PenaltyWeights, theta: ndarray, gradient: ndarray
     ) -> ndarray | None:
         """The step, if it changes no sign: as most do, once Newton's method is under way."""
@@ -187,12 +205,12 @@ class ActiveSet:
         gradient: ndarray,
         target: ndarray,
         linear: ndarray,
-        pull: float,
+        residual_norm: float,
         is_solved: bool = False,
     ) -> tuple[ndarray, ndarray, bool]:
         """θ, its gradient and whether it is optimal, from a start. `pull` is residuals' norm."""
         tolerance = 8 * EPS * (self.norms * np.linalg.norm(target) + abs(linear))
-        tolerance += ~penalty.penalised * self._noise * pull
+        tolerance += ~penalty.penalised * self._noise * residual_norm
         self._inverse_for(penalty)
 
         for _ in range(100):
@@ -230,14 +248,18 @@ class ActiveSet:
 
         The last result counts those that are optimal. One more may follow that lacks a column.
         """
-        (active,), turn = np.nonzero((theta != 0) | penalty.free), np.zeros(len(theta))
-        inverse, pull, drift = self._inverse_for(penalty), penalty.l1 * np.sign(theta), 0 * turn
-        damping = 0 * turn if self._damping is None else self._damping
+        (active,), d_theta = np.nonzero((theta != 0) | penalty.free), np.zeros(len(theta))
+        inverse, l1_gradient, d_gradient = (
+            self._inverse_for(penalty),
+            penalty.l1 * np.sign(theta),
+            0 * d_theta,
+        )
+        damping = 0 * d_theta if self._damping is None else self._damping
         for _ in range(2 if damping.any() else 1):  # the second round takes the damping out
-            turn[active] += inverse.solve(active, (pull - drift)[active])
-            drift = self.A @ (turn @ self.A) - damping * turn
+            d_theta[active] += inverse.solve(active, (l1_gradient - d_gradient)[active])
+            d_gradient = self.A @ (d_theta @ self.A) - damping * d_theta
         gaps = (lam - lambdas)[:, None]
-        thetas, gradients = theta + gaps * turn, gradient + gaps * drift
+        thetas, gradients = theta + gaps * d_theta, gradient + gaps * d_gradient
         size = np.sqrt(np.square(self.norms * thetas).sum(axis=1, keepdims=True))
         errors = penalty._replace(l1=lambdas[:, None] * penalty.l1).violation(thetas, gradients)
         keeps_signs = (penalty.free | (thetas * theta >= 0)).all(axis=1)
@@ -263,8 +285,8 @@ class ActiveSet:
         def gradient(theta: ndarray) -> ndarray:
             return rows @ (theta @ rows - target) + (linear - damping * theta)
 
-        def solve(active: ndarray, v: ndarray, is_slow: ndarray) -> ndarray:
-            if is_slow:  # rounding has built up in the factor, or a ridge is no longer needed
+        def solve(active: ndarray, v: ndarray, is_stalled: ndarray) -> ndarray:
+            if is_stalled:  # rounding has built up in the factor, or a ridge is no longer needed
                 inverse.clear()
             result = np.zeros(len(v))
             result[active] = inverse.solve(columns[active], v[active])

@@ -28,15 +28,15 @@ class _Iterate(NamedTuple):
     """The dual is low + width·up. At the optimum r − softness·a = over − under."""
 
     theta: ndarray
-    up: ndarray  # in (0, 1); times `under` it goes to zero
-    down: ndarray  # 1 − up, kept apart for its digits; times `over` it goes to zero
+    dual: ndarray  # in (0, 1); times `under` it goes to zero
+    dual_slack: ndarray  # 1 − up, kept apart for its digits; times `over` it goes to zero
     over: ndarray
     under: ndarray
 
     @property
-    def give(self) -> ndarray:
+    def barrier_curvature(self) -> ndarray:
         """How far a residual must move to move its dual, on the way to the optimum."""
-        return self.over / self.down + self.under / self.up
+        return self.over / self.dual_slack + self.under / self.dual
 
 
 def solve_program(
@@ -53,27 +53,27 @@ def solve_program(
     `rounding` is that of A's entries, relative to their size.
     """
     program = _Program(A, y, weights, box, penalty, rounding)
-    now = program.start(start)
-    side, is_steady, proven = np.zeros(0, np.int8), False, None
-    first_gap = gap = program.gap(now)
+    point = program.start(start)
+    side, is_side_stable, proven = np.zeros(0, np.int8), False, None
+    first_gap = gap = program.gap(point)
     for _ in range(_MAX_STEPS + 2 * math.isqrt(len(y))):
-        is_ripe = is_steady and gap < 1e-3 * first_gap
-        if is_ripe and (found := program.finish(now, side)):
+        is_ripe = is_side_stable and gap < 1e-3 * first_gap
+        if is_ripe and (found := program.polish(point, side)):
             return found
-        before, now = now, program.step(now, gap)
+        before, point = point, program.step(point, gap)
         # Of each pair that goes to zero, the one that is falling faster gets there.
-        at_high = now.down * before.over < now.over * before.down
-        at_low = now.up * before.under < now.under * before.up
-        last, side = side, np.where(now.up > 0.5, at_high, -at_low.view(np.int8))
-        is_steady, gap = np.array_equal(last, side), program.gap(now)
+        at_high = point.dual_slack * before.over < point.over * before.dual_slack
+        at_low = point.dual * before.under < point.under * before.dual
+        last, side = side, np.where(point.dual > 0.5, at_high, -at_low.view(np.int8))
+        is_side_stable, gap = np.array_equal(last, side), program.gap(point)
         # If the residuals that decide the sides are all rounding, the gap itself is the proof.
-        least = EPS * program.size(now.theta)
-        if gap <= least and program.is_balanced(now.theta, now.up, 100):
-            proven = now, side
+        least = EPS * program.size(point.theta)
+        if gap <= least and program.is_dual_feasible(point.theta, point.dual, 100):
+            proven = point, side
         if gap <= 1e-3 * least and (proven or gap <= 1e-30 * least):
             break
     if proven:
-        return program.answer(proven[0].theta, proven[0].up, proven[1])
+        return program.solution(proven[0].theta, proven[0].dual, proven[1])
     raise ConvergenceError(
         "the interior-point method has not converged; the columns may be almost dependent, "
         "so pass scale='zscore' with a penalty, or drop one"
@@ -93,169 +93,194 @@ class _Program:
         rounding: float,
     ) -> None:
         share = weights / weights.sum()
-        self.unit = np.sqrt(np.einsum("ji,ji,i->j", A, A, share))
-        self.unit[self.unit == 0] = 1
-        self.A, self.ridge = A, penalty.l2 / self.unit**2
-        (self.kinked,), self.rows = np.nonzero(~penalty.free), len(y)
+        self.scale = np.sqrt(np.einsum("ji,ji,i->j", A, A, share))
+        self.scale[self.scale == 0] = 1
+        self.A, self.ridge = A, penalty.l2 / self.scale**2
+        (self.kinked,), self.n_rows = np.nonzero(~penalty.free), len(y)
         # No gradient can exceed `most`, so a penalty of twice that already forbids a move.
-        self.most = max(-box.low, box.high)
+        self.max_gradient = max(-box.low, box.high)
         # Rounding tilts a flat set of optima, by a gradient that no step could remove.
-        self.tolerance = max(_DUAL_TOLERANCE, rounding) * self.most
-        l1 = np.minimum(penalty.l1, 2 * self.most * self.unit)[self.kinked] / self.unit[self.kinked]
-        high = np.where(penalty.positive[self.kinked], 2 * self.most, l1)
+        self.tolerance = max(_DUAL_TOLERANCE, rounding) * self.max_gradient
+        l1 = (
+            np.minimum(penalty.l1, 2 * self.max_gradient * self.scale)[self.kinked]
+            / self.scale[self.kinked]
+        )
+        high = np.where(penalty.positive[self.kinked], 2 * self.max_gradient, l1)
         width = box.high - box.low
         self.y = np.append(y - box.softness * box.low, 0 * l1)
-        self.floor, self.mass = np.append(share * box.low, -l1), np.append(share * width, l1 + high)
+        self.lows, self.widths = (
+            np.append(share * box.low, -l1),
+            np.append(share * width, l1 + high),
+        )
         self.softness = np.append(np.full(len(y), box.softness * width), 0 * l1)
         self.positive = self.kinked[penalty.positive[self.kinked]]
         # A barrier in proportion to the weights takes the same steps as on repeated rows, and so
         # the same one of several optima. Within limits: very unequal barriers slow the method.
         usual = np.median(weights)
         barrier = np.append(weights, np.ones(len(l1))).clip(usual / 30, usual * 30)
-        self.slack = barrier * (width / weights.sum()) / self.mass
-        self.barrier = self.mass @ self.slack
+        self.barrier_weights = barrier * (width / weights.sum()) / self.widths
+        self.total_barrier = self.widths @ self.barrier_weights
         self.is_linear = not (box.softness or self.ridge.any())
-        self.lengths = np.sqrt(np.einsum("ji,ji,j->i", A, A, self.unit**-2))
+        self.row_norms = np.sqrt(np.einsum("ji,ji,j->i", A, A, self.scale**-2))
         sizes = abs(y[y != 0])
-        self.typical = float(np.median(sizes)) if len(sizes) else 1.0
+        self.typical_y = float(np.median(sizes)) if len(sizes) else 1.0
 
     def times(self, theta: ndarray) -> ndarray:
-        return np.concatenate([(theta / self.unit) @ self.A, theta[self.kinked]])
+        return np.concatenate([(theta / self.scale) @ self.A, theta[self.kinked]])
 
     def transposed_times(self, values: ndarray) -> ndarray:
-        result = self.A @ values[: self.rows] / self.unit
-        result[self.kinked] += values[self.rows :]
+        result = self.A @ values[: self.n_rows] / self.scale
+        result[self.kinked] += values[self.n_rows :]
         return result
 
-    def residual(self, theta: ndarray, up: ndarray) -> ndarray:
+    def residual(self, theta: ndarray, dual: ndarray) -> ndarray:
         residual = self.y - self.times(theta)
-        return residual if self.is_linear else residual - self.softness * up
+        return residual if self.is_linear else residual - self.softness * dual
 
-    def imbalance(self, theta: ndarray, up: ndarray) -> ndarray:
+    def infeasibility(self, theta: ndarray, dual: ndarray) -> ndarray:
         """Minus the cost's gradient, under these duals."""
-        return self.transposed_times(self.floor + self.mass * up) - self.ridge * theta
+        return self.transposed_times(self.lows + self.widths * dual) - self.ridge * theta
 
-    def is_balanced(self, theta: ndarray, up: ndarray, slack: float = 1) -> bool:
-        return bool((abs(self.imbalance(theta, up)) <= slack * self.tolerance).all())
+    def is_dual_feasible(self, theta: ndarray, dual: ndarray, slack: float = 1) -> bool:
+        return bool((abs(self.infeasibility(theta, dual)) <= slack * self.tolerance).all())
 
-    def gap(self, now: _Iterate) -> float:
-        return float(self.mass @ (now.over * now.down + now.under * now.up) / self.barrier / 2)
+    def gap(self, point: _Iterate) -> float:
+        return float(
+            self.widths
+            @ (point.over * point.dual_slack + point.under * point.dual)
+            / self.total_barrier
+            / 2
+        )
 
     def size(self, theta: ndarray) -> float:
         """Of the predictions, for their rounding."""
-        return float(np.linalg.norm(theta)) + 1e-3 * self.typical
+        return float(np.linalg.norm(theta)) + 1e-3 * self.typical_y
 
     def start(self, theta: ndarray) -> _Iterate:
         """A point with every product at its goal."""
         # Near an exact fit of the rows there would be no room to move.
-        theta = theta * (self.rows > 4 * len(theta))
-        theta, mass = theta * self.unit, self.mass[: self.rows]
-        residual = self.residual(theta, np.full(len(self.y), 0.5))[: self.rows]
-        margin = mass @ abs(residual) / mass.sum() + 1e-6 * self.typical
+        theta = theta * (self.n_rows > 4 * len(theta))
+        theta, widths = theta * self.scale, self.widths[: self.n_rows]
+        residual = self.residual(theta, np.full(len(self.y), 0.5))[: self.n_rows]
+        margin = widths @ abs(residual) / widths.sum() + 1e-6 * self.typical_y
         theta[self.positive] = np.maximum(theta[self.positive], margin / max(len(self.positive), 1))
-        goal = margin * self.slack
-        lean = self.residual(theta, np.full(len(self.y), 0.5)) / goal
-        near = 2 / (2 + abs(lean) + np.hypot(lean, 2))
-        up, down = np.where(lean > 0, 1 - near, near), np.where(lean > 0, near, 1 - near)
-        return _Iterate(theta, up, down, goal / down, goal / up)
+        goal = margin * self.barrier_weights
+        ratio = self.residual(theta, np.full(len(self.y), 0.5)) / goal
+        near = 2 / (2 + abs(ratio) + np.hypot(ratio, 2))
+        dual, dual_slack = np.where(ratio > 0, 1 - near, near), np.where(ratio > 0, near, 1 - near)
+        return _Iterate(theta, dual, dual_slack, goal / dual_slack, goal / dual)
 
-    def factor(self, give: ndarray) -> tuple[ndarray, Callable[[ndarray], ndarray]]:
+    def factor(self, barrier_curvature: ndarray) -> tuple[ndarray, Callable[[ndarray], ndarray]]:
         """How fast each dual answers its residual, and the solver of the normal equations."""
-        stiffness = 1 / (self.softness + give)
-        weights, ridge, unit = self.mass * stiffness, self.ridge.copy(), self.unit
-        ridge[self.kinked] += weights[self.rows :]
-        A = self.A * np.sqrt(weights[: self.rows])
+        sensitivity = 1 / (self.softness + barrier_curvature)
+        weights, ridge, scale = self.widths * sensitivity, self.ridge.copy(), self.scale
+        ridge[self.kinked] += weights[self.n_rows :]
+        A = self.A * np.sqrt(weights[: self.n_rows])
         norms, everything = np.sqrt(np.vecdot(A, A)), np.arange(len(A))
-        ridge = ridge * unit**2 + _DAMPING * norms**2
-        inverse = ActiveInverse(A, norms, ridge, arithmetic_noise(norms), most=1500)
-        return stiffness, lambda v: unit * inverse.solve(everything, unit * v)
+        ridge = ridge * scale**2 + _DAMPING * norms**2
+        inverse = ActiveInverse(A, norms, ridge, arithmetic_noise(norms), max_columns=1500)
+        return sensitivity, lambda v: scale * inverse.solve(everything, scale * v)
 
-    def step(self, now: _Iterate, gap: float) -> _Iterate:
+    def step(self, point: _Iterate, gap: float) -> _Iterate:
         """Mehrotra's predictor and corrector."""
-        theta, up, down, over, under = now
-        stiffness, solve = self.factor(now.give)
-        residual, imbalance = self.residual(theta, up), self.imbalance(theta, up)
+        theta, dual, dual_slack, over, under = point
+        sensitivity, solve = self.factor(point.barrier_curvature)
+        residual, infeasibility = self.residual(theta, dual), self.infeasibility(theta, dual)
 
-        def towards(
+        def direction(
             over_goal: ndarray | float, under_goal: ndarray | float, refinements: int
         ) -> _Iterate:
             """The change after which over·down and under·up would be these goals times down, up."""
             push = residual - over_goal + under_goal
-            move = solve(imbalance + self.transposed_times(self.mass * stiffness * push))
-            rise = stiffness * (push - self.times(move))
+            d_theta = solve(infeasibility + self.transposed_times(self.widths * sensitivity * push))
+            d_dual = sensitivity * (push - self.times(d_theta))
             for _ in range(refinements):  # great stiffness magnifies the rounding of a long move
-                left = imbalance + self.transposed_times(self.mass * rise) - self.ridge * move
+                left = (
+                    infeasibility
+                    + self.transposed_times(self.widths * d_dual)
+                    - self.ridge * d_theta
+                )
                 if abs(left).max() <= self.tolerance / 100:
                     break
                 more = solve(left)
-                move, rise = move + more, rise - stiffness * self.times(more)
+                d_theta, d_dual = d_theta + more, d_dual - sensitivity * self.times(more)
             d_over, d_under = (
-                over_goal + over * (rise / down - 1),
-                under_goal - under * (rise / up + 1),
+                over_goal + over * (d_dual / dual_slack - 1),
+                under_goal - under * (d_dual / dual + 1),
             )
-            return _Iterate(move, rise, -rise, d_over, d_under)
+            return _Iterate(d_theta, d_dual, -d_dual, d_over, d_under)
 
-        def follow(change: _Iterate, share: float) -> tuple[_Iterate, float]:
-            falls = [-(d / x).min() for d, x in zip(change[1:], now[1:], strict=True)]
-            dual, primal = max(share, *falls[:2]), max(share, *falls[2:])
+        def advance(change: _Iterate, share: float) -> tuple[_Iterate, float]:
+            falls = [-(d / x).min() for d, x in zip(change[1:], point[1:], strict=True)]
+            dual_limit, primal_limit = max(share, *falls[:2]), max(share, *falls[2:])
             if not self.is_linear:
-                dual = primal = max(dual, primal)
-            lengths = share / primal, share / dual, share / dual, share / primal, share / primal
+                dual_limit = primal_limit = max(dual_limit, primal_limit)
+            lengths = (
+                share / primal_limit,
+                share / dual_limit,
+                share / dual_limit,
+                share / primal_limit,
+                share / primal_limit,
+            )
             return _Iterate(
-                *(x + t * d for x, t, d in zip(now, lengths, change, strict=True))
+                *(x + t * d for x, t, d in zip(point, lengths, change, strict=True))
             ), min(lengths)
 
-        guess = towards(0.0, 0.0, 0)
-        trial, length = follow(guess, 1.0)
-        goal = gap * max(self.gap(trial) / gap, 1e-2) ** 3 * self.slack
-        bend = guess.up * min(1, 2 * length)  # after a short guess, its curve would mislead
-        change = towards((goal + guess.over * bend) / down, (goal - guess.under * bend) / up, 4)
-        return follow(change, 0.97)[0]
+        predictor = direction(0.0, 0.0, 0)
+        trial, length = advance(predictor, 1.0)
+        goal = gap * max(self.gap(trial) / gap, 1e-2) ** 3 * self.barrier_weights
+        bend = predictor.dual * min(1, 2 * length)  # after a short guess, its curve would mislead
+        change = direction(
+            (goal + predictor.over * bend) / dual_slack, (goal - predictor.under * bend) / dual, 4
+        )
+        return advance(change, 0.97)[0]
 
-    def finish(self, now: _Iterate, side: ndarray) -> tuple[ndarray, ndarray] | None:
+    def polish(self, point: _Iterate, side: ndarray) -> tuple[ndarray, ndarray] | None:
         """The exact optimum if `side` is right about which duals are at which bound."""
-        is_inside, give = side == 0, now.give
-        theta, up = now.theta, np.where(is_inside, now.up, side > 0)
+        is_inside, barrier_curvature = side == 0, point.barrier_curvature
+        theta, dual = point.theta, np.where(is_inside, point.dual, side > 0)
         firm = 1e-7 * self.size(theta)
-        stiffness, solve = self.factor(np.where(is_inside, np.minimum(give, firm), 1e3 * give))
-        stiffness, last = stiffness * is_inside, np.inf
+        sensitivity, solve = self.factor(
+            np.where(is_inside, np.minimum(barrier_curvature, firm), 1e3 * barrier_curvature)
+        )
+        sensitivity, last = sensitivity * is_inside, np.inf
         for _ in range(30):  # the method of multipliers
-            residual = self.residual(theta, up)
-            pull = self.transposed_times(self.mass * stiffness * residual)
-            move = solve(self.imbalance(theta, up) + pull)
-            theta, up = theta + move, up + stiffness * (residual - self.times(move))
-            if not (size := float(np.linalg.norm(move))) < last / 2:
+            residual = self.residual(theta, dual)
+            pull = self.transposed_times(self.widths * sensitivity * residual)
+            d_theta = solve(self.infeasibility(theta, dual) + pull)
+            theta, dual = theta + d_theta, dual + sensitivity * (residual - self.times(d_theta))
+            if not (size := float(np.linalg.norm(d_theta))) < last / 2:
                 break
             last = size
 
-        residual, size = self.residual(theta, up), self.size(theta)
-        rounding = 16 * EPS * (abs(self.y) + size * np.append(self.lengths, 1 + 0 * self.kinked))
+        residual, size = self.residual(theta, dual), self.size(theta)
+        rounding = 16 * EPS * (abs(self.y) + size * np.append(self.row_norms, 1 + 0 * self.kinked))
         is_right = (np.where(is_inside, abs(residual), -side * residual) <= rounding).all()
-        up = up.clip(0, 1)
-        if is_right and self.is_balanced(theta, up):
-            return self.answer(theta, up, side)
+        dual = dual.clip(0, 1)
+        if is_right and self.is_dual_feasible(theta, dual):
+            return self.solution(theta, dual, side)
         is_on_face = is_right and self.is_linear and is_inside.sum() < len(theta)
-        if not (is_on_face and self.is_balanced(theta, up, 1e7)):
+        if not (is_on_face and self.is_dual_feasible(theta, dual, 1e7)):
             return None
 
         # The cost still falls a little along a face. Follow it, as the simplex method would,
         # until one more residual is zero.
-        move = solve(self.imbalance(theta, up))
-        approach = side * self.times(move)
+        d_theta = solve(self.infeasibility(theta, dual))
+        approach = side * self.times(d_theta)
         (nearing,) = np.nonzero(approach > 0)
         if not len(nearing):
             return None
         lengths = abs(residual[nearing]) / approach[nearing]
         side = np.where(np.arange(len(side)) == nearing[lengths.argmin()], 0, side)
-        return self.finish(now._replace(theta=theta + lengths.min() * move), side)
+        return self.polish(point._replace(theta=theta + lengths.min() * d_theta), side)
 
-    def answer(self, theta: ndarray, up: ndarray, side: ndarray) -> tuple[ndarray, ndarray]:
+    def solution(self, theta: ndarray, dual: ndarray, side: ndarray) -> tuple[ndarray, ndarray]:
         """With the entries that are within rounding of a kink put on it."""
         kinks = theta[self.kinked]
         # Under a huge ridge, so small an entry may still be what balances its gradient.
         is_needed = abs(self.ridge[self.kinked] * kinks) > self.tolerance
-        is_needed &= side[self.rows :] * kinks < 0
+        is_needed &= side[self.n_rows :] * kinks < 0
         is_zero = (abs(kinks) <= 16 * EPS * self.size(theta)) & ~is_needed
         theta[self.kinked[is_zero]] = 0
         theta[self.positive] = np.maximum(theta[self.positive], 0)
-        return theta / self.unit, -(self.floor + self.mass * up)[: self.rows]
+        return theta / self.scale, -(self.lows + self.widths * dual)[: self.n_rows]

@@ -16,7 +16,7 @@ from jaxreg.model.objective import Objective, prepare
 from jaxreg.model.penalties import Penalty, require_penalty
 
 _MAX_PROBES = 128  # with more parameters than this, several share a probe
-_STEP = 1e-4  # how far a probe moves the predictions, relative to their size
+_RELATIVE_STEP = 1e-4  # how far a probe moves the predictions, relative to their size
 
 
 class GradientCheck(NamedTuple):
@@ -52,7 +52,7 @@ def check_gradient(
         check_weights(weights.ravel(), weights.size)
     with jax.enable_x64(True):
         params, batch = prepare(Params(w, b), X, y, weights, offset, loss)
-        autodiff, difference = map(float, _errors(params, Objective(batch, loss, penalty)))
+        autodiff, difference = map(float, _relative_errors(params, Objective(batch, loss, penalty)))
     if np.isnan(autodiff + difference):
         raise InputError(
             "the cost or its gradient is NaN or infinite at these parameters, "
@@ -74,13 +74,13 @@ def _at_least_1d(values: Any) -> Any:
 
 
 @jax.jit
-def _errors(params: Params, objective: Objective) -> tuple[Array, Array]:
+def _relative_errors(params: Params, objective: Objective) -> tuple[Array, Array]:
     flat, unravel = ravel_pytree(params)
-    sizes = _steps(params, objective)
+    sizes = _probe_steps(params, objective)
     steps = ravel_pytree(sizes)[0]
     count = min(len(flat), _MAX_PROBES)
     probe_of = jnp.arange(len(flat)) % count
-    smooth = _away_from_kinks(objective, params, sizes, -(-len(flat) // count))
+    smooth = _without_kinks(objective, params, sizes, -(-len(flat) // count))
 
     def value(point: Array) -> Array:
         return smooth.value(unravel(point))
@@ -103,7 +103,7 @@ def _errors(params: Params, objective: Objective) -> tuple[Array, Array]:
     )
 
 
-def _steps(params: Params, objective: Objective) -> Params:
+def _probe_steps(params: Params, objective: Objective) -> Params:
     """For each parameter, a step that moves the predictions by the same small amount."""
     batch = objective.batch
 
@@ -116,7 +116,7 @@ def _steps(params: Params, objective: Objective) -> Params:
 
     magnitudes = batch._replace(X=abs(batch.X), offset=None).predict(jax.tree.map(abs, params))
     level = abs(batch.y) if objective.loss.follows_residual else jnp.minimum(abs(batch.y), 1)
-    move = _STEP * rms(magnitudes + level)
+    move = _RELATIVE_STEP * rms(magnitudes + level)
     w_step = jnp.tensordot(1 / rms(batch.X), move, axes=0)
     if objective.penalty is not None and not objective.penalty.is_smooth:
         # A probe stays on one side of the kink of |w|, or else is centred on it.
@@ -124,7 +124,7 @@ def _steps(params: Params, objective: Objective) -> Params:
     return Params(w_step, None if params.b is None else move if params.b.ndim else move.min())
 
 
-def _away_from_kinks(objective: Objective, params: Params, steps: Params, shared: int) -> Objective:
+def _without_kinks(objective: Objective, params: Params, steps: Params, shared: int) -> Objective:
     """The objective without the rows where a probe of `shared` parameters could cross a kink."""
     batch, loss, _ = objective
     prediction, n = batch.predict(params), len(batch.y)

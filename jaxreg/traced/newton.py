@@ -24,7 +24,7 @@ class TracedProblem(NamedTuple):
     Z: Array  # (n, p), with columns of about unit size
     y: Array  # (n, k)
     offset: Array
-    share: Array  # (n, 1), summing to 1
+    weights: Array  # (n, 1), summing to 1
     loss: Loss
     penalty: PenaltyWeights
     is_centred: Array  # (p,): the rows of θ that sum to zero over the classes of a joint loss
@@ -43,7 +43,7 @@ class TracedProblem(NamedTuple):
         return (self.weigh(values).T @ self.Z).T.ravel()  # Z.T @ would have XLA transpose Z
 
     def weigh(self, values: Array) -> Array:
-        return self.share * jnp.where(jnp.isfinite(values) | (self.share > 0), values, 0)
+        return self.weights * jnp.where(jnp.isfinite(values) | (self.weights > 0), values, 0)
 
     def gradient(self, theta: Array) -> Array:
         """Of the loss alone."""
@@ -52,25 +52,25 @@ class TracedProblem(NamedTuple):
 
 class _State(NamedTuple):
     theta: Array
-    caution: Array  # how much of a safe curvature each row gets, where its own is less
+    damping: Array  # how much of a safe curvature each row gets, where its own is less
     error: Array
-    slack: Array  # on the optimality test; it grows while rounding stops all progress
+    tolerance: Array  # on the optimality test; it grows while rounding stops all progress
     steps: Array
     is_done: Array
     has_failed: Array
-    stride: Array  # the last long step
+    long_step: Array  # the last long step
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def minimise(is_smooth: bool, problem: TracedProblem, start: Array) -> tuple[Array, Array, Array]:
     """θ, whether it is the minimiser, and the number of steps. `is_smooth` is about the penalty."""
     one, no = jnp.ones((), start.dtype), jnp.bool(False)
-    caution = 0 * one if problem.loss.is_likelihood else one
+    damping = 0 * one if problem.loss.is_likelihood else one
     with full_precision(start):
         end = jax.lax.while_loop(
             lambda state: ~state.is_done & ~state.has_failed & (state.steps < _MAX_STEPS),
             partial(_iterate, is_smooth, problem),
-            _State(start, caution, jnp.inf * one, one, jnp.int32(0), no, no, 0 * start),
+            _State(start, damping, jnp.inf * one, one, jnp.int32(0), no, no, 0 * start),
         )
     return end.theta, end.is_done & ~end.has_failed, end.steps
 
@@ -82,30 +82,30 @@ def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
     theta, *_ = found = minimise(is_smooth, *primals)
     active = (theta != 0) | problem.penalty.free
 
-    def balance(of: TracedProblem, at: Array) -> Array:
+    def stationarity(of: TracedProblem, at: Array) -> Array:
         pull = of.gradient(at) + of.penalty.l2 * at + of.penalty.l1 * jnp.sign(theta)
         return of.centre(jnp.where(active, pull, 0))
 
     def hessian_times(v: Array) -> Array:
         moved = problem.centre(jnp.where(active, v, 0))
-        bent = jax.jvp(partial(balance, problem), (theta,), (moved,))[1]
+        bent = jax.jvp(partial(stationarity, problem), (theta,), (moved,))[1]
         return bent + (v - moved)
 
     with full_precision(theta):
         still, at = jax.lax.stop_gradient((problem, theta))
         prediction = still.times(at) + still.offset
         curvature = still.loss.curvature(prediction, still.y)
-        rough = _hessian(still, prediction, curvature, is_convex=still.loss.is_convex).inverse(
-            active
-        )
+        approximate = _hessian(
+            still, prediction, curvature, is_convex=still.loss.is_convex
+        ).inverse(active)
 
         def invert(times: Callable[[Array], Array], v: Array) -> Array:
-            x = rough(v) + (v - still.centre(jnp.where(active, v, 0)))
+            x = approximate(v) + (v - still.centre(jnp.where(active, v, 0)))
             for _ in range(3):  # refinement removes the damping
-                x += rough(v - times(x))
+                x += approximate(v - times(x))
             return x
 
-        pull = jax.jvp(lambda of: balance(of, theta), (problem,), (tangents[0],))[1]
+        pull = jax.jvp(lambda of: stationarity(of, theta), (problem,), (tangents[0],))[1]
         change = -jax.lax.custom_linear_solve(hessian_times, pull, invert, symmetric=True)
     nothing = jnp.zeros((), jax.dtypes.float0)
     return found, (change, nothing, nothing)
@@ -121,12 +121,12 @@ def _hessian(
     problem: TracedProblem, prediction: Array, curvature: Array, is_convex: bool
 ) -> _Hessian:
     """As a matrix, or with more columns than rows as the rows themselves."""
-    Z, share, loss = problem.Z, problem.share, problem.loss
+    Z, weights, loss = problem.Z, problem.weights, problem.loss
     curvature = problem.weigh(curvature)
     diagonal = (abs(curvature).T @ (Z * Z)).T.ravel()
     # Enough damping for a singular Hessian to be factored, and for its rounding to stay small.
-    damping = jnp.finfo(Z.dtype).eps * (32 + len(diagonal) / 8) * diagonal
-    ridge = problem.penalty.l2 + damping
+    jitter = jnp.finfo(Z.dtype).eps * (32 + len(diagonal) / 8) * diagonal
+    ridge = problem.penalty.l2 + jitter
     ridge = jnp.where(ridge > 0, ridge, 1)
     probability = loss.inverse_link(prediction) if loss.is_joint else None
 
@@ -137,7 +137,7 @@ def _hessian(
     if len(Z) < Z.shape[1] and is_convex:
         roots = jnp.sqrt(curvature)[:, :, None]
         if probability is not None:
-            roots = jnp.sqrt(share)[:, :, None] * softmax_hessian_root(probability)
+            roots = jnp.sqrt(weights)[:, :, None] * softmax_hessian_root(probability)
         A = (Z[:, None, :, None] * roots[:, :, None]).reshape(-1, len(ridge)).T
         return _Hessian(
             lambda v: A @ (v @ A), partial(centred, partial(row_space_solver, A, ridge)), diagonal
@@ -146,7 +146,7 @@ def _hessian(
     if probability is None:
         gram = Z.T @ (curvature * Z)
     else:
-        gram = softmax_hessian(Z, curvature, jnp.sqrt(share) * probability)
+        gram = softmax_hessian(Z, curvature, jnp.sqrt(weights) * probability)
 
     def inverse(active: Array) -> Callable[[Array], Array]:
         matrix = jnp.where(active[:, None] & active[None], gram, 0) + jnp.diag(ridge)
@@ -176,42 +176,42 @@ def _iterate(is_smooth: bool, problem: TracedProblem, state: _State) -> _State:
     distance = abs(prediction - problem.y)
     if not loss.follows_residual:
         distance = jnp.sqrt(problem.weigh(distance**2).sum())
-    safe = abs(scores) / jnp.where(distance > 0, distance, 1)
-    hessian = _hessian(problem, prediction, jnp.maximum(curvature, state.caution * safe), True)
+    secant = abs(scores) / jnp.where(distance > 0, distance, 1)
+    hessian = _hessian(problem, prediction, jnp.maximum(curvature, state.damping * secant), True)
     if is_smooth:
         step = -hessian.inverse(penalty.free)(gradient + penalty.l2 * theta)
     else:
         step = _active_set_step(problem, hessian, theta, gradient)
 
-    share = _line_search(problem, prediction, theta, step)
-    caution = jnp.where(share < 1, jnp.clip(30 * state.caution, 0, 1), state.caution / 10)
+    length = _line_search(problem, prediction, theta, step)
+    damping = jnp.where(length < 1, jnp.clip(30 * state.damping, 0, 1), state.damping / 10)
     is_stuck = (error > state.error / 2) & (error < eps**-0.25)
     # Rows on a flat stretch of the loss pull by a fixed amount, which must stand out of the noise.
     flat = sizes.transposed_times(jnp.where(curvature > 0, 0, abs(scores)))
     is_sharp = ((2 * flat <= pulls) | (violation <= eps**0.6 * flat)).all()
-    is_done, has_failed = (error <= state.slack) & is_sharp, ~jnp.isfinite(error + step.sum())
+    is_done, has_failed = (error <= state.tolerance) & is_sharp, ~jnp.isfinite(error + step.sum())
     if loss.is_likelihood:  # whose gradient may vanish while θ runs off
         loose = jnp.where(penalty.penalised | (penalty.positive & (step < 0)), 0, step)
-        is_done &= _largest(problem, abs(problem.times(loose))) <= 10 * eps**0.5
+        is_done &= _max_over_rows(problem, abs(problem.times(loose))) <= 10 * eps**0.5
         held = jnp.where(penalty.penalised, 0, theta)
-        has_failed |= _separates(problem, loose, eps) | _separates(problem, held, eps)
-    stride = jnp.where(
-        (abs(step).max() > 0.01 * abs(theta).max()) & (error > 10), step, state.stride
+        has_failed |= _is_separating(problem, loose, eps) | _is_separating(problem, held, eps)
+    long_step = jnp.where(
+        (abs(step).max() > 0.01 * abs(theta).max()) & (error > 10), step, state.long_step
     )
     if not loss.is_convex:
         has_failed |= (
-            is_done & (state.steps > 8) & _falls_for_ever(problem, prediction, stride, eps)
+            is_done & (state.steps > 8) & _falls_for_ever(problem, prediction, long_step, eps)
         )
-    has_failed |= (share == 0) & ~is_stuck & ~is_done & (state.caution == caution)
+    has_failed |= (length == 0) & ~is_stuck & ~is_done & (state.damping == damping)
     return _State(
-        jnp.where(share == 1, theta + step, theta + share * step),
-        jnp.maximum(caution, 0 if loss.is_likelihood else eps),
+        jnp.where(length == 1, theta + step, theta + length * step),
+        jnp.maximum(damping, 0 if loss.is_likelihood else eps),
         error,
-        jnp.where(is_stuck, jnp.minimum(4 * state.slack, eps**-0.25), state.slack),
+        jnp.where(is_stuck, jnp.minimum(4 * state.tolerance, eps**-0.25), state.tolerance),
         state.steps + 1,
         is_done,
         has_failed,
-        stride,
+        long_step,
     )
 
 
@@ -234,30 +234,36 @@ def _line_search(problem: TracedProblem, prediction: Array, theta: Array, step: 
     step = (theta + step) - theta  # as rounding will leave it
     loss, move, eps = problem.loss, problem.times(step), jnp.finfo(theta.dtype).eps
     value, scores, _ = loss.evaluate(prediction, problem.y)
-    fall = problem.weigh(scores * move).sum()
-    promise = jnp.minimum(fall + problem.penalty.change(theta, theta + step), 0)
+    derivative = problem.weigh(scores * move).sum()
+    predicted = jnp.minimum(derivative + problem.penalty.change(theta, theta + step), 0)
     rounding = 16 * eps * problem.weigh(abs(value) + abs(scores * prediction)).sum()
 
-    def is_rejected(share: Array) -> Array:
-        moved, scores, _ = loss.evaluate(prediction + share * move, problem.y)
-        penalty_change = problem.penalty.change(theta, theta + share * step)
+    def is_rejected(length: Array) -> Array:
+        moved, scores, _ = loss.evaluate(prediction + length * move, problem.y)
+        penalty_change = problem.penalty.change(theta, theta + length * step)
         change = problem.weigh(moved - value).sum() + penalty_change
-        by_slopes = share * (fall + problem.weigh(scores * move).sum()) / 2  # which see more finely
-        change = jnp.where(abs(change) <= rounding, by_slopes + penalty_change, change)
-        return ~(change <= 1e-4 * share * promise) & (share > 0)
+        trapezoid = (
+            length * (derivative + problem.weigh(scores * move).sum()) / 2
+        )  # which see more finely
+        change = jnp.where(abs(change) <= rounding, trapezoid + penalty_change, change)
+        return ~(change <= 1e-4 * length * predicted) & (length > 0)
 
     return jax.lax.while_loop(
-        is_rejected, lambda share: jnp.where(share > eps**2, share / 2, 0), jnp.ones_like(fall)
+        is_rejected,
+        lambda length: jnp.where(length > eps**2, length / 2, 0),
+        jnp.ones_like(derivative),
     )
 
 
-def _largest(problem: TracedProblem, values: Array) -> Array:
-    return jnp.where(problem.share > 0, values, 0).max()
+def _max_over_rows(problem: TracedProblem, values: Array) -> Array:
+    return jnp.where(problem.weights > 0, values, 0).max()
 
 
-def _falls_for_ever(problem: TracedProblem, prediction: Array, stride: Array, eps: float) -> Array:
+def _falls_for_ever(
+    problem: TracedProblem, prediction: Array, long_step: Array, eps: float
+) -> Array:
     """Whether the loss is no higher far along the last long step, where that pays no penalty."""
-    move = problem.times(jnp.where(problem.penalty.penalised, 0, stride))
+    move = problem.times(jnp.where(problem.penalty.penalised, 0, long_step))
     here, far = (problem.loss.value(prediction + t * move, problem.y) for t in (0, eps**-0.25))
     blur = abs(here) + eps**-0.25 * abs(move).max() * abs(
         problem.loss.derivative(prediction, problem.y)
@@ -265,11 +271,11 @@ def _falls_for_ever(problem: TracedProblem, prediction: Array, stride: Array, ep
     return move.any() & (problem.weigh(far - here - 8 * eps * blur).sum() <= 0)
 
 
-def _separates(problem: TracedProblem, direction: Array, eps: float) -> Array:
+def _is_separating(problem: TracedProblem, direction: Array, eps: float) -> Array:
     """Whether no row's loss ever rises along this direction."""
     move = problem.times(direction)
     move = move - move[:, :1] if problem.loss.is_joint else move
-    size = _largest(problem, abs(move))
+    size = _max_over_rows(problem, abs(move))
     return (size > 0.1) & (
-        _largest(problem, problem.loss.rise(move, problem.y)) <= 1e3 * eps * size
+        _max_over_rows(problem, problem.loss.rise(move, problem.y)) <= 1e3 * eps * size
     )

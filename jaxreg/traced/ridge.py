@@ -16,18 +16,18 @@ from jaxreg.model.linear import full_precision, matmul
 # How the least-squares solution changes with its problem, from the optimality conditions.
 
 
-class RidgeProblem(NamedTuple):
+class _RidgeProblem(NamedTuple):
     """Minimise ½Σᵢ shareᵢ‖yᵢ − xᵢw‖² + λ/2·‖w‖², on centred rows."""
 
     X: Array  # (n, d)
     y: Array  # (n, k)
-    share: Array  # (n, 1), summing to 1
+    weights: Array  # (n, 1), summing to 1
     lam: Array
 
     def gradient(self, w: Array) -> Array:
-        return matmul(self.X.T, self.share * (matmul(self.X, w) - self.y)) + self.lam * w
+        return matmul(self.X.T, self.weights * (matmul(self.X, w) - self.y)) + self.lam * w
 
-    def curvature(self, w: Array) -> Array:
+    def hessian_times(self, w: Array) -> Array:
         return self._replace(y=jnp.zeros_like(self.y)).gradient(w)
 
 
@@ -36,10 +36,10 @@ class RowSpace(NamedTuple):
 
     span: Array
     inverse_factor: Array  # times its transpose, the inverse Hessian on that span
-    plain_inverse_factor: Array  # the same without the penalty
+    unpenalised_inverse_factor: Array  # the same without the penalty
     rank: Array
 
-    def outside(self, v: Array) -> Array:
+    def null_part(self, v: Array) -> Array:
         """The part of v in the null space."""
         gram = matmul(self.span.T, self.span)
         gram += jnp.diag(jnp.arange(len(gram), dtype=self.rank.dtype) >= self.rank).astype(v.dtype)
@@ -47,40 +47,42 @@ class RowSpace(NamedTuple):
         return jnp.where(self.rank < len(v), v - inside, 0)
 
 
-def change_of_solution(
-    problem: RidgeProblem, change: RidgeProblem, w: Array, space: RowSpace, lead: int
+def _solution_tangent(
+    problem: _RidgeProblem, change: _RidgeProblem, w: Array, space: RowSpace, n_ones: int
 ) -> Array:
-    """dw, from differentiating ∇J(w) = 0 into H·dw = −d(∇J). `lead` is 1 for centred rows."""
-    X, _, share, lam = jax.lax.stop_gradient(problem)
+    """dw, from differentiating ∇J(w) = 0 into H·dw = −d(∇J). `n_ones` is 1 for centred rows."""
+    X, _, weights, lam = jax.lax.stop_gradient(problem)
     # H is λ on the null space. Dividing by a faint λ there would magnify rounding errors.
-    is_faint = lam <= jnp.finfo(X.dtype).eps ** 0.4 * (share * X**2).sum()
-    is_turning = is_faint & (space.rank < len(w))
-    per_lam = jnp.where(lam > 0, 1 / jnp.where(lam > 0, lam, 1), 0)
+    is_negligible = lam <= jnp.finfo(X.dtype).eps ** 0.4 * (weights * X**2).sum()
+    is_minimum_norm = is_negligible & (space.rank < len(w))
+    inverse_lam = jnp.where(lam > 0, 1 / jnp.where(lam > 0, lam, 1), 0)
     problem = problem._replace(
-        X=_first_order_only(is_turning, problem.X),
-        share=_first_order_only(is_turning, problem.share),
+        X=_first_order_only(is_minimum_norm, problem.X),
+        weights=_first_order_only(is_minimum_norm, problem.weights),
     )
 
     def invert(_: Any, v: Array) -> Array:
-        return _square(space.inverse_factor, v) + jnp.where(is_faint, 0, per_lam) * space.outside(v)
+        return _inverse_times(space.inverse_factor, v) + jnp.where(
+            is_negligible, 0, inverse_lam
+        ) * space.null_part(v)
 
-    def vary(function: Callable[[RidgeProblem], Array]) -> Array:
+    def vary(function: Callable[[_RidgeProblem], Array]) -> Array:
         return jax.jvp(function, (problem,), (change,))[1]
 
     pull = vary(lambda varied: varied.gradient(w))
-    dw = -jax.lax.custom_linear_solve(problem.curvature, pull, invert, symmetric=True)
+    dw = -jax.lax.custom_linear_solve(problem.hessian_times, pull, invert, symmetric=True)
 
     # Instead, w = Xᵀ·share·α turns with the rows of X, for α = residual/λ. Within the range of
     # X, α has a form with no λ in it; outside, there is a residual only if rows outnumber the rank.
-    dual = _square(space.plain_inverse_factor, w)
-    has_residual = (share > 0).sum(dtype=space.rank.dtype) > space.rank + lead
+    dual = _inverse_times(space.unpenalised_inverse_factor, w)
+    has_residual = (weights > 0).sum(dtype=space.rank.dtype) > space.rank + n_ones
     residual = jnp.where(has_residual, problem.y - matmul(X, w + problem.lam * dual), 0)
     alpha = matmul(X, dual) + residual / jnp.where(lam > 0, problem.lam, jnp.inf)
-    turn = space.outside(matmul(change.X.T, share * alpha))
-    return dw + jnp.where(is_turning, turn, 0)
+    turn = space.null_part(matmul(change.X.T, weights * alpha))
+    return dw + jnp.where(is_minimum_norm, turn, 0)
 
 
-def _square(inverse_factor: Array, v: Array) -> Array:
+def _inverse_times(inverse_factor: Array, v: Array) -> Array:
     return matmul(inverse_factor, matmul(inverse_factor.T, v))
 
 
@@ -97,30 +99,38 @@ def solve_ridge(
     X: Array, y: Array, share: Array | None, lam: Array | None, intercept: bool, input_eps: float
 ) -> tuple[Array, Array, RowSpace]:
     """w (d, k), b (k,) and the directions that the rows determine. `share` sums to 1."""
-    still, lead = jax.lax.stop_gradient, int(intercept)
-    (X, x_shift), (y, y_shift) = shifted(X, share, intercept), shifted(y, share, intercept)
+    still, n_ones = jax.lax.stop_gradient, int(intercept)
+    (X, x_shift), (y, y_shift) = (
+        subtract_mean(X, share, intercept),
+        subtract_mean(y, share, intercept),
+    )
     weights = jnp.full((len(X), 1), 1 / len(X), X.dtype) if share is None else share
     with full_precision(X):
         # Eliminating a column of ones centres the others, and saves a pass over them.
-        ones, root = jnp.ones_like(X[:, :lead]), jnp.sqrt(still(weights))
+        ones, root = jnp.ones_like(X[:, :n_ones]), jnp.sqrt(still(weights))
         rows = root * jnp.concatenate([ones, still(X)], axis=1), root * still(y)
         if mesh := mesh_of(X):
             stacked = shard_triangles(jnp.concatenate(rows, axis=1), mesh)
-            rows = stacked[:, : lead + X.shape[1]], stacked[:, lead + X.shape[1] :]
+            rows = stacked[:, : n_ones + X.shape[1]], stacked[:, n_ones + X.shape[1] :]
         R, right = _compress(*rows)
-        x_rest, y_rest = ((each[:lead] / R[:lead, :1]).sum(axis=0) for each in (R[:, lead:], right))
+        x_remainder, y_remainder = (
+            (each[:n_ones] / R[:n_ones, :1]).sum(axis=0) for each in (R[:, n_ones:], right)
+        )
         if intercept:
-            x_rest, y_rest = _as_mean(x_rest, X, weights), _as_mean(y_rest, y, weights)
-        if len(R) == lead:  # one row, of which centring leaves nothing
+            x_remainder, y_remainder = (
+                _as_mean(x_remainder, X, weights),
+                _as_mean(y_remainder, y, weights),
+            )
+        if len(R) == n_ones:  # one row, of which centring leaves nothing
             R, right = jnp.pad(R, ((0, 1), (0, 0))), jnp.pad(right, ((0, 1), (0, 0)))
         ridge = jnp.zeros((), X.dtype) if lam is None else lam
-        problem = RidgeProblem(X - x_rest[None], y - y_rest[None], weights, ridge)
-        compressed = R[lead:, lead:], right[lead:], x_shift
-        w, space = _minimise(input_eps, lead, lam is not None, problem, compressed)
-        return w, y_shift + y_rest - (x_shift + x_rest) @ w, space
+        problem = _RidgeProblem(X - x_remainder[None], y - y_remainder[None], weights, ridge)
+        compressed = R[n_ones:, n_ones:], right[n_ones:], x_shift
+        w, space = _minimise(input_eps, n_ones, lam is not None, problem, compressed)
+        return w, y_shift + y_remainder - (x_shift + x_remainder) @ w, space
 
 
-def shifted(values: Array, share: Array | None, intercept: bool) -> tuple[Array, Array]:
+def subtract_mean(values: Array, share: Array | None, intercept: bool) -> tuple[Array, Array]:
     """The columns less roughly their means, so that a large offset costs no digits; and those."""
     if not intercept:
         return values, jnp.zeros_like(values[0])
@@ -144,9 +154,9 @@ def _as_mean_jvp(primals: Any, tangents: Any) -> Any:
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _minimise(
     input_eps: float,
-    lead: int,
+    n_ones: int,
     has_ridge: bool,
-    problem: RidgeProblem,
+    problem: _RidgeProblem,
     compressed: tuple[Array, ...],
 ) -> tuple[Array, RowSpace]:
     """`compressed` holds a triangle and its targets that stand in for the centred rows."""
@@ -181,24 +191,26 @@ def _minimise(
         else:
             everything = jnp.eye(d, dtype=A.dtype), jnp.ones(d, bool)
             found = on_span(*everything, jnp.concatenate([A, target], axis=1))
-            is_clear = ((noise[:, None] * found[1].plain_inverse_factor) ** 2).sum() < 1
+            is_full_rank = ((noise[:, None] * found[1].unpenalised_inverse_factor) ** 2).sum() < 1
             # Under vmap a cond runs for every problem, but a loop only if one of them needs it.
             # Its body reads the state, or XLA would hoist it out.
             _, (w, space) = jax.lax.while_loop(
                 lambda state: ~state[0],
                 lambda state: (jnp.bool(True), by_rank_rule(jnp.where(state[0], 0, A))),
-                (is_clear, found),
+                (is_full_rank, found),
             )
         # The rank rule would pass over a column that holds NaN or has overflowed.
         return jnp.where(jnp.isfinite(spread).all(), w, jnp.nan), space
 
 
 @_minimise.defjvp
-def _minimise_jvp(input_eps: float, lead: int, has_ridge: bool, primals: Any, tangents: Any) -> Any:
-    w, space = _minimise(input_eps, lead, has_ridge, *primals)
+def _minimise_jvp(
+    input_eps: float, n_ones: int, has_ridge: bool, primals: Any, tangents: Any
+) -> Any:
+    w, space = _minimise(input_eps, n_ones, has_ridge, *primals)
     zero = jnp.zeros_like(space.span)
     still = RowSpace(zero, zero, zero, jnp.zeros((), jax.dtypes.float0))
-    return (w, space), (change_of_solution(primals[0], tangents[0], w, space, lead), still)
+    return (w, space), (_solution_tangent(primals[0], tangents[0], w, space, n_ones), still)
 
 
 def _compress(X: Array, y: Array) -> tuple[Array, Array]:

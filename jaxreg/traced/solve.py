@@ -19,7 +19,7 @@ from jaxreg.model.losses import SQUARED, Loss, require_solvable
 from jaxreg.model.objective import Examples, prepare
 from jaxreg.model.penalties import Penalty, PenaltyWeights
 from jaxreg.traced import newton
-from jaxreg.traced.ridge import shifted, solve_ridge
+from jaxreg.traced.ridge import solve_ridge, subtract_mean
 
 
 class Status(IntEnum):
@@ -39,7 +39,7 @@ class Solution(NamedTuple):
     steps: Array
 
 
-class _Found(NamedTuple):
+class _Minimiser(NamedTuple):
     w: Array  # (d, k)
     b: Array  # (k,)
     is_unique: Any
@@ -136,42 +136,45 @@ def _as_matrices(batch: Examples) -> Examples:
 
 def _by_qr(
     batch: Examples, _: Loss, penalty: Penalty | None, intercept: bool, eps: float
-) -> _Found:
+) -> _Minimiser:
     X, y, share, offset = batch
     lam = None if penalty is None else jnp.asarray(penalty.lam, X.dtype)
     w, b, space = solve_ridge(X, y if offset is None else y - offset, share, lam, intercept, eps)
-    return _Found(w, b, (space.rank == len(w)) | (lam is not None and lam > 0), True, 1)
+    return _Minimiser(w, b, (space.rank == len(w)) | (lam is not None and lam > 0), True, 1)
 
 
 def _by_newton(
     batch: Examples, loss: Loss, penalty: Penalty | None, intercept: bool, eps: float
-) -> _Found:
+) -> _Minimiser:
     """Newton's method on whitened columns, or under a penalty on columns of unit size."""
-    still, lead, share = jax.lax.stop_gradient, int(intercept), batch.weights
+    still, n_ones, share = jax.lax.stop_gradient, int(intercept), batch.weights
     share = jnp.full_like(batch.y[:, :1], 1 / len(batch.y)) if share is None else share
-    X, x_mean = shifted(batch.X, share, intercept)
-    X, rest = shifted(X, share, intercept)  # what the first mean lost to a large offset
+    X, x_mean = subtract_mean(batch.X, share, intercept)
+    X, rest = subtract_mean(X, share, intercept)  # what the first mean lost to a large offset
     x_mean += rest
     with full_precision(X):
         if penalty is None:
             space = solve_ridge(
                 still(batch.X), still(X[:, :0]), still(share), None, intercept, eps
             )[2]
-            B, is_unique = space.plain_inverse_factor, space.rank == X.shape[1]
+            B, is_unique = space.unpenalised_inverse_factor, space.rank == X.shape[1]
             zero = jnp.zeros(B.shape[1], X.dtype)
             Z, penalty_weights = X @ B, PenaltyWeights(zero, zero, zero > 0)
         else:
             l1, l2 = penalty.strengths(x_mean)
             spread = still(jnp.sqrt((share * X**2).sum(axis=0)))
             varies = spread > 3 * eps * still(abs(x_mean))
-            gain = jnp.where(varies, 1 / spread, ((l1 > 0) | (l2 > 0)).astype(X.dtype))
-            is_unique, positive = jnp.bool(True), jnp.full(len(gain), penalty.positive)
-            Z, penalty_weights = X * gain[None], PenaltyWeights(l1 * gain, l2 * gain**2, positive)
+            inverse_scale = jnp.where(varies, 1 / spread, ((l1 > 0) | (l2 > 0)).astype(X.dtype))
+            is_unique, positive = jnp.bool(True), jnp.full(len(inverse_scale), penalty.positive)
+            Z, penalty_weights = (
+                X * inverse_scale[None],
+                PenaltyWeights(l1 * inverse_scale, l2 * inverse_scale**2, positive),
+            )
 
-        Z = jnp.pad(Z, ((0, 0), (lead, 0)), constant_values=1)
-        penalty_weights = PenaltyWeights(*(jnp.pad(each, (lead, 0)) for each in penalty_weights))
+        Z = jnp.pad(Z, ((0, 0), (n_ones, 0)), constant_values=1)
+        penalty_weights = PenaltyWeights(*(jnp.pad(each, (n_ones, 0)) for each in penalty_weights))
         is_smooth = penalty is None or penalty.is_smooth
-        run = partial(_run, Z, share, loss, penalty_weights, lead, is_smooth)
+        run = partial(_solve_target, Z, share, loss, penalty_weights, n_ones, is_smooth)
         offset = jnp.zeros_like(batch.y) if batch.offset is None else batch.offset
         if loss.is_joint or batch.y.shape[1] == 1:
             theta, has_converged, steps = run(batch.y, offset)
@@ -180,22 +183,22 @@ def _by_newton(
             theta, has_converged, steps = theta[..., 0].T, has_converged.all(), steps.max()
 
         if penalty is None:
-            w = B @ theta[lead:]
+            w = B @ theta[n_ones:]
             # Zero in value: as the rows turn, so does the space that the smallest w lies in.
             dual = still(share * (X @ (B @ (B.T @ w))))
-            w += space.outside((X - still(X)).T @ dual)
+            w += space.null_part((X - still(X)).T @ dual)
         else:
-            w = gain[:, None] * theta[lead:]
-        b = theta[:lead].sum(axis=0) - x_mean @ w
-        return _Found(w, b - b.mean() if loss.is_joint else b, is_unique, has_converged, steps)
+            w = inverse_scale[:, None] * theta[n_ones:]
+        b = theta[:n_ones].sum(axis=0) - x_mean @ w
+        return _Minimiser(w, b - b.mean() if loss.is_joint else b, is_unique, has_converged, steps)
 
 
-def _run(
+def _solve_target(
     Z: Array,
     share: Array,
     loss: Loss,
     penalty_weights: PenaltyWeights,
-    lead: int,
+    n_ones: int,
     is_smooth: bool,
     y: Array,
     offset: Array,
@@ -205,9 +208,9 @@ def _run(
     start = jnp.zeros((p, k), Z.dtype)
     if loss.follows_residual:
         y, offset = y - offset, 0 * offset
-        if lead:  # by a median, which no outlier drags away
+        if n_ones:  # by a median, which no outlier drags away
             level = jnp.nanmedian(jnp.where(share > 0, jax.lax.stop_gradient(y), jnp.nan), axis=0)
-    elif lead and loss.is_likelihood:
+    elif n_ones and loss.is_likelihood:
         start = start.at[0].set(loss.link((share * y).sum(axis=0)) - (share * offset).sum(axis=0))
 
     # Adding to every class alike meets the constraint, where that is free.
@@ -218,4 +221,4 @@ def _run(
     theta, has_converged, steps = newton.minimise(is_smooth, problem, problem.centre(start.ravel()))
     theta = theta.reshape(p, k)
     lowest = jnp.where(penalty_weights.positive & is_loose, theta.min(axis=1), 0)
-    return (theta - lowest[:, None]).at[:lead].add(level[None]), has_converged, steps
+    return (theta - lowest[:, None]).at[:n_ones].add(level[None]), has_converged, steps

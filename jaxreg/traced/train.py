@@ -97,15 +97,15 @@ class Optax:
     rate: Any = None
 
     def init(self, params: Params) -> Any:
-        return self._built().init(params)
+        return self._build().init(params)
 
     def step(
         self, params: Params, state: Any, gradient: Params, **extras: Any
     ) -> tuple[Params, Any]:
-        updates, state = self._built().update(gradient, state, params, grad=gradient, **extras)
+        updates, state = self._build().update(gradient, state, params, grad=gradient, **extras)
         return jax.tree.map(lambda p, u: p + u.astype(p.dtype), params, updates), state
 
-    def _built(self) -> Any:
+    def _build(self) -> Any:
         import optax  # slow to import, and a plain rate never needs it
 
         built = self.optimizer if self.rate is None else self.optimizer(self.rate)
@@ -139,11 +139,11 @@ def descend(
     key: Array | int | None,
     steps: int,
     batch_size: int | None,
-    taken: Any = 0,
+    steps_taken: Any = 0,
 ) -> Trace:
     """The scan behind `train`. A run can go on from the optimiser's state and the steps `taken`."""
     params, batch = prepare(params, *data, loss)
-    whole = Objective(batch, loss, penalty)
+    full_objective = Objective(batch, loss, penalty)
     is_proximal = penalty is not None and not penalty.is_smooth
     if is_proximal and isinstance(rule, Optax):
         raise InputError(
@@ -153,19 +153,23 @@ def descend(
     n = len(batch.y)
     size = min(batch_size or n, n)
 
-    def draw(order: Array, index: Array) -> tuple[Objective, Array]:
+    def minibatch(order: Array, index: Array) -> tuple[Objective, Array]:
         epoch, position = jnp.divmod(index, n // size)
         seed = as_key(0 if key is None else key)
 
         def shuffle() -> Array:
             return jax.random.permutation(jax.random.fold_in(seed, epoch), n)
 
-        order = jax.lax.cond((position == 0) | (index == taken), shuffle, lambda: order)
+        order = jax.lax.cond((position == 0) | (index == steps_taken), shuffle, lambda: order)
         chosen = jax.lax.dynamic_slice_in_dim(order, position * size, size)
-        return whole._replace(batch=jax.tree.map(lambda array: array[chosen], batch)), order
+        return full_objective._replace(
+            batch=jax.tree.map(lambda array: array[chosen], batch)
+        ), order
 
     def step(carry: _Carry, index: Any) -> tuple[_Carry, Any]:
-        objective, order = (whole, None) if carry.order is None else draw(carry.order, index)
+        objective, order = (
+            (full_objective, None) if carry.order is None else minibatch(carry.order, index)
+        )
         if is_proximal:
             (moved, value), state = _proximal_step(objective, rule, carry.params), carry.state
         else:
@@ -179,12 +183,17 @@ def descend(
         )
         return _Carry(moved, state, order), (value, move, carry.params)
 
-    order, indices = (jnp.arange(n), taken + jnp.arange(steps)) if size < n else (None, None)
+    order, indices = (jnp.arange(n), steps_taken + jnp.arange(steps)) if size < n else (None, None)
     start = _Carry(params, rule.init(params) if state is None else state, order)
     end, (costs, moves, path) = jax.lax.scan(step, start, indices, length=steps)
-    costs = jnp.append(costs, whole.value(end.params))
+    costs = jnp.append(costs, full_objective.value(end.params))
     return Trace(
-        end.params, end.state, whole.value(params) if size < n else costs[0], costs, moves, path
+        end.params,
+        end.state,
+        full_objective.value(params) if size < n else costs[0],
+        costs,
+        moves,
+        path,
     )
 
 
