@@ -73,16 +73,16 @@ class FitSummary:
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a perfect fit has infinite t and likelihood
-def summarise_fit(inference: Inference, terms: Schema, target: int, level: float) -> FitSummary:
+def summarise_fit(inference: Inference, schema: Schema, target: int, level: float) -> FitSummary:
     from scipy.special import fdtrc, stdtr
 
-    found, lead, n = inference.estimate, inference.lead, inference.n_obs
-    estimate = np.append(found.b[target : target + lead], found.w[:, target])
-    rss, tss = found.rss[target], found.tss[target]
+    fit, lead, n = inference.estimate, inference.lead, inference.n_obs
+    estimate = np.append(fit.b[target : target + lead], fit.w[:, target])
+    rss, tss = fit.rss[target], fit.tss[target]
     df_resid, df_test = inference.df_resid, inference.df_test
-    is_squares, is_joint = found.loss.is_quadratic, found.loss.is_joint
+    is_squares, is_joint = fit.loss.is_quadratic, fit.loss.is_joint
     has_constant = int(inference.has_constant)
-    df_model = n - has_constant * (len(found.b) - 1 if is_joint else 1) - df_resid
+    df_model = n - has_constant * (len(fit.b) - 1 if is_joint else 1) - df_resid
     identified = inference.identified() | bool(inference.lack)
 
     std_error, f_statistic = np.full(len(estimate), np.nan), math.nan
@@ -94,10 +94,10 @@ def summarise_fit(inference: Inference, terms: Schema, target: int, level: float
     unexplained = rss / tss if tss > 0 else math.nan
     likelihood = (inference.log_weights - n * (np.log(2 * math.pi * rss / n) + 1)) / 2
     deviance = rss
-    if found.likelihood is not None:
-        likelihood, deviance = (each[0 if is_joint else target] for each in found.likelihood)
+    if fit.likelihood is not None:
+        likelihood, deviance = (each[0 if is_joint else target] for each in fit.likelihood)
     return FitSummary(
-        names=["(intercept)"] * lead + terms.names,
+        names=["(intercept)"] * lead + schema.names,
         estimate=estimate,
         std_error=std_error,
         t_value=t_value,
@@ -125,21 +125,21 @@ def summarise_fit(inference: Inference, terms: Schema, target: int, level: float
         condition_number=_condition_number(inference),
         deviance=deviance,
         is_penalised=inference.is_penalised,
-        title=found.loss.title + ", penalised," * inference.is_penalised,
+        title=fit.loss.title + ", penalised," * inference.is_penalised,
         test="" if not has_errors else "z" if df_test == math.inf else "t",
-        notes=(terms.encoding.notes if terms.encoding else [])
-        + [_CANCELLATION_NOTE] * terms.is_centred,
+        notes=(schema.encoding.notes if schema.encoding else [])
+        + [_CANCELLATION_NOTE] * schema.is_centred,
     )
 
 
 def _f_statistic(inference: Inference, target: int) -> float:
     """Wald's test that the model is no better than a constant, or with none than zero."""
-    found, lead = inference.estimate, inference.lead
-    count = (found.rank or 0) - (inference.means is not None)
-    if count <= 0 or not found.tss[target]:
+    fit, lead = inference.estimate, inference.lead
+    count = (fit.rank or 0) - (inference.means is not None)
+    if count <= 0 or not fit.tss[target]:
         return math.nan
     if inference.meat is None:
-        explained = max(found.tss[target] - found.rss[target], 0)
+        explained = max(fit.tss[target] - fit.rss[target], 0)
         return explained / count / inference.variance[target]
     # The inverse factor's first column moves only the intercept, so the rest span the slopes.
     B = inference.covariance_factor.inverse_factor[lead:, lead:]

@@ -27,7 +27,7 @@ class Quadratic(NamedTuple):
     solve: Callable[[AnyArray, AnyArray, AnyArray], AnyArray]
     norms: AnyArray  # the roots of the Hessian's diagonal
     noise: AnyArray  # in the gradient, apart from what θ's own size brings
-    rank: Any  # at most
+    max_rank: Any  # at most
 
 
 class _SignState(NamedTuple):
@@ -91,15 +91,18 @@ def minimise_by_signs(
         cost_change = ((gradient + best_gradient) * (theta - best)).sum() / 2 + penalty.change(
             best, theta
         )
-        retreat = is_block & (cost_change >= 0) & ~is_done
-        theta, gradient = xp.where(retreat, best, theta), xp.where(retreat, best_gradient, gradient)
+        goes_back = is_block & (cost_change >= 0) & ~is_done
+        theta, gradient = (
+            xp.where(goes_back, best, theta),
+            xp.where(goes_back, best_gradient, gradient),
+        )
 
         excess, in_use = penalty.excess(gradient), (theta != 0) | free
         priority = xp.where(
             ~in_use & (excess > tolerance), excess / xp.where(norms > 0, norms, 1), 0
         )
         count = in_use.sum()
-        room = xp.where(penalty.l2.any(), len(theta), xp.maximum(quadratic.rank - count, 1))
+        room = xp.where(penalty.l2.any(), len(theta), xp.maximum(quadratic.max_rank - count, 1))
         newcomers = xp.minimum(xp.minimum(8 + count // 2, room), len(theta))
         entering = (priority > 0) & (priority >= xp.sort(priority)[len(theta) - newcomers])
         sign = xp.where(entering, -xp.sign(gradient), xp.where(free, 0, xp.sign(theta)))
@@ -107,7 +110,7 @@ def minimise_by_signs(
             (xp.sign(theta) == xp.sign(best)).all() | (cost_change >= 0), idle_rounds + 1, 0
         )
         return _SignState(
-            theta, sign, gradient, theta, gradient, ~retreat, is_done, solves, idle_rounds
+            theta, sign, gradient, theta, gradient, ~goes_back, is_done, solves, idle_rounds
         )
 
     def goes_on(state: _SignState) -> AnyArray:

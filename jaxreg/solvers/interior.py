@@ -54,11 +54,11 @@ def solve_program(
     """
     program = _Program(A, y, weights, box, penalty, rounding)
     point = program.start(start)
-    side, is_side_stable, proven = np.zeros(0, np.int8), False, None
+    side, is_side_stable, fallback = np.zeros(0, np.int8), False, None
     first_gap = gap = program.gap(point)
     for _ in range(_MAX_STEPS + 2 * math.isqrt(len(y))):
-        is_ripe = is_side_stable and gap < 1e-3 * first_gap
-        if is_ripe and (found := program.polish(point, side)):
+        may_polish = is_side_stable and gap < 1e-3 * first_gap
+        if may_polish and (found := program.polish(point, side)):
             return found
         before, point = point, program.step(point, gap)
         # Of each pair that goes to zero, the one that is falling faster gets there.
@@ -69,11 +69,11 @@ def solve_program(
         # If the residuals that decide the sides are all rounding, the gap itself is the proof.
         least = EPS * program.size(point.theta)
         if gap <= least and program.is_dual_feasible(point.theta, point.dual, 100):
-            proven = point, side
-        if gap <= 1e-3 * least and (proven or gap <= 1e-30 * least):
+            fallback = point, side
+        if gap <= 1e-3 * least and (fallback or gap <= 1e-30 * least):
             break
-    if proven:
-        return program.solution(proven[0].theta, proven[0].dual, proven[1])
+    if fallback:
+        return program.solution(fallback[0].theta, fallback[0].dual, fallback[1])
     raise ConvergenceError(
         "the interior-point method has not converged; the columns may be almost dependent, "
         "so pass scale='zscore' with a penalty, or drop one"
@@ -125,21 +125,21 @@ class _Program:
         sizes = abs(y[y != 0])
         self.typical_y = float(np.median(sizes)) if len(sizes) else 1.0
 
-    def times(self, theta: ndarray) -> ndarray:
+    def matvec(self, theta: ndarray) -> ndarray:
         return np.concatenate([(theta / self.scale) @ self.A, theta[self.kinked]])
 
-    def transposed_times(self, values: ndarray) -> ndarray:
+    def rmatvec(self, values: ndarray) -> ndarray:
         result = self.A @ values[: self.n_rows] / self.scale
         result[self.kinked] += values[self.n_rows :]
         return result
 
     def residual(self, theta: ndarray, dual: ndarray) -> ndarray:
-        residual = self.y - self.times(theta)
+        residual = self.y - self.matvec(theta)
         return residual if self.is_linear else residual - self.softness * dual
 
     def infeasibility(self, theta: ndarray, dual: ndarray) -> ndarray:
         """Minus the cost's gradient, under these duals."""
-        return self.transposed_times(self.lows + self.widths * dual) - self.ridge * theta
+        return self.rmatvec(self.lows + self.widths * dual) - self.ridge * theta
 
     def is_dual_feasible(self, theta: ndarray, dual: ndarray, slack: float = 1) -> bool:
         return bool((abs(self.infeasibility(theta, dual)) <= slack * self.tolerance).all())
@@ -192,18 +192,14 @@ class _Program:
         ) -> _Iterate:
             """The change after which over·down and under·up would be these goals times down, up."""
             push = residual - over_goal + under_goal
-            d_theta = solve(infeasibility + self.transposed_times(self.widths * sensitivity * push))
-            d_dual = sensitivity * (push - self.times(d_theta))
+            d_theta = solve(infeasibility + self.rmatvec(self.widths * sensitivity * push))
+            d_dual = sensitivity * (push - self.matvec(d_theta))
             for _ in range(refinements):  # great stiffness magnifies the rounding of a long move
-                left = (
-                    infeasibility
-                    + self.transposed_times(self.widths * d_dual)
-                    - self.ridge * d_theta
-                )
+                left = infeasibility + self.rmatvec(self.widths * d_dual) - self.ridge * d_theta
                 if abs(left).max() <= self.tolerance / 100:
                     break
                 more = solve(left)
-                d_theta, d_dual = d_theta + more, d_dual - sensitivity * self.times(more)
+                d_theta, d_dual = d_theta + more, d_dual - sensitivity * self.matvec(more)
             d_over, d_under = (
                 over_goal + over * (d_dual / dual_slack - 1),
                 under_goal - under * (d_dual / dual + 1),
@@ -246,9 +242,9 @@ class _Program:
         sensitivity, last = sensitivity * is_inside, np.inf
         for _ in range(30):  # the method of multipliers
             residual = self.residual(theta, dual)
-            pull = self.transposed_times(self.widths * sensitivity * residual)
+            pull = self.rmatvec(self.widths * sensitivity * residual)
             d_theta = solve(self.infeasibility(theta, dual) + pull)
-            theta, dual = theta + d_theta, dual + sensitivity * (residual - self.times(d_theta))
+            theta, dual = theta + d_theta, dual + sensitivity * (residual - self.matvec(d_theta))
             if not (size := float(np.linalg.norm(d_theta))) < last / 2:
                 break
             last = size
@@ -266,7 +262,7 @@ class _Program:
         # The cost still falls a little along a face. Follow it, as the simplex method would,
         # until one more residual is zero.
         d_theta = solve(self.infeasibility(theta, dual))
-        approach = side * self.times(d_theta)
+        approach = side * self.matvec(d_theta)
         (nearing,) = np.nonzero(approach > 0)
         if not len(nearing):
             return None

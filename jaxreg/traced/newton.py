@@ -36,10 +36,10 @@ class TracedProblem(NamedTuple):
         rows = theta.reshape(len(self.is_centred), -1)
         return (rows - jnp.where(self.is_centred, rows.mean(axis=1), 0)[:, None]).ravel()
 
-    def times(self, theta: Array) -> Array:
+    def matvec(self, theta: Array) -> Array:
         return self.Z @ theta.reshape(self.Z.shape[1], -1)
 
-    def transposed_times(self, values: Array) -> Array:
+    def rmatvec(self, values: Array) -> Array:
         return (self.weigh(values).T @ self.Z).T.ravel()  # Z.T @ would have XLA transpose Z
 
     def weigh(self, values: Array) -> Array:
@@ -47,7 +47,7 @@ class TracedProblem(NamedTuple):
 
     def gradient(self, theta: Array) -> Array:
         """Of the loss alone."""
-        return self.transposed_times(self.loss.derivative(self.times(theta) + self.offset, self.y))
+        return self.rmatvec(self.loss.derivative(self.matvec(theta) + self.offset, self.y))
 
 
 class _State(NamedTuple):
@@ -62,24 +62,26 @@ class _State(NamedTuple):
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def minimise(is_smooth: bool, problem: TracedProblem, start: Array) -> tuple[Array, Array, Array]:
+def minimise(
+    has_smooth_penalty: bool, problem: TracedProblem, start: Array
+) -> tuple[Array, Array, Array]:
     """θ, whether it is the minimiser, and the number of steps. `is_smooth` is about the penalty."""
     one, no = jnp.ones((), start.dtype), jnp.bool(False)
     damping = 0 * one if problem.loss.is_likelihood else one
     with full_precision(start):
         end = jax.lax.while_loop(
             lambda state: ~state.is_done & ~state.has_failed & (state.steps < _MAX_STEPS),
-            partial(_iterate, is_smooth, problem),
+            partial(_iterate, has_smooth_penalty, problem),
             _State(start, damping, jnp.inf * one, one, jnp.int32(0), no, no, 0 * start),
         )
     return end.theta, end.is_done & ~end.has_failed, end.steps
 
 
 @minimise.defjvp
-def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
+def _minimise_jvp(has_smooth_penalty: bool, primals: Any, tangents: Any) -> Any:
     """Differentiate gradient + l2·θ + l1·sign θ = 0, which holds wherever θ is not held at zero."""
     problem = primals[0]
-    theta, *_ = found = minimise(is_smooth, *primals)
+    theta, *_ = found = minimise(has_smooth_penalty, *primals)
     active = (theta != 0) | problem.penalty.free
 
     def stationarity(of: TracedProblem, at: Array) -> Array:
@@ -93,16 +95,16 @@ def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
 
     with full_precision(theta):
         still, at = jax.lax.stop_gradient((problem, theta))
-        prediction = still.times(at) + still.offset
+        prediction = still.matvec(at) + still.offset
         curvature = still.loss.curvature(prediction, still.y)
         approximate = _hessian(
             still, prediction, curvature, is_convex=still.loss.is_convex
         ).inverse(active)
 
-        def invert(times: Callable[[Array], Array], v: Array) -> Array:
+        def invert(matvec: Callable[[Array], Array], v: Array) -> Array:
             x = approximate(v) + (v - still.centre(jnp.where(active, v, 0)))
             for _ in range(3):  # refinement removes the damping
-                x += approximate(v - times(x))
+                x += approximate(v - matvec(x))
             return x
 
         pull = jax.jvp(lambda of: stationarity(of, theta), (problem,), (tangents[0],))[1]
@@ -112,7 +114,7 @@ def _minimise_jvp(is_smooth: bool, primals: Any, tangents: Any) -> Any:
 
 
 class _Hessian(NamedTuple):
-    times: Callable[[Array], Array]  # without the ridge
+    matvec: Callable[[Array], Array]  # without the ridge
     inverse: Callable[[Array], Callable[[Array], Array]]  # on a mask, with ridge and damping
     diagonal: Array
 
@@ -156,19 +158,19 @@ def _hessian(
     return _Hessian(lambda v: gram @ v, partial(centred, inverse), diagonal)
 
 
-def _iterate(is_smooth: bool, problem: TracedProblem, state: _State) -> _State:
+def _iterate(has_smooth_penalty: bool, problem: TracedProblem, state: _State) -> _State:
     loss, penalty, theta = problem.loss, problem.penalty, state.theta
     eps = float(jnp.finfo(theta.dtype).eps)
-    prediction = problem.times(theta) + problem.offset
+    prediction = problem.matvec(theta) + problem.offset
     _, scores, curvature = loss.evaluate(prediction, problem.y)
     curvature = jnp.maximum(curvature, 0)
-    gradient = problem.transposed_times(scores)
+    gradient = problem.rmatvec(scores)
 
     # The test of optimality: each condition against the rounding of the sum that makes it.
     sizes = problem._replace(Z=abs(problem.Z))
-    magnitude = sizes.times(abs(theta)) + abs(problem.offset) + 0.3 * loss.is_likelihood
-    pulls, blur = (sizes.transposed_times(each) for each in (abs(scores), curvature * magnitude))
-    noise = eps * (8 * pulls + 2 * blur)
+    magnitude = sizes.matvec(abs(theta)) + abs(problem.offset) + 0.3 * loss.is_likelihood
+    from_scores, blur = (sizes.rmatvec(each) for each in (abs(scores), curvature * magnitude))
+    noise = eps * (8 * from_scores + 2 * blur)
     violation = penalty.violation(theta, gradient)
     error = jnp.where(violation > 0, violation / noise, 0).max()
 
@@ -178,21 +180,24 @@ def _iterate(is_smooth: bool, problem: TracedProblem, state: _State) -> _State:
         distance = jnp.sqrt(problem.weigh(distance**2).sum())
     secant = abs(scores) / jnp.where(distance > 0, distance, 1)
     hessian = _hessian(problem, prediction, jnp.maximum(curvature, state.damping * secant), True)
-    if is_smooth:
+    if has_smooth_penalty:
         step = -hessian.inverse(penalty.free)(gradient + penalty.l2 * theta)
     else:
         step = _active_set_step(problem, hessian, theta, gradient)
 
     length = _line_search(problem, prediction, theta, step)
     damping = jnp.where(length < 1, jnp.clip(30 * state.damping, 0, 1), state.damping / 10)
-    is_stuck = (error > state.error / 2) & (error < eps**-0.25)
+    is_stalled = (error > state.error / 2) & (error < eps**-0.25)
     # Rows on a flat stretch of the loss pull by a fixed amount, which must stand out of the noise.
-    flat = sizes.transposed_times(jnp.where(curvature > 0, 0, abs(scores)))
-    is_sharp = ((2 * flat <= pulls) | (violation <= eps**0.6 * flat)).all()
-    is_done, has_failed = (error <= state.tolerance) & is_sharp, ~jnp.isfinite(error + step.sum())
+    from_linear = sizes.rmatvec(jnp.where(curvature > 0, 0, abs(scores)))
+    is_resolved = ((2 * from_linear <= from_scores) | (violation <= eps**0.6 * from_linear)).all()
+    is_done, has_failed = (
+        (error <= state.tolerance) & is_resolved,
+        ~jnp.isfinite(error + step.sum()),
+    )
     if loss.is_likelihood:  # whose gradient may vanish while θ runs off
         loose = jnp.where(penalty.penalised | (penalty.positive & (step < 0)), 0, step)
-        is_done &= _max_over_rows(problem, abs(problem.times(loose))) <= 10 * eps**0.5
+        is_done &= _max_over_rows(problem, abs(problem.matvec(loose))) <= 10 * eps**0.5
         held = jnp.where(penalty.penalised, 0, theta)
         has_failed |= _is_separating(problem, loose, eps) | _is_separating(problem, held, eps)
     long_step = jnp.where(
@@ -202,12 +207,12 @@ def _iterate(is_smooth: bool, problem: TracedProblem, state: _State) -> _State:
         has_failed |= (
             is_done & (state.steps > 8) & _falls_for_ever(problem, prediction, long_step, eps)
         )
-    has_failed |= (length == 0) & ~is_stuck & ~is_done & (state.damping == damping)
+    has_failed |= (length == 0) & ~is_stalled & ~is_done & (state.damping == damping)
     return _State(
         jnp.where(length == 1, theta + step, theta + length * step),
         jnp.maximum(damping, 0 if loss.is_likelihood else eps),
         error,
-        jnp.where(is_stuck, jnp.minimum(4 * state.tolerance, eps**-0.25), state.tolerance),
+        jnp.where(is_stalled, jnp.minimum(4 * state.tolerance, eps**-0.25), state.tolerance),
         state.steps + 1,
         is_done,
         has_failed,
@@ -220,11 +225,11 @@ def _active_set_step(
 ) -> Array:
     eps = jnp.finfo(theta.dtype).eps
     quadratic = Quadratic(
-        gradient=lambda at: gradient + hessian.times(at - theta),
+        gradient=lambda at: gradient + hessian.matvec(at - theta),
         solve=lambda active, v, _: hessian.inverse(active)(v),
         norms=jnp.sqrt(hessian.diagonal),
         noise=8 * eps * abs(gradient),
-        rank=problem.y.size,
+        max_rank=problem.y.size,
     )
     return minimise_by_signs(quadratic, problem.penalty, theta)[0] - theta
 
@@ -232,7 +237,7 @@ def _active_set_step(
 def _line_search(problem: TracedProblem, prediction: Array, theta: Array, step: Array) -> Array:
     """The first of 1, ½, ¼, … of the step that lowers the cost enough, or else 0."""
     step = (theta + step) - theta  # as rounding will leave it
-    loss, move, eps = problem.loss, problem.times(step), jnp.finfo(theta.dtype).eps
+    loss, move, eps = problem.loss, problem.matvec(step), jnp.finfo(theta.dtype).eps
     value, scores, _ = loss.evaluate(prediction, problem.y)
     derivative = problem.weigh(scores * move).sum()
     predicted = jnp.minimum(derivative + problem.penalty.change(theta, theta + step), 0)
@@ -263,7 +268,7 @@ def _falls_for_ever(
     problem: TracedProblem, prediction: Array, long_step: Array, eps: float
 ) -> Array:
     """Whether the loss is no higher far along the last long step, where that pays no penalty."""
-    move = problem.times(jnp.where(problem.penalty.penalised, 0, long_step))
+    move = problem.matvec(jnp.where(problem.penalty.penalised, 0, long_step))
     here, far = (problem.loss.value(prediction + t * move, problem.y) for t in (0, eps**-0.25))
     blur = abs(here) + eps**-0.25 * abs(move).max() * abs(
         problem.loss.derivative(prediction, problem.y)
@@ -273,7 +278,7 @@ def _falls_for_ever(
 
 def _is_separating(problem: TracedProblem, direction: Array, eps: float) -> Array:
     """Whether no row's loss ever rises along this direction."""
-    move = problem.times(direction)
+    move = problem.matvec(direction)
     move = move - move[:, :1] if problem.loss.is_joint else move
     size = _max_over_rows(problem, abs(move))
     return (size > 0.1) & (

@@ -112,7 +112,7 @@ def solve_ridge(
         if mesh := mesh_of(X):
             stacked = shard_triangles(jnp.concatenate(rows, axis=1), mesh)
             rows = stacked[:, : n_ones + X.shape[1]], stacked[:, n_ones + X.shape[1] :]
-        R, right = _compress(*rows)
+        R, right = _reduce_by_qr(*rows)
         x_remainder, y_remainder = (
             (each[:n_ones] / R[:n_ones, :1]).sum(axis=0) for each in (R[:, n_ones:], right)
         )
@@ -125,8 +125,8 @@ def solve_ridge(
             R, right = jnp.pad(R, ((0, 1), (0, 0))), jnp.pad(right, ((0, 1), (0, 0)))
         ridge = jnp.zeros((), X.dtype) if lam is None else lam
         problem = _RidgeProblem(X - x_remainder[None], y - y_remainder[None], weights, ridge)
-        compressed = R[n_ones:, n_ones:], right[n_ones:], x_shift
-        w, space = _minimise(input_eps, n_ones, lam is not None, problem, compressed)
+        factored = R[n_ones:, n_ones:], right[n_ones:], x_shift
+        w, space = _minimise(input_eps, n_ones, lam is not None, problem, factored)
         return w, y_shift + y_remainder - (x_shift + x_remainder) @ w, space
 
 
@@ -157,16 +157,16 @@ def _minimise(
     n_ones: int,
     has_ridge: bool,
     problem: _RidgeProblem,
-    compressed: tuple[Array, ...],
+    factored: tuple[Array, ...],
 ) -> tuple[Array, RowSpace]:
     """`compressed` holds a triangle and its targets that stand in for the centred rows."""
     with full_precision(problem.X):
-        A, target, x_mean = compressed
+        A, target, x_mean = factored
         m, d = A.shape
         spread = norms(A)
         noise = column_noise(input_eps * jnp.hypot(spread, x_mean), spread, m)
 
-        def on_span(span: Array, kept: Array, plain: Array) -> tuple[Array, RowSpace]:
+        def solve_on_span(span: Array, kept: Array, plain: Array) -> tuple[Array, RowSpace]:
             """`plain` is a triangle with the cross-products of A @ span."""
             inverse_factor = span @ invert_upper(plain[:, :m])
             if not has_ridge:
@@ -174,29 +174,29 @@ def _minimise(
                 return w, RowSpace(span, inverse_factor, inverse_factor, kept.sum())
             # With the penalty's rows on top, a large λ costs no relative accuracy.
             rows = jnp.concatenate([jnp.sqrt(problem.lam) * span, plain[:, :m]])
-            R, right = _compress(rows, jnp.pad(plain[:, m:], ((d, 0), (0, 0))))
+            R, right = _reduce_by_qr(rows, jnp.pad(plain[:, m:], ((d, 0), (0, 0))))
             w = span @ solve_upper(R, right)
             return w, RowSpace(span, span @ invert_upper(R), inverse_factor, kept.sum())
 
-        def by_rank_rule(A: Array) -> tuple[Array, RowSpace]:
+        def solve_any_rank(A: Array) -> tuple[Array, RowSpace]:
             basis = find_independent_columns(A, noise)
             span = row_space(clean_mix(basis, noise), basis.kept)
             span = jnp.where(basis.kept.sum() == d, jnp.eye(d, m, dtype=A.dtype), span)
             rows = jnp.concatenate([jnp.diag(~basis.kept).astype(A.dtype), A @ span])
-            plain = _compress(rows, jnp.pad(target, ((m, 0), (0, 0))))
-            return on_span(span, basis.kept, jnp.concatenate(plain, axis=1))
+            plain = _reduce_by_qr(rows, jnp.pad(target, ((m, 0), (0, 0))))
+            return solve_on_span(span, basis.kept, jnp.concatenate(plain, axis=1))
 
         if m < d:
-            w, space = by_rank_rule(A)
+            w, space = solve_any_rank(A)
         else:
             everything = jnp.eye(d, dtype=A.dtype), jnp.ones(d, bool)
-            found = on_span(*everything, jnp.concatenate([A, target], axis=1))
+            found = solve_on_span(*everything, jnp.concatenate([A, target], axis=1))
             is_full_rank = ((noise[:, None] * found[1].unpenalised_inverse_factor) ** 2).sum() < 1
             # Under vmap a cond runs for every problem, but a loop only if one of them needs it.
             # Its body reads the state, or XLA would hoist it out.
             _, (w, space) = jax.lax.while_loop(
                 lambda state: ~state[0],
-                lambda state: (jnp.bool(True), by_rank_rule(jnp.where(state[0], 0, A))),
+                lambda state: (jnp.bool(True), solve_any_rank(jnp.where(state[0], 0, A))),
                 (is_full_rank, found),
             )
         # The rank rule would pass over a column that holds NaN or has overflowed.
@@ -213,7 +213,7 @@ def _minimise_jvp(
     return (w, space), (_solution_tangent(primals[0], tangents[0], w, space, n_ones), still)
 
 
-def _compress(X: Array, y: Array) -> tuple[Array, Array]:
+def _reduce_by_qr(X: Array, y: Array) -> tuple[Array, Array]:
     """R and Qᵀy, where X = QR."""
     m, d = min(X.shape), X.shape[1]
     if y.shape[1] > max(d, 32):  # factoring the targets too would cost k² a row

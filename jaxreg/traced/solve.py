@@ -101,8 +101,8 @@ def solve(
     template = jnp.zeros(columns.shape[1:] + targets, jnp.int8)
     _, batch = prepare(Params(template, None), columns, y, weights, offset, loss)
     batch = _as_matrices(batch)
-    stored = X.dtype if jnp.issubdtype(X.dtype, jnp.floating) else batch.X.dtype
-    eps = float(jnp.finfo(stored).eps)
+    input_dtype = X.dtype if jnp.issubdtype(X.dtype, jnp.floating) else batch.X.dtype
+    eps = float(jnp.finfo(input_dtype).eps)
 
     is_ridge = penalty is None or (
         penalty.is_smooth and penalty.factors is None and not jnp.ndim(penalty.lam)
@@ -130,16 +130,18 @@ def solve(
 def _as_matrices(batch: Examples) -> Examples:
     """With a column for each target, and any weights as a column that sums to 1."""
     n = len(batch.y)
-    share, offset = (None if each is None else each.reshape(n, -1) for each in batch[2:])
-    return Examples(batch.X, batch.y.reshape(n, -1), None if share is None else share / n, offset)
+    weights, offset = (None if each is None else each.reshape(n, -1) for each in batch[2:])
+    return Examples(
+        batch.X, batch.y.reshape(n, -1), None if weights is None else weights / n, offset
+    )
 
 
 def _by_qr(
     batch: Examples, _: Loss, penalty: Penalty | None, intercept: bool, eps: float
 ) -> _Minimiser:
-    X, y, share, offset = batch
+    X, y, weights, offset = batch
     lam = None if penalty is None else jnp.asarray(penalty.lam, X.dtype)
-    w, b, space = solve_ridge(X, y if offset is None else y - offset, share, lam, intercept, eps)
+    w, b, space = solve_ridge(X, y if offset is None else y - offset, weights, lam, intercept, eps)
     return _Minimiser(w, b, (space.rank == len(w)) | (lam is not None and lam > 0), True, 1)
 
 
@@ -147,22 +149,22 @@ def _by_newton(
     batch: Examples, loss: Loss, penalty: Penalty | None, intercept: bool, eps: float
 ) -> _Minimiser:
     """Newton's method on whitened columns, or under a penalty on columns of unit size."""
-    still, n_ones, share = jax.lax.stop_gradient, int(intercept), batch.weights
-    share = jnp.full_like(batch.y[:, :1], 1 / len(batch.y)) if share is None else share
-    X, x_mean = subtract_mean(batch.X, share, intercept)
-    X, rest = subtract_mean(X, share, intercept)  # what the first mean lost to a large offset
+    still, n_ones, weights = jax.lax.stop_gradient, int(intercept), batch.weights
+    weights = jnp.full_like(batch.y[:, :1], 1 / len(batch.y)) if weights is None else weights
+    X, x_mean = subtract_mean(batch.X, weights, intercept)
+    X, rest = subtract_mean(X, weights, intercept)  # what the first mean lost to a large offset
     x_mean += rest
     with full_precision(X):
         if penalty is None:
             space = solve_ridge(
-                still(batch.X), still(X[:, :0]), still(share), None, intercept, eps
+                still(batch.X), still(X[:, :0]), still(weights), None, intercept, eps
             )[2]
             B, is_unique = space.unpenalised_inverse_factor, space.rank == X.shape[1]
             zero = jnp.zeros(B.shape[1], X.dtype)
             Z, penalty_weights = X @ B, PenaltyWeights(zero, zero, zero > 0)
         else:
             l1, l2 = penalty.strengths(x_mean)
-            spread = still(jnp.sqrt((share * X**2).sum(axis=0)))
+            spread = still(jnp.sqrt((weights * X**2).sum(axis=0)))
             varies = spread > 3 * eps * still(abs(x_mean))
             inverse_scale = jnp.where(varies, 1 / spread, ((l1 > 0) | (l2 > 0)).astype(X.dtype))
             is_unique, positive = jnp.bool(True), jnp.full(len(inverse_scale), penalty.positive)
@@ -174,7 +176,7 @@ def _by_newton(
         Z = jnp.pad(Z, ((0, 0), (n_ones, 0)), constant_values=1)
         penalty_weights = PenaltyWeights(*(jnp.pad(each, (n_ones, 0)) for each in penalty_weights))
         is_smooth = penalty is None or penalty.is_smooth
-        run = partial(_solve_target, Z, share, loss, penalty_weights, n_ones, is_smooth)
+        run = partial(_solve_target, Z, weights, loss, penalty_weights, n_ones, is_smooth)
         offset = jnp.zeros_like(batch.y) if batch.offset is None else batch.offset
         if loss.is_joint or batch.y.shape[1] == 1:
             theta, has_converged, steps = run(batch.y, offset)
@@ -185,7 +187,7 @@ def _by_newton(
         if penalty is None:
             w = B @ theta[n_ones:]
             # Zero in value: as the rows turn, so does the space that the smallest w lies in.
-            dual = still(share * (X @ (B @ (B.T @ w))))
+            dual = still(weights * (X @ (B @ (B.T @ w))))
             w += space.null_part((X - still(X)).T @ dual)
         else:
             w = inverse_scale[:, None] * theta[n_ones:]
@@ -195,7 +197,7 @@ def _by_newton(
 
 def _solve_target(
     Z: Array,
-    share: Array,
+    weights: Array,
     loss: Loss,
     penalty_weights: PenaltyWeights,
     n_ones: int,
@@ -204,21 +206,25 @@ def _solve_target(
     offset: Array,
 ) -> tuple[Array, Array, Array]:
     """θ (p, k) for one target, or for the k classes of a joint loss."""
-    (p, k), level = (Z.shape[1], y.shape[1]), jnp.zeros_like(y[0])
+    (p, k), y_shift = (Z.shape[1], y.shape[1]), jnp.zeros_like(y[0])
     start = jnp.zeros((p, k), Z.dtype)
     if loss.follows_residual:
         y, offset = y - offset, 0 * offset
         if n_ones:  # by a median, which no outlier drags away
-            level = jnp.nanmedian(jnp.where(share > 0, jax.lax.stop_gradient(y), jnp.nan), axis=0)
+            y_shift = jnp.nanmedian(
+                jnp.where(weights > 0, jax.lax.stop_gradient(y), jnp.nan), axis=0
+            )
     elif n_ones and loss.is_likelihood:
-        start = start.at[0].set(loss.link((share * y).sum(axis=0)) - (share * offset).sum(axis=0))
+        start = start.at[0].set(
+            loss.link((weights * y).sum(axis=0)) - (weights * offset).sum(axis=0)
+        )
 
     # Adding to every class alike meets the constraint, where that is free.
-    is_loose = ~penalty_weights.penalised & loss.is_joint
-    bound = penalty_weights._replace(positive=penalty_weights.positive & ~is_loose)
+    is_shiftable = ~penalty_weights.penalised & loss.is_joint
+    bound = penalty_weights._replace(positive=penalty_weights.positive & ~is_shiftable)
     flat = PenaltyWeights(*(jnp.repeat(each, k) for each in bound))
-    problem = newton.TracedProblem(Z, y - level[None], offset, share, loss, flat, bound.free)
+    problem = newton.TracedProblem(Z, y - y_shift[None], offset, weights, loss, flat, bound.free)
     theta, has_converged, steps = newton.minimise(is_smooth, problem, problem.centre(start.ravel()))
     theta = theta.reshape(p, k)
-    lowest = jnp.where(penalty_weights.positive & is_loose, theta.min(axis=1), 0)
-    return (theta - lowest[:, None]).at[:n_ones].add(level[None]), has_converged, steps
+    lowest = jnp.where(penalty_weights.positive & is_shiftable, theta.min(axis=1), 0)
+    return (theta - lowest[:, None]).at[:n_ones].add(y_shift[None]), has_converged, steps
