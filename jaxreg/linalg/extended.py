@@ -1,11 +1,13 @@
-"""Arithmetic to about 32 digits, on pairs of float64 NumPy arrays."""
+"""Double-double arithmetic: about 32 digits, from pairs of float64 NumPy arrays."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
+
+_Axis = int | slice | ndarray | None
+_Index = _Axis | tuple[_Axis, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,10 +23,10 @@ class TwoFloat:
     def of(value: ndarray) -> "TwoFloat":
         return TwoFloat(value, np.zeros_like(value))
 
-    def __getitem__(self, index: Any) -> "TwoFloat":
+    def __getitem__(self, index: _Index) -> "TwoFloat":
         return TwoFloat(self.hi[index], self.lo[index])
 
-    def __setitem__(self, index: Any, value: "TwoFloat") -> None:
+    def __setitem__(self, index: _Index, value: "TwoFloat") -> None:
         self.hi[index], self.lo[index] = value.hi, value.lo
 
     def __neg__(self) -> "TwoFloat":
@@ -40,14 +42,16 @@ class TwoFloat:
 
     def __mul__(self, other: "TwoFloat | ndarray") -> "TwoFloat":
         hi, lo = _parts(other)
-        (a, a_rest), (b, b_rest) = _split(self.hi), _split(hi)
+        # Dekker's product: the halves multiply without rounding.
+        a, a_rest = _split(self.hi)
+        b, b_rest = _split(hi)
         product = self.hi * hi
         error = ((a * b - product) + a * b_rest + a_rest * b) + a_rest * b_rest
         return exact_sum(product, error + (self.hi * lo + self.lo * hi))
 
 
 def exact_sum(a: ndarray, b: ndarray) -> TwoFloat:
-    """a + b with its rounding error (Knuth's two-sum)."""
+    """Return a + b with its rounding error (Knuth's two-sum)."""
     total = a + b
     from_b = total - a
     error = total - from_b
@@ -67,7 +71,8 @@ class SlicedMatrix:
         self._bits = (52 - max(matrix.hi.shape).bit_length()) // 2
         count = math.ceil(min(extra_bits, 53) / self._bits)
         self._scale = _power_of_two_above(matrix.hi) if count else np.ones(matrix.hi.shape[1])
-        self._slices, self._rest = [], matrix.hi
+        self._slices = []
+        self._rest = matrix.hi
         for depth in range(1, count + 1):
             self._slices.append(_round_to_grid(self._rest, self._scale, depth * self._bits))
             self._rest = self._rest - self._slices[-1]
@@ -75,19 +80,20 @@ class SlicedMatrix:
             self._rest += matrix.lo
 
     def times(self, other: TwoFloat) -> TwoFloat:
-        """matrix @ other."""
+        """Return matrix @ other."""
         return self._product(self._slices, self._rest, other, self._scale[:, None])
 
     def transposed_times(self, other: TwoFloat) -> TwoFloat:
-        """matrixᵀ @ other."""
+        """Return matrixᵀ @ other."""
         return self._product([part.T for part in self._slices], self._rest.T, other, 1.0)
 
     def _product(
         self, slices: list[ndarray], rest: ndarray, other: TwoFloat, scale: ndarray | float
     ) -> TwoFloat:
         grid = _power_of_two_above(other.hi * scale) / scale
-        exact, inexact = [], rest @ other.hi
-        pieces, remainder = [], other.hi
+        exact, pieces = [], []
+        inexact = rest @ other.hi
+        remainder = other.hi
         # The finer a slice, the fewer of the other factor's pieces it needs exactly.
         for depth, part in enumerate(reversed(slices), start=1):
             pieces.append(_round_to_grid(remainder, grid, depth * self._bits))
@@ -102,14 +108,14 @@ def _parts(value: TwoFloat | ndarray) -> tuple[ndarray, ndarray | float]:
 
 
 def _split(value: ndarray) -> tuple[ndarray, ndarray]:
-    """Two floats of 26 bits each that add up to the value (Veltkamp's split)."""
+    """Return two floats of 26 bits each that add up to the value (Veltkamp's split)."""
     stretched = value * (2.0**27 + 1)
     upper = stretched - (stretched - value)
     return upper, value - upper
 
 
 def _round_to_grid(values: ndarray, bound: ndarray, bits: int) -> ndarray:
-    """The values rounded to multiples of bound·2⁻ᵇⁱᵗˢ."""
+    """Round the values to multiples of bound·2⁻ᵇⁱᵗˢ."""
     anchor = bound * (1.5 * 2.0 ** (52 - bits))
     rounded = values + anchor
     rounded -= anchor

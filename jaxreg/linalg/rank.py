@@ -1,4 +1,4 @@
-"""The stable route to least squares: a triangular factor, the rank rule and the smallest norm.
+"""Numerical rank by pivoted QR, and the row space in which the smallest-norm solution lies.
 
 These functions run on NumPy arrays for `fit` and on traced JAX arrays for `solve`. Shapes
 therefore never depend on values: what lies beyond the rank is masked.
@@ -13,7 +13,7 @@ _ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed on
 
 
 def column_noise(rounding: AnyArray, shifted_norms: AnyArray, size: int) -> AnyArray:
-    """The rank rule: a direction v is null when ‖Xv‖ ≤ ‖noise∘v‖.
+    """Return each column's noise, which decides the rank: v is null when ‖Xv‖ ≤ ‖noise∘v‖.
 
     The noise is a few times the input's own `rounding`, which is its eps times the uncentred
     norms, plus the rounding of a factorisation of `size` columns.
@@ -31,15 +31,16 @@ class IndependentColumns(NamedTuple):
     kept: AnyArray  # (m,) true for those
     lengths: AnyArray  # (m,) their norms
     inverse: AnyArray  # (m, m): A[:, columns] @ inverse has orthonormal columns
-    mix: AnyArray  # (m, d): A = A[:, columns] @ mix, up to the noise
+    mix: AnyArray  # (m, d) coefficients: A = A[:, columns] @ mix, up to the noise
 
 
 def find_independent_columns(A: AnyArray, noise: AnyArray) -> IndependentColumns:
-    """Apply the rank rule, by pivoted QR in units of each column's noise."""
+    """Find the columns that are independent beyond their noise, by pivoted QR on A / noise."""
     xp = namespace(A)
     m = len(A)
     R, order = pivoted_qr(A / noise[None])
-    columns, identity = order[:m], xp.eye(m, dtype=A.dtype)
+    columns = order[:m]
+    identity = xp.eye(m, dtype=A.dtype)
 
     # Column k of R⁻¹ is the direction that pivot k adds, scaled so that A maps it to length 1.
     pivots = xp.where(xp.abs(xp.diagonal(R))[None] > 1, R[:, :m], identity)
@@ -50,46 +51,46 @@ def find_independent_columns(A: AnyArray, noise: AnyArray) -> IndependentColumns
     mix = solve_upper(xp.where(kept[None], pivots, identity), R)
     own_noise = noise[columns][:, None]
     inverse = xp.where(kept[None], inverse, 0) / own_noise
-    return IndependentColumns(
-        columns, kept, norms(A)[columns], inverse, mix * noise[None] / own_noise
-    )
+    mix = mix * noise[None] / own_noise
+    return IndependentColumns(columns, kept, norms(A)[columns], inverse, mix)
 
 
 def mix_noise(basis: IndependentColumns, noise: AnyArray) -> AnyArray:
-    """How far each column may be from its mix by rounding alone."""
+    """Return how far rounding alone may put each column from A[:, columns] @ mix."""
     return noise + norms(noise[basis.columns][:, None] * basis.mix)
 
 
 def clean_mix(
     basis: IndependentColumns, noise: AnyArray, misfit: AnyArray | None = None
 ) -> AnyArray:
-    """The mix without the entries that rounding alone explains.
+    """Return `basis.mix`, with zeros for the coefficients that rounding alone explains.
 
     A stray 1e-16 that ties a duplicate to an unrelated column would otherwise move the
     smallest-norm solution by 1e-16 times the square of the ratio of their units.
-    `misfit` (d,) is how far each column is from its mix, where that has been measured.
+    `misfit` (d,) is each column's distance from A[:, columns] @ mix, if that has been measured.
     """
     xp = namespace(noise)
     columns, kept, lengths, inverse, mix = basis
     uncertainty = mix_noise(basis, noise)
     is_significant = xp.abs(mix) * lengths[:, None] > uncertainty[None]
-    if misfit is not None:  # an exact dependence pins its mix down far better than the noise does
+    if misfit is not None:  # an exact dependence is known far better than the noise suggests
         uncertainty = xp.clip(1e3 * misfit, 1e-6 * uncertainty, uncertainty)
-    is_own = kept[:, None] & (columns[:, None] == xp.arange(len(noise), dtype=columns.dtype)[None])
     is_significant &= xp.abs(mix) > norms(inverse.T)[:, None] * uncertainty[None]
-    return xp.where(
-        is_own.any(axis=0)[None], is_own.astype(mix.dtype), xp.where(is_significant, mix, 0)
-    )
+    cleaned = xp.where(is_significant, mix, 0)
+    # An independent column is exactly itself.
+    is_own = kept[:, None] & (columns[:, None] == xp.arange(len(noise), dtype=columns.dtype)[None])
+    return xp.where(is_own.any(axis=0)[None], is_own.astype(mix.dtype), cleaned)
 
 
 def row_space(mix: AnyArray, kept: AnyArray) -> AnyArray:
-    """E (d, m) whose columns span the rows of `mix`, where the smallest-norm solution lies.
+    """Return E (d, m), whose columns span the rows of `mix`, where the smallest-norm solution lies.
 
     A @ E is a set of A's own columns, so it is no harder to solve for than they are.
     """
     xp = namespace(mix)
     m = len(mix)
-    identity, both_kept = xp.eye(m, dtype=mix.dtype), kept[:, None] & kept[None]
+    identity = xp.eye(m, dtype=mix.dtype)
+    both_kept = kept[:, None] & kept[None]
     mix = mix / xp.where(kept, xp.abs(mix).max(axis=1), 1)[:, None]
     # On its largest columns the mix has entries of about 1 at most, so its normal equations
     # are safe. Unlike QR, they keep unrelated groups of columns exactly apart.
