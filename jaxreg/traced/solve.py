@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxreg.backend import is_jax
@@ -42,13 +43,13 @@ class Solution(NamedTuple):
 class _Minimiser(NamedTuple):
     w: Array  # (d, k)
     b: Array  # (k,)
-    is_unique: Any
-    has_converged: Any
-    steps: Any
+    is_unique: Array
+    has_converged: Array | bool
+    steps: Array | int
 
 
 def _before_tracing(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """Shapes must be known before tracing, so read the number of classes off labels that are."""
+    """Check the loss, and count the classes of untraced labels, since they set the shapes."""
     require_solvable(keywords.get("loss"), keywords.get("penalty"))
     y = arguments[1] if len(arguments) > 1 else keywords.get("y", 0)
     if keywords.get("loss") == Softmax() and not isinstance(y, jax.core.Tracer) and np.ndim(y) == 1:
@@ -81,7 +82,7 @@ def solve(
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
 ) -> Solution:
-    """The parameters that minimise `cost`. A 1-D X is one feature, and gives a scalar w.
+    """Find the parameters that minimise `cost`. A 1-D X is one feature, and gives a scalar w.
 
     Least squares and ridge go by QR, and the rest by Newton's method. Derivatives with respect to
     X, y, the weights, the offset and the numbers of the loss and the penalty come from the
@@ -107,124 +108,149 @@ def solve(
     is_ridge = penalty is None or (
         penalty.is_smooth and penalty.factors is None and not jnp.ndim(penalty.lam)
     )
-    method = _by_qr if loss.is_quadratic and is_ridge else _by_newton
-    w, b, is_unique, has_converged, steps = method(batch, loss, penalty, intercept, eps)
-
-    is_valid = jnp.isfinite(w).all() & jnp.isfinite(b).all()
-    if method is _by_newton:
+    if loss.is_quadratic and is_ridge:
+        found = _by_qr(batch, penalty, intercept, eps)
+        is_valid = jnp.isfinite(found.w).all() & jnp.isfinite(found.b).all()
+    else:
+        found = _by_newton(batch, loss, penalty, intercept, eps)
         is_valid = jnp.stack([jnp.isfinite(each).all() for each in jax.tree.leaves(batch)]).all()
     if penalty is not None:
-        is_valid &= jnp.stack(
-            [(each >= 0) & (each < jnp.inf) for each in penalty.strengths(w)]
-        ).all()
+        strengths = penalty.strengths(found.w)
+        is_valid &= jnp.stack([(each >= 0) & (each < jnp.inf) for each in strengths]).all()
     if weights is not None:
         is_valid &= (as_floats(weights)[0] >= 0).all()
-    failures = [~is_valid, ~jnp.asarray(has_converged), ~is_unique]
+
+    failures = [~is_valid, ~jnp.asarray(found.has_converged), ~found.is_unique]
     codes = [Status.INVALID_INPUT, Status.NOT_CONVERGED, Status.RANK_DEFICIENT]
-    w, b = (jnp.where(is_valid & has_converged, each, jnp.nan) for each in (w, b))
-    w = w.reshape(X.shape[1:] + targets) if X.ndim > 1 or not targets else w
     status = jnp.select(failures, codes, 0).astype(jnp.int32)
-    return Solution(Params(w, b.reshape(targets)), status, jnp.asarray(steps, jnp.int32))
+    w, b = (jnp.where(is_valid & found.has_converged, each, jnp.nan) for each in (found.w, found.b))
+    if X.ndim > 1 or not targets:
+        w = w.reshape(X.shape[1:] + targets)
+    return Solution(Params(w, b.reshape(targets)), status, jnp.asarray(found.steps, jnp.int32))
 
 
 def _as_matrices(batch: Examples) -> Examples:
-    """With a column for each target, and any weights as a column that sums to 1."""
+    """Give y and the offset a column for each target, and make the weights a column of sum 1."""
     n = len(batch.y)
-    weights, offset = (None if each is None else each.reshape(n, -1) for each in batch[2:])
-    return Examples(
-        batch.X, batch.y.reshape(n, -1), None if weights is None else weights / n, offset
-    )
+    weights = None if batch.weights is None else batch.weights.reshape(n, -1) / n
+    offset = None if batch.offset is None else batch.offset.reshape(n, -1)
+    return Examples(batch.X, batch.y.reshape(n, -1), weights, offset)
 
 
-def _by_qr(
-    batch: Examples, _: Loss, penalty: Penalty | None, intercept: bool, eps: float
-) -> _Minimiser:
+def _by_qr(batch: Examples, penalty: Penalty | None, intercept: bool, eps: float) -> _Minimiser:
     X, y, weights, offset = batch
     lam = None if penalty is None else jnp.asarray(penalty.lam, X.dtype)
     w, b, space = solve_ridge(X, y if offset is None else y - offset, weights, lam, intercept, eps)
-    return _Minimiser(w, b, (space.rank == len(w)) | (lam is not None and lam > 0), True, 1)
+    is_unique = (space.rank == len(w)) | (lam is not None and lam > 0)
+    return _Minimiser(w, b, is_unique, has_converged=True, steps=1)
 
 
 def _by_newton(
     batch: Examples, loss: Loss, penalty: Penalty | None, intercept: bool, eps: float
 ) -> _Minimiser:
-    """Newton's method on whitened columns, or under a penalty on columns of unit size."""
-    still, n_ones, weights = jax.lax.stop_gradient, int(intercept), batch.weights
-    weights = jnp.full_like(batch.y[:, :1], 1 / len(batch.y)) if weights is None else weights
+    """Run Newton's method on orthonormal columns, or under a penalty on standardised ones."""
+    n_ones = int(intercept)
+    weights = batch.weights
+    if weights is None:
+        weights = jnp.full_like(batch.y[:, :1], 1 / len(batch.y))
     X, x_mean = subtract_mean(batch.X, weights, intercept)
-    X, rest = subtract_mean(X, weights, intercept)  # what the first mean lost to a large offset
-    x_mean += rest
+    X, remainder = subtract_mean(X, weights, intercept)  # what a large offset hid from the first
+    x_mean += remainder
     with full_precision(X):
         if penalty is None:
-            space = solve_ridge(
-                still(batch.X), still(X[:, :0]), still(weights), None, intercept, eps
-            )[2]
-            B, is_unique = space.unpenalised_inverse_factor, space.rank == X.shape[1]
+            # Least squares with no targets finds just the row space.
+            fixed = stop_gradient((batch.X, X[:, :0], weights))
+            _, _, space = solve_ridge(*fixed, lam=None, intercept=intercept, input_eps=eps)
+            B = space.unpenalised_inverse_factor
+            Z = X @ B
             zero = jnp.zeros(B.shape[1], X.dtype)
-            Z, penalty_weights = X @ B, PenaltyWeights(zero, zero, zero > 0)
+            scaled_penalty = PenaltyWeights(l1=zero, l2=zero, positive=zero > 0)
         else:
-            l1, l2 = penalty.strengths(x_mean)
-            spread = still(jnp.sqrt((weights * X**2).sum(axis=0)))
-            varies = spread > 3 * eps * still(abs(x_mean))
-            inverse_scale = jnp.where(varies, 1 / spread, ((l1 > 0) | (l2 > 0)).astype(X.dtype))
-            is_unique, positive = jnp.bool(True), jnp.full(len(inverse_scale), penalty.positive)
-            Z, penalty_weights = (
-                X * inverse_scale[None],
-                PenaltyWeights(l1 * inverse_scale, l2 * inverse_scale**2, positive),
-            )
+            inverse_scale, scaled_penalty = _standardise(X, x_mean, weights, penalty, eps)
+            Z = X * inverse_scale[None]
 
         Z = jnp.pad(Z, ((0, 0), (n_ones, 0)), constant_values=1)
-        penalty_weights = PenaltyWeights(*(jnp.pad(each, (n_ones, 0)) for each in penalty_weights))
+        scaled_penalty = PenaltyWeights(*(jnp.pad(each, (n_ones, 0)) for each in scaled_penalty))
         is_smooth = penalty is None or penalty.is_smooth
-        run = partial(_solve_target, Z, weights, loss, penalty_weights, n_ones, is_smooth)
+        run = partial(_solve_target, Z, weights, loss, scaled_penalty, n_ones, is_smooth)
         offset = jnp.zeros_like(batch.y) if batch.offset is None else batch.offset
         if loss.is_joint or batch.y.shape[1] == 1:
             theta, has_converged, steps = run(batch.y, offset)
         else:
             theta, has_converged, steps = jax.vmap(run, 1)(batch.y[..., None], offset[..., None])
-            theta, has_converged, steps = theta[..., 0].T, has_converged.all(), steps.max()
+            theta = theta[..., 0].T
+            has_converged = has_converged.all()
+            steps = steps.max()
 
         if penalty is None:
             w = B @ theta[n_ones:]
-            # Zero in value: as the rows turn, so does the space that the smallest w lies in.
-            dual = still(weights * (X @ (B @ (B.T @ w))))
-            w += space.null_part((X - still(X)).T @ dual)
+            # This adds zero, but has a derivative: the row space that w lies in moves with X.
+            dual = stop_gradient(weights * (X @ (B @ (B.T @ w))))
+            w += space.null_part((X - stop_gradient(X)).T @ dual)
+            is_unique = space.rank == X.shape[1]
         else:
             w = inverse_scale[:, None] * theta[n_ones:]
+            is_unique = jnp.bool(True)
         b = theta[:n_ones].sum(axis=0) - x_mean @ w
         return _Minimiser(w, b - b.mean() if loss.is_joint else b, is_unique, has_converged, steps)
+
+
+def _standardise(
+    X: Array, x_mean: Array, weights: Array, penalty: Penalty, eps: float
+) -> tuple[Array, PenaltyWeights]:
+    """Return the factor that gives each centred column a spread of 1, and the penalty to match.
+
+    A column that is constant up to rounding gets 1 if it is penalised, and otherwise 0.
+    """
+    l1, l2 = penalty.strengths(x_mean)
+    spread = stop_gradient(jnp.sqrt((weights * X**2).sum(axis=0)))
+    varies = spread > 3 * eps * stop_gradient(abs(x_mean))
+    inverse_scale = jnp.where(varies, 1 / spread, ((l1 > 0) | (l2 > 0)).astype(X.dtype))
+    positive = jnp.full(len(spread), penalty.positive)
+    return inverse_scale, PenaltyWeights(l1 * inverse_scale, l2 * inverse_scale**2, positive)
 
 
 def _solve_target(
     Z: Array,
     weights: Array,
     loss: Loss,
-    penalty_weights: PenaltyWeights,
+    penalty: PenaltyWeights,
     n_ones: int,
-    is_smooth: bool,
+    has_smooth_penalty: bool,
     y: Array,
     offset: Array,
-) -> tuple[Array, Array, Array]:
-    """θ (p, k) for one target, or for the k classes of a joint loss."""
-    (p, k), y_shift = (Z.shape[1], y.shape[1]), jnp.zeros_like(y[0])
-    start = jnp.zeros((p, k), Z.dtype)
-    if loss.follows_residual:
-        y, offset = y - offset, 0 * offset
-        if n_ones:  # by a median, which no outlier drags away
-            y_shift = jnp.nanmedian(
-                jnp.where(weights > 0, jax.lax.stop_gradient(y), jnp.nan), axis=0
-            )
-    elif n_ones and loss.is_likelihood:
-        start = start.at[0].set(
-            loss.link((weights * y).sum(axis=0)) - (weights * offset).sum(axis=0)
-        )
+) -> newton.Result:
+    """Find θ (p, k) for one target, or for the k classes of a joint loss.
 
-    # Adding to every class alike meets the constraint, where that is free.
-    is_shiftable = ~penalty_weights.penalised & loss.is_joint
-    bound = penalty_weights._replace(positive=penalty_weights.positive & ~is_shiftable)
-    flat = PenaltyWeights(*(jnp.repeat(each, k) for each in bound))
-    problem = newton.TracedProblem(Z, y - y_shift[None], offset, weights, loss, flat, bound.free)
-    theta, has_converged, steps = newton.minimise(is_smooth, problem, problem.centre(start.ravel()))
+    Z starts with `n_ones` columns of ones: one for an intercept, or none.
+    """
+    p, k = Z.shape[1], y.shape[1]
+    start = jnp.zeros((p, k), Z.dtype)
+    y_shift = jnp.zeros_like(y[0])
+    if loss.follows_residual:
+        y = y - offset
+        offset = 0 * offset
+        if n_ones:  # a median, which no outlier drags away
+            y_shift = jnp.nanmedian(jnp.where(weights > 0, stop_gradient(y), jnp.nan), axis=0)
+    elif n_ones and loss.is_likelihood:
+        intercept = loss.link((weights * y).sum(axis=0)) - (weights * offset).sum(axis=0)
+        start = start.at[0].set(intercept)
+
+    # An unpenalised row of θ can be shifted in every class at no cost, which makes it positive
+    # afterwards. So it is solved for without that constraint.
+    is_shiftable = ~penalty.penalised & loss.is_joint
+    relaxed = penalty._replace(positive=penalty.positive & ~is_shiftable)
+    problem = newton.TracedProblem(
+        Z=Z,
+        y=y - y_shift[None],
+        offset=offset,
+        weights=weights,
+        loss=loss,
+        penalty=PenaltyWeights(*(jnp.repeat(each, k) for each in relaxed)),
+        is_centred=relaxed.free,
+    )
+    start = problem.centre(start.ravel())
+    theta, has_converged, steps = newton.minimise(has_smooth_penalty, problem, start)
     theta = theta.reshape(p, k)
-    lowest = jnp.where(penalty_weights.positive & is_shiftable, theta.min(axis=1), 0)
+    lowest = jnp.where(penalty.positive & is_shiftable, theta.min(axis=1), 0)
     return (theta - lowest[:, None]).at[:n_ones].add(y_shift[None]), has_converged, steps
