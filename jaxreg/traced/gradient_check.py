@@ -1,5 +1,6 @@
 """`check_gradient`: the written-out gradient against autodiff and finite differences."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,8 @@ from jaxreg.model.losses import SQUARED, Loss, as_loss
 from jaxreg.model.objective import Objective, prepare
 from jaxreg.model.penalties import Penalty, require_penalty
 
-_MAX_PROBES = 128  # with more parameters than this, several share a probe
+# A probe is a direction in which the cost is differenced. Beyond this many, parameters share them.
+_MAX_PROBES = 128
 _RELATIVE_STEP = 1e-4  # how far a probe moves the predictions, relative to their size
 
 
@@ -62,25 +64,27 @@ def check_gradient(
 
 
 def _as_float64(name: str, values: Any) -> Any:
+    """Return the values in float64 and in their own shape, or raise if any is not finite."""
     if values is None:
         return None
-    array = as_numbers(name, [values] if (scalar := np.isscalar(values)) else _at_least_1d(values))
+    is_scalar = np.isscalar(values)
+    if is_scalar:
+        array = as_numbers(name, [values])
+    else:
+        array = as_numbers(name, values[None] if getattr(values, "shape", None) == () else values)
     refuse_bad_values(name, array[:, None] if array.ndim == 1 else array, range(len(array)))
-    return array.astype(np.float64, copy=False).reshape(() if scalar else np.shape(values))
-
-
-def _at_least_1d(values: Any) -> Any:
-    return values[None] if getattr(values, "shape", None) == () else values
+    return array.astype(np.float64, copy=False).reshape(() if is_scalar else np.shape(values))
 
 
 @jax.jit
 def _relative_errors(params: Params, objective: Objective) -> tuple[Array, Array]:
+    """Return the formula's largest errors against autodiff and against central differences."""
     flat, unravel = ravel_pytree(params)
-    sizes = _probe_steps(params, objective)
-    steps = ravel_pytree(sizes)[0]
+    step_tree = _probe_steps(params, objective)
+    steps = ravel_pytree(step_tree)[0]
     count = min(len(flat), _MAX_PROBES)
     probe_of = jnp.arange(len(flat)) % count
-    smooth = _without_kinks(objective, params, sizes, -(-len(flat) // count))
+    smooth = _without_kinks(objective, params, step_tree, per_probe=math.ceil(len(flat) / count))
 
     def value(point: Array) -> Array:
         return smooth.value(unravel(point))
@@ -93,49 +97,52 @@ def _relative_errors(params: Params, objective: Objective) -> tuple[Array, Array
         return jax.vmap(lambda t: value(flat + t * direction))(jnp.array([-2.0, -1.0, 1.0, 2.0]))
 
     # Everything below is a change of the cost over one probe.
-    centre, autodiff = value(flat), ravel_pytree(jax.grad(objective.value)(params))[0] * steps
+    centre = value(flat)
+    autodiff = ravel_pytree(jax.grad(objective.value)(params))[0] * steps
     far_left, left, right, far_right = jax.lax.map(probe, jnp.arange(count)).T - centre
-    difference = (8 * (right - left) - (far_right - far_left)) / 12
+    difference = (8 * (right - left) - (far_right - far_left)) / 12  # the five-point stencil
     scale = (abs(left) + abs(right)) / 2 + 1e-8 * abs(objective.value(params)) + 1e-300
-    return (
-        (abs(formula(objective) - autodiff) / scale[probe_of]).max(),
-        (abs(jax.ops.segment_sum(formula(smooth), probe_of, count) - difference) / scale).max(),
-    )
+    autodiff_errors = abs(formula(objective) - autodiff) / scale[probe_of]
+    expected = jax.ops.segment_sum(formula(smooth), probe_of, count)
+    return autodiff_errors.max(), (abs(expected - difference) / scale).max()
 
 
 def _probe_steps(params: Params, objective: Objective) -> Params:
-    """For each parameter, a step that moves the predictions by the same small amount."""
+    """Return a step for each parameter that moves the predictions by the same small amount."""
     batch = objective.batch
 
     def rms(values: Array) -> Array:
-        weights = (
-            1 if batch.weights is None else batch.weights.reshape(-1, *[1] * (values.ndim - 1))
-        )
+        shape = -1, *[1] * (values.ndim - 1)
+        weights = 1 if batch.weights is None else batch.weights.reshape(shape)
         size = jnp.sqrt((weights * values**2).mean(axis=0))
         return jnp.where(size > 0, size, 1)
 
     magnitudes = batch._replace(X=abs(batch.X), offset=None).predict(jax.tree.map(abs, params))
-    level = abs(batch.y) if objective.loss.follows_residual else jnp.minimum(abs(batch.y), 1)
-    move = _RELATIVE_STEP * rms(magnitudes + level)
+    y_size = abs(batch.y) if objective.loss.follows_residual else jnp.minimum(abs(batch.y), 1)
+    move = _RELATIVE_STEP * rms(magnitudes + y_size)
     w_step = jnp.tensordot(1 / rms(batch.X), move, axes=0)
     if objective.penalty is not None and not objective.penalty.is_smooth:
         # A probe stays on one side of the kink of |w|, or else is centred on it.
         w_step = jnp.where(params.w == 0, w_step, jnp.minimum(w_step, abs(params.w) / 4))
-    return Params(w_step, None if params.b is None else move if params.b.ndim else move.min())
+    if params.b is None:
+        return Params(w_step, None)
+    return Params(w_step, move if params.b.ndim else move.min())
 
 
-def _without_kinks(objective: Objective, params: Params, steps: Params, shared: int) -> Objective:
-    """The objective without the rows where a probe of `shared` parameters could cross a kink."""
+def _without_kinks(
+    objective: Objective, params: Params, steps: Params, per_probe: int
+) -> Objective:
+    """Give weight zero to the rows where a probe could cross a kink of the loss."""
     batch, loss, _ = objective
-    prediction, n = batch.predict(params), len(batch.y)
+    n = len(batch.y)
+    prediction = batch.predict(params)
     columns = abs(batch.X).reshape(n, -1)
     moves = (columns[:, :, None] * steps.w.reshape(1, columns.shape[1], -1)).max(axis=1)
-    reach = shared * jnp.maximum(moves, 0 if steps.b is None else steps.b).reshape(prediction.shape)
-    derivative = jax.grad(lambda z: loss.value(z, batch.y).sum())
-    derivatives = jnp.stack(
-        [derivative(prediction + t * reach) for t in (-2.1, -1.0, 0.1, 1.2, 2.3)]
-    )
-    # Where the loss is smooth, the fourth difference of its derivative is next to nothing.
-    is_smooth = abs(jnp.diff(derivatives, 4, axis=0)[0]) <= 1e-7 * abs(derivatives).max(axis=0)
+    moves = jnp.maximum(moves, 0 if steps.b is None else steps.b)
+    reach = per_probe * moves.reshape(prediction.shape)
+    score = jax.grad(lambda z: loss.value(z, batch.y).sum())
+    scores = jnp.stack([score(prediction + t * reach) for t in (-2.1, -1.0, 0.1, 1.2, 2.3)])
+    # Where the loss is smooth, the fourth difference of the score is next to nothing.
+    is_smooth = abs(jnp.diff(scores, 4, axis=0)[0]) <= 1e-7 * abs(scores).max(axis=0)
     kept = is_smooth.reshape(n, -1).all(axis=1).reshape((n, 1)[: prediction.ndim])
     return objective._replace(batch=batch._replace(weights=batch.weigh(kept.astype(float))))

@@ -1,4 +1,4 @@
-"""`GradientDescent`: what the user may choose about the steps."""
+"""The options of `GradientDescent`. Every fit imports this module, so it must not import JAX."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,8 @@ class GradientDescent:
     """Fit by gradient steps, in place of the exact solver.
 
     learning_rate: α in the textbook step θ ← θ − α∇J. With neither this nor `optimizer`, the
-        columns are centred and scaled inside the solver, and α is 1/β.
+        columns are centred and scaled inside the solver, and α is 1/β, where β is the cost's
+        largest curvature.
     steps: take exactly this many. By default, run until converged or raise `ConvergenceError`.
     optimizer: an optax optimiser such as `optax.adam(0.1)`, or `optax.adam` itself together with
         `learning_rate`, which spares a compilation for each new rate.
@@ -51,9 +52,9 @@ class GradientDescent:
             require_count("batch_size", self.batch_size, least=1)
             if self.steps is None or self.is_automatic:
                 raise InputError("batch_size needs steps, and a learning_rate or an optimizer")
-        suits = is_optimizer(optimizer(rate) if rate and callable(optimizer) else optimizer)
-        suits &= callable(optimizer) == (rate is not None)
-        if optimizer is not None and not suits:
+        built = optimizer(rate) if rate and callable(optimizer) else optimizer
+        needs_rate = callable(optimizer)
+        if optimizer is not None and (not is_optimizer(built) or needs_rate != (rate is not None)):
             raise InputError(
                 "give either optimizer=optax.adam(0.1), "
                 "or optimizer=optax.adam with learning_rate=0.1"
@@ -62,6 +63,7 @@ class GradientDescent:
             raise InputError(f"keep_path must be True or False, not {self.keep_path!r}")
 
     def _inherit(self, earlier: Any) -> None:
+        """Take the settings that were not given from the run that is being resumed."""
         inherited = {"batch_size": self.batch_size or earlier.batch_size}
         if self.optimizer is None and (self.learning_rate is None or callable(earlier.optimizer)):
             if isinstance(earlier.optimizer, str):
@@ -77,9 +79,10 @@ class GradientDescent:
 
     @property
     def resumes(self) -> Any:
-        """The record of the run that `init` is the fit of, if any."""
+        """The run that produced `init`, if that is a `Fit` by gradient descent, or else None."""
         return getattr(self.init, "_run", None)
 
     @property
     def is_automatic(self) -> bool:
+        """Whether the solver chooses the rate and scales the columns itself."""
         return self.learning_rate is None and self.optimizer is None

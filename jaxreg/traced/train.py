@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,11 @@ from jaxreg.model.losses import SQUARED, Loss, as_loss, require_solvable
 from jaxreg.model.objective import Objective, prepare
 from jaxreg.model.penalties import Penalty, require_penalty
 from jaxreg.traced.options import is_optimizer
+
+if TYPE_CHECKING:
+    import optax
+
+_Data = tuple[ArrayLike, ArrayLike, ArrayLike | None, ArrayLike | None]  # X, y, weights, offset
 
 
 def train(
@@ -59,11 +64,11 @@ def train(
 @on_any_mesh
 def _train(
     params: Params,
-    rule: Any,
-    data: Any,
+    rule: "Plain | Optax",
+    data: _Data,
     loss: Loss,
     penalty: Penalty | None,
-    key: Any,
+    key: Array | int | None,
     steps: int,
     batch_size: int | None,
 ) -> tuple[Params, Array]:
@@ -78,7 +83,7 @@ class Plain:
 
     rate: Any
 
-    def init(self, params: Params) -> Any:
+    def init(self, params: Params) -> tuple[()]:
         if jnp.ndim(self.rate):
             raise InputError("the rate must be a scalar; use jax.vmap to try several")
         return ()
@@ -105,7 +110,7 @@ class Optax:
         updates, state = self._build().update(gradient, state, params, grad=gradient, **extras)
         return jax.tree.map(lambda p, u: p + u.astype(p.dtype), params, updates), state
 
-    def _build(self) -> Any:
+    def _build(self) -> "optax.GradientTransformationExtraArgs":
         import optax  # slow to import, and a plain rate never needs it
 
         built = self.optimizer if self.rate is None else self.optimizer(self.rate)
@@ -119,7 +124,7 @@ class _Carry(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What a scan did. Compilation drops the parts that its caller does not read."""
+    """The record of a run of steps. Compilation drops the parts that its caller does not read."""
 
     params: Params
     state: Any  # the optimiser's
@@ -133,15 +138,15 @@ def descend(
     params: Params,
     state: Any,
     rule: Plain | Optax,
-    data: tuple[Any, Any, Any, Any],
+    data: _Data,
     loss: Loss,
     penalty: Penalty | None,
     key: Array | int | None,
     steps: int,
     batch_size: int | None,
-    steps_taken: Any = 0,
+    steps_taken: Array | int = 0,
 ) -> Trace:
-    """The scan behind `train`. A run can go on from the optimiser's state and the steps `taken`."""
+    """Take the steps in one scan. To resume a run, give its optimiser's state and `steps_taken`."""
     params, batch = prepare(params, *data, loss)
     full_objective = Objective(batch, loss, penalty)
     is_proximal = penalty is not None and not penalty.is_smooth
@@ -154,6 +159,7 @@ def descend(
     size = min(batch_size or n, n)
 
     def minibatch(order: Array, index: Array) -> tuple[Objective, Array]:
+        """Return the objective on the rows of step `index`, and the order of its epoch."""
         epoch, position = jnp.divmod(index, n // size)
         seed = as_key(0 if key is None else key)
 
@@ -162,46 +168,42 @@ def descend(
 
         order = jax.lax.cond((position == 0) | (index == steps_taken), shuffle, lambda: order)
         chosen = jax.lax.dynamic_slice_in_dim(order, position * size, size)
-        return full_objective._replace(
-            batch=jax.tree.map(lambda array: array[chosen], batch)
-        ), order
+        rows = jax.tree.map(lambda array: array[chosen], batch)
+        return full_objective._replace(batch=rows), order
 
-    def step(carry: _Carry, index: Any) -> tuple[_Carry, Any]:
-        objective, order = (
-            (full_objective, None) if carry.order is None else minibatch(carry.order, index)
-        )
+    def step(carry: _Carry, index: Array) -> tuple[_Carry, Any]:
+        params, state, order = carry
+        objective = full_objective
+        if order is not None:
+            objective, order = minibatch(order, index)
         if is_proximal:
-            (moved, value), state = _proximal_step(objective, rule, carry.params), carry.state
+            moved, value = _proximal_step(objective, rule, params)
         else:
-            value, gradient = objective.value_and_gradient(carry.params)
+            value, gradient = objective.value_and_gradient(params)
             # L-BFGS, line searches and plateau schedules ask for the value and its function.
-            moved, state = rule.step(
-                carry.params, carry.state, gradient, value=value, value_fn=objective.value
-            )
-        move = sum(
-            jax.tree.leaves(jax.tree.map(lambda a, b: ((a - b) ** 2).sum(), moved, carry.params))
-        )
-        return _Carry(moved, state, order), (value, move, carry.params)
+            moved, state = rule.step(params, state, gradient, value=value, value_fn=objective.value)
+        squares = jax.tree.map(lambda new, old: ((new - old) ** 2).sum(), moved, params)
+        move = sum(jax.tree.leaves(squares))
+        return _Carry(moved, state, order), (value, move, params)
 
-    order, indices = (jnp.arange(n), steps_taken + jnp.arange(steps)) if size < n else (None, None)
+    has_minibatches = size < n
+    order = jnp.arange(n) if has_minibatches else None
+    indices = steps_taken + jnp.arange(steps) if has_minibatches else None
     start = _Carry(params, rule.init(params) if state is None else state, order)
     end, (costs, moves, path) = jax.lax.scan(step, start, indices, length=steps)
     costs = jnp.append(costs, full_objective.value(end.params))
-    return Trace(
-        end.params,
-        end.state,
-        full_objective.value(params) if size < n else costs[0],
-        costs,
-        moves,
-        path,
-    )
+    first_cost = full_objective.value(params) if has_minibatches else costs[0]
+    return Trace(end.params, end.state, first_cost, costs, moves, path)
 
 
-def _proximal_step(objective: Objective, rule: Any, params: Params) -> tuple[Params, Array]:
-    """A plain step on the smooth terms, and then shrinkage. Return the cost before it too."""
+def _proximal_step(
+    objective: Objective, rule: Plain | Optax, params: Params
+) -> tuple[Params, Array]:
+    """Take one proximal gradient step. Return the new parameters, and the cost before it."""
     penalty, w = objective.penalty, params.w
     assert penalty is not None
     value, gradient = objective._replace(penalty=None).value_and_gradient(params)
-    moved, _ = rule.step(params, (), gradient._replace(w=gradient.w + penalty.strengths(w)[1] * w))
+    _, l2 = penalty.strengths(w)
+    moved, _ = rule.step(params, (), gradient._replace(w=gradient.w + l2 * w))
     shrunk = penalty.prox(moved.w, jnp.asarray(rule.rate, w.dtype))
     return moved._replace(w=shrunk), value + penalty.value(w)
