@@ -1,9 +1,9 @@
-"""The figures of `fit.summary()`."""
+"""`fit.summary()`: the table of coefficients and the fit's statistics, as text and as HTML."""
 
 import math
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy import ndarray
@@ -13,6 +13,10 @@ from jaxreg.inference.covariance import Inference, critical_t
 from jaxreg.linalg.factors import norms
 from jaxreg.text import printable
 
+if TYPE_CHECKING:
+    import pandas
+
+_MAX_TERMS = 200  # that are shown; `to_dataframe` has them all
 _PER_TERM = ("estimate", "std_error", "t_value", "p_value", "ci_lower", "ci_upper")
 _CANCELLATION_NOTE = (
     "An input lies so far from zero that these terms cancel; evaluate them by predict."
@@ -55,12 +59,12 @@ class FitSummary:
     test: str  # "t" or "z"; empty if the fit has no standard errors
     notes: list[str]  # on reference levels and units
 
-    def to_dict(self) -> dict[str, Any]:
-        """The table's columns, in the form that any dataframe library takes."""
+    def to_dict(self) -> dict[str, list[str] | ndarray]:
+        """Return the table's columns, in the form that any dataframe library takes."""
         return {"term": self.names} | {column: getattr(self, column) for column in _PER_TERM}
 
-    def to_dataframe(self) -> Any:
-        """The table as a pandas dataframe, indexed by term."""
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """Return the table as a pandas dataframe, indexed by term."""
         import pandas
 
         return pandas.DataFrame(self.to_dict()).set_index("term")
@@ -76,35 +80,41 @@ class FitSummary:
 def summarise_fit(inference: Inference, schema: Schema, target: int, level: float) -> FitSummary:
     from scipy.special import fdtrc, stdtr
 
-    fit, lead, n = inference.estimate, inference.lead, inference.n_obs
-    estimate = np.append(fit.b[target : target + lead], fit.w[:, target])
-    rss, tss = fit.rss[target], fit.tss[target]
+    fit = inference.estimate
+    loss = fit.loss
+    n = inference.n_obs
     df_resid, df_test = inference.df_resid, inference.df_test
-    is_squares, is_joint = fit.loss.is_quadratic, fit.loss.is_joint
-    has_constant = int(inference.has_constant)
-    df_model = n - has_constant * (len(fit.b) - 1 if is_joint else 1) - df_resid
-    identified = inference.identified() | bool(inference.lack)
+    n_constants = int(inference.has_constant)
+    df_model = n - n_constants * (len(fit.b) - 1 if loss.is_joint else 1) - df_resid
 
-    std_error, f_statistic = np.full(len(estimate), np.nan), math.nan
+    estimate = np.append(fit.b[target : target + inference.lead], fit.w[:, target])
     has_errors = inference.has_errors and not inference.gaps.filled
-    if has_errors:
-        std_error = inference.std_errors(target)
-        f_statistic = _f_statistic(inference, target) if is_squares else math.nan
-    t_value, margin = estimate / std_error, critical_t(level, df_test) * std_error
+    std_error = inference.std_errors(target) if has_errors else np.full(len(estimate), np.nan)
+    t_value = estimate / std_error
+    margin = critical_t(level, df_test) * std_error
+    f_statistic = _f_statistic(inference, target) if has_errors and loss.is_quadratic else math.nan
+    test = "z" if df_test == math.inf else "t"
+
+    rss, tss = fit.rss[target], fit.tss[target]
     unexplained = rss / tss if tss > 0 else math.nan
-    likelihood = (inference.log_weights - n * (np.log(2 * math.pi * rss / n) + 1)) / 2
-    deviance = rss
-    if fit.likelihood is not None:
-        likelihood, deviance = (each[0 if is_joint else target] for each in fit.likelihood)
+    if fit.likelihood is None:  # take the errors to be normal
+        log_likelihood = (inference.log_weights - n * (np.log(2 * math.pi * rss / n) + 1)) / 2
+        deviance = rss
+    else:
+        log_likelihood, deviance = (each[0 if loss.is_joint else target] for each in fit.likelihood)
+
+    notes = list(schema.encoding.notes) if schema.encoding else []
+    if schema.is_centred:
+        notes.append(_CANCELLATION_NOTE)
     return FitSummary(
-        names=["(intercept)"] * lead + schema.names,
+        names=["(intercept)", *schema.names] if inference.lead else list(schema.names),
         estimate=estimate,
         std_error=std_error,
         t_value=t_value,
         p_value=2 * stdtr(df_test, -np.abs(t_value)),
         ci_lower=estimate - margin,
         ci_upper=estimate + margin,
-        identified=identified,
+        identified=inference.identified() | bool(inference.lack),
         level=level,
         cov=inference.cov,
         n_obs=n,
@@ -114,50 +124,50 @@ def summarise_fit(inference: Inference, schema: Schema, target: int, level: floa
         df_model=df_model,
         df_resid=df_resid,
         r_squared=1 - unexplained,
-        adj_r_squared=1 - unexplained * (n - has_constant) / (df_resid or math.nan),
+        adj_r_squared=1 - unexplained * (n - n_constants) / (df_resid or math.nan),
         f_statistic=f_statistic,
         f_p_value=fdtrc(df_model, df_test, f_statistic),
-        residual_sd=np.sqrt(inference.variance[target]) if is_squares else math.nan,
+        residual_sd=np.sqrt(inference.variance[target]) if loss.is_quadratic else math.nan,
         sigma_ml=np.sqrt(rss / n),
-        log_likelihood=likelihood,
-        aic=2 * (n - df_resid) - 2 * likelihood,
-        bic=math.log(n) * (n - df_resid) - 2 * likelihood,
+        log_likelihood=log_likelihood,
+        aic=2 * (n - df_resid) - 2 * log_likelihood,
+        bic=math.log(n) * (n - df_resid) - 2 * log_likelihood,
         condition_number=_condition_number(inference),
         deviance=deviance,
         is_penalised=inference.is_penalised,
-        title=fit.loss.title + ", penalised," * inference.is_penalised,
-        test="" if not has_errors else "z" if df_test == math.inf else "t",
-        notes=(schema.encoding.notes if schema.encoding else [])
-        + [_CANCELLATION_NOTE] * schema.is_centred,
+        title=f"{loss.title}, penalised," if inference.is_penalised else loss.title,
+        test=test if has_errors else "",
+        notes=notes,
     )
 
 
 def _f_statistic(inference: Inference, target: int) -> float:
-    """Wald's test that the model is no better than a constant, or with none than zero."""
-    fit, lead = inference.estimate, inference.lead
-    count = (fit.rank or 0) - (inference.means is not None)
-    if count <= 0 or not fit.tss[target]:
+    """Return Wald's F against a constant, or against zero if the model holds no constant."""
+    fit = inference.estimate
+    df_model = (fit.rank or 0) - (inference.means is not None)
+    if df_model <= 0 or not fit.tss[target]:
         return math.nan
     if inference.meat is None:
         explained = max(fit.tss[target] - fit.rss[target], 0)
-        return explained / count / inference.variance[target]
-    # The inverse factor's first column moves only the intercept, so the rest span the slopes.
-    B = inference.covariance_factor.inverse_factor[lead:, lead:]
+        return explained / df_model / inference.variance[target]
+    # The inverse factor's first column moves only the intercept, so the rest span the coefficients.
+    features = slice(inference.lead, None)
+    B = inference.covariance_factor.inverse_factor[features, features]
+    w = inference.covariance_factor.theta[features, target]
     scale = np.where(B.any(axis=1), norms(B.T), 1)
-    whitened = np.linalg.lstsq(
-        B / scale[:, None], inference.covariance_factor.theta[lead:, target] / scale, rcond=1e-15
-    )[0]
-    meat = inference.meat[target, lead:, lead:]
+    whitened = np.linalg.lstsq(B / scale[:, None], w / scale, rcond=1e-15)[0]
+    meat = inference.meat[target, features, features]  # the covariance of B⁻¹w
     if inference.means is not None:  # leave out the direction of the constant
         rest = np.linalg.qr((inference.means @ B)[:, None], mode="complete")[0][:, 1:]
-        whitened, meat = whitened @ rest, rest.T @ meat @ rest
+        whitened = whitened @ rest
+        meat = rest.T @ meat @ rest
     if np.linalg.eigvalsh(meat)[0] <= inference.least_variance[target]:
         return math.nan  # as with fewer clusters than coefficients
-    return whitened @ np.linalg.solve(meat, whitened) / count
+    return whitened @ np.linalg.solve(meat, whitened) / df_model
 
 
 def _condition_number(inference: Inference) -> float:
-    """That of the weighted columns as given, with the column of ones."""
+    """Return the condition number of the weighted columns as given, with the column of ones."""
     if inference.is_penalised or not inference.estimate.loss.is_quadratic:
         return math.nan
     if inference.estimate.rank != len(inference.estimate.w):
@@ -169,13 +179,7 @@ def _condition_number(inference: Inference) -> float:
     return float(np.linalg.norm(L, 2) * np.linalg.norm(inverse, 2))
 
 
-# A fit's summary as plain text and as HTML.
-
-
-_MAX_TERMS = 200
-
-
-def as_text(summary: Any, max_terms: int = _MAX_TERMS) -> str:
+def as_text(summary: FitSummary, max_terms: int = _MAX_TERMS) -> str:
     rows = _rows(summary, max_terms)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     header, *body = (
@@ -186,7 +190,7 @@ def as_text(summary: Any, max_terms: int = _MAX_TERMS) -> str:
     return "\n".join([_title(summary), "", header, rule, *body, rule, *_footer(summary, max_terms)])
 
 
-def as_html(summary: Any) -> str:
+def as_html(summary: FitSummary) -> str:
     def line(row: list[str], tag: str) -> str:
         cells = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row[1:])
         return f'<tr><th style="text-align:left">{escape(row[0])}</th>{cells}</tr>'
@@ -200,14 +204,16 @@ def as_html(summary: Any) -> str:
     )
 
 
-def _title(summary: Any) -> str:
-    errors = f"{summary.cov} standard errors"
+def _title(summary: FitSummary) -> str:
+    title = f"{summary.title} on {summary.n_obs:,} rows"
+    if not summary.test:
+        return title
     if summary.n_clusters:
-        errors = f"standard errors from {summary.n_clusters:,} clusters"
-    return f"{summary.title} on {summary.n_obs:,} rows" + f", {errors}" * bool(summary.test)
+        return f"{title}, standard errors from {summary.n_clusters:,} clusters"
+    return f"{title}, {summary.cov} standard errors"
 
 
-def _rows(summary: Any, max_terms: int = _MAX_TERMS) -> list[list[str]]:
+def _rows(summary: FitSummary, max_terms: int = _MAX_TERMS) -> list[list[str]]:
     columns = [("estimate", summary.estimate, ".6g")]
     if summary.test:
         tail = (1 - summary.level) / 2
@@ -220,57 +226,63 @@ def _rows(summary: Any, max_terms: int = _MAX_TERMS) -> list[list[str]]:
         ]
     rows = [["term", *(heading for heading, _, _ in columns)]]
     for at, name in enumerate(summary.names[:max_terms]):
-        label = printable(name) + " *" * (not summary.identified[at])
+        label = printable(name) if summary.identified[at] else f"{printable(name)} *"
         rows.append([label, *(_number(values[at], form) for _, values, form in columns)])
     return rows
 
 
-def _footer(s: Any, max_terms: int = _MAX_TERMS) -> list[str]:
+def _footer(summary: FitSummary, max_terms: int = _MAX_TERMS) -> list[str]:
+    return [line for line in _statistics(summary) + _notes(summary, max_terms) if line]
+
+
+def _statistics(summary: FitSummary) -> list[str]:
     def figures(*pairs: tuple[str, float]) -> str:
         return ", ".join(f"{name} {value:.6g}" for name, value in pairs if not math.isnan(value))
 
-    lines = [figures(("R²", s.r_squared), ("adjusted R²", s.adj_r_squared))]
-    if s.test:
-        name, size = (
-            ("Deviance", s.deviance)
-            if math.isnan(s.residual_sd)
-            else ("Residual sd", s.residual_sd)
-        )
-        lines.append(f"{name} {size:.6g} on {s.df_resid:,} degrees of freedom")
-    if not math.isnan(s.f_statistic):
-        df = s.n_clusters - 1 if s.n_clusters else s.df_resid
-        lines.append(f"F({s.df_model}, {df}) {s.f_statistic:.6g}, p {s.f_p_value:.3g}")
-    if s.df_resid > 0 or s.is_penalised:
-        likelihood = ("Log-likelihood", s.log_likelihood), ("ML sd", s.sigma_ml)
-        lines.append(figures(*likelihood, ("AIC", s.aic), ("BIC", s.bic)))
-    if not math.isnan(s.condition_number):
-        lines.append(f"Condition number {s.condition_number:.3g}")
+    lines = [figures(("R²", summary.r_squared), ("adjusted R²", summary.adj_r_squared))]
+    if summary.test:
+        spread = f"Residual sd {summary.residual_sd:.6g}"
+        if math.isnan(summary.residual_sd):
+            spread = f"Deviance {summary.deviance:.6g}"
+        lines.append(f"{spread} on {summary.df_resid:,} degrees of freedom")
+    if not math.isnan(summary.f_statistic):
+        df = summary.n_clusters - 1 if summary.n_clusters else summary.df_resid
+        statistic = f"F({summary.df_model}, {df}) {summary.f_statistic:.6g}"
+        lines.append(f"{statistic}, p {summary.f_p_value:.3g}")
+    if summary.df_resid > 0 or summary.is_penalised:
+        likelihood = ("Log-likelihood", summary.log_likelihood), ("ML sd", summary.sigma_ml)
+        lines.append(figures(*likelihood, ("AIC", summary.aic), ("BIC", summary.bic)))
+    if not math.isnan(summary.condition_number):
+        lines.append(f"Condition number {summary.condition_number:.3g}")
+    return lines
 
-    lines += map(printable, s.notes)
-    if s.n_dropped:
-        lines.append(f"Rows dropped for missing values: {s.n_dropped:,}")
-    if s.n_filled:
-        lines.append(f"Missing values filled with their columns' means: {s.n_filled:,}")
-    if len(s.names) > max_terms:
-        lines.append(f"{len(s.names) - max_terms:,} more terms are in .to_dataframe().")
-    if not s.identified.all():
+
+def _notes(summary: FitSummary, max_terms: int) -> list[str]:
+    lines = [printable(note) for note in summary.notes]
+    if summary.n_dropped:
+        lines.append(f"Rows dropped for missing values: {summary.n_dropped:,}")
+    if summary.n_filled:
+        lines.append(f"Missing values filled with their columns' means: {summary.n_filled:,}")
+    if len(summary.names) > max_terms:
+        lines.append(f"{len(summary.names) - max_terms:,} more terms are in .to_dataframe().")
+    if not summary.identified.all():
         lines.append(
             "* Not identified: other values fit equally well, so it has no standard error."
         )
-    if s.test and any(map(math.isnan, s.std_error[s.identified])):
+    if summary.test and any(map(math.isnan, summary.std_error[summary.identified])):
         cause = "the rows that determine it fit exactly"
-        if s.n_clusters:
+        if summary.n_clusters:
             cause = "the fit leaves it no variation between clusters, so it needs more of them"
         lines.append(f"No standard error where the variance is zero by construction: {cause}.")
-    if s.is_penalised:
+    if summary.is_penalised:
         lines.append("No standard errors or p-values: a penalty makes the classical ones wrong.")
-    elif s.n_filled:
+    elif summary.n_filled:
         lines.append("No standard errors or p-values: filled values would make them wrong.")
-    elif not s.test and s.df_resid > 0:
+    elif not summary.test and summary.df_resid > 0:
         lines.append("No standard errors: jaxreg has none for this kind of fit.")
-    elif not s.test:
+    elif not summary.test:
         lines.append("No standard errors: the fit leaves no residual degrees of freedom.")
-    return list(filter(None, lines))
+    return lines
 
 
 def _number(value: float, form: str) -> str:
