@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 
 import jaxreg
-from jaxreg.cli.recipe import CovName, LossName, Model, PenaltyName, ScaleName, Solver, SolverName
+from jaxreg.cli.options import CovName, LossName, Model, PenaltyName, ScaleName, Solver, SolverName
 from jaxreg.cli.terminal import one_message
 from jaxreg.errors import InputError
 
@@ -122,7 +122,7 @@ def fit(
         )
         method = Solver(solver, learning_rate, steps, batch_size)
 
-        from jaxreg.cli.files.roles import Reading
+        from jaxreg.cli.files.training_table import Reading
         from jaxreg.cli.fitting import fit_files
 
         names = columns or [], exclude or [], categorical or []

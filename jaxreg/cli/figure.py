@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from jaxreg import metrics, plot
 from jaxreg.atomic import replacing
-from jaxreg.cli.files.dataset import Batch
-from jaxreg.cli.recipe import Outcome
+from jaxreg.cli.files.training_table import Batch
+from jaxreg.cli.options import Outcome
 from jaxreg.errors import InputError
 from jaxreg.plot.axes import open_axes
 from jaxreg.text import printable

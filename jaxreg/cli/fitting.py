@@ -11,9 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from jaxreg.backend import find_device
 from jaxreg.cli import report
-from jaxreg.cli.files.dataset import Batch, FileRows, joined
-from jaxreg.cli.files.roles import CLASSIFIERS, Reading
-from jaxreg.cli.recipe import Model, Outcome, Solver, fit_rows
+from jaxreg.cli.files.training_table import CLASSIFIERS, Batch, FileRows, Reading, joined
+from jaxreg.cli.options import Model, Outcome, Solver, fit_rows
 from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.data.missing import MissingCounts
 from jaxreg.data.schema import ColumnEncoding, Encoding

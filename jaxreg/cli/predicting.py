@@ -14,8 +14,8 @@ import jaxreg
 from jaxreg.atomic import replacing
 from jaxreg.cli.files.columns import Dates, Labels, Numbers, Reader, any_of
 from jaxreg.cli.files.header import Names, unescaped
-from jaxreg.cli.files.roles import INDEX_NAME
-from jaxreg.cli.files.tables import Chunk, Table
+from jaxreg.cli.files.table import Chunk, Table
+from jaxreg.cli.files.training_table import INDEX_NAME
 from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.data.schema import ColumnEncoding
 from jaxreg.errors import InputError, listed

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.cli.files.dataset import Batch
 from jaxreg.cli.files.header import unescaped
-from jaxreg.cli.recipe import Outcome
+from jaxreg.cli.files.training_table import Batch
+from jaxreg.cli.options import Outcome
 from jaxreg.cli.terminal import in_options
 from jaxreg.inference.summary import as_text
 from jaxreg.text import printable

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import jaxreg
 from jaxreg.cli import fitting
 from jaxreg.cli.app import app
-from jaxreg.cli.files import dataset, delimited
+from jaxreg.cli.files import delimited, training_table
 
 CLEAN = "a,b,y\n1.5,2,9\n2,1000.5,3004.5\n4,3,16\n0.25,7,20.5\n"
 
@@ -236,7 +236,7 @@ def test_chunks_do_not_show_in_the_rows(tmp_path_factory, size, separator, end, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delimited, "_SAMPLE", 200)
         patch.setattr(delimited, "_CHUNK", size)
-        patch.setattr(dataset, "_SURVEYED_ROWS", 20)
+        patch.setattr(training_table, "_SURVEYED_ROWS", 20)
         rows = dataset.Dataset([str(path)], dataset.Reading("y")).whole(lambda _: None)
     assert rows.X.with_columns(rows.y).to_dict(as_series=False) == table.dropna().to_dict("list")
 
@@ -359,7 +359,7 @@ def test_a_large_file_is_streamed_to_the_same_fit(run, homes, monkeypatch, tmp_p
     for module, name, value in [
         (delimited, "_SAMPLE", 150),
         (delimited, "_CHUNK", 200),
-        (dataset, "_SURVEYED_ROWS", 5),
+        (training_table, "_SURVEYED_ROWS", 5),
         (fitting, "_STREAMED_CELLS", 0),
         (fitting, "_HELD_CELLS", 0),
         (fitting, "read_whole", None),

@@ -18,7 +18,7 @@ from test_cli_predict import command, frame
 import jaxreg
 from jaxreg.api import tune as tuning
 from jaxreg.cli import fitting
-from jaxreg.cli.files import dataset, delimited
+from jaxreg.cli.files import delimited, training_table
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev and signals")
 
@@ -32,7 +32,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 def small_chunks(monkeypatch):
     monkeypatch.setattr(delimited, "_SAMPLE", 150)
     monkeypatch.setattr(delimited, "_CHUNK", 200)
-    monkeypatch.setattr(dataset, "_SURVEYED_ROWS", 5)
+    monkeypatch.setattr(training_table, "_SURVEYED_ROWS", 5)
 
 
 def written(text, name="data.csv"):

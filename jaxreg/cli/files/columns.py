@@ -6,10 +6,9 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from jaxreg.cli.files.dates import find_format, to_dates
+from jaxreg.cli.files.cells import find_format, find_marks, tidy, to_dates, to_numbers, unit_of
 from jaxreg.cli.files.header import fold, unescaped
-from jaxreg.cli.files.numbers import find_marks, tidy, to_numbers, unit_of
-from jaxreg.cli.files.tables import Chunk
+from jaxreg.cli.files.table import Chunk
 from jaxreg.errors import InputError, listed
 from jaxreg.text import Notation, disguised
 

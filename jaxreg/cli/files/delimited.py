@@ -12,8 +12,8 @@ from typing import Any
 import polars as pl
 
 from jaxreg.caching import cached_property
+from jaxreg.cli.files.cells import MISSING, Mark, Marks, find_marks, tidy
 from jaxreg.cli.files.header import find_header, is_value
-from jaxreg.cli.files.numbers import MISSING, Mark, Marks, find_marks, tidy
 from jaxreg.errors import InputError
 from jaxreg.text import Notation
 

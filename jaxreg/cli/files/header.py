@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxreg.cli.files.numbers import MISSING
+from jaxreg.cli.files.cells import MISSING
 from jaxreg.errors import InputError, suggestion
 
 MAX_COLUMNS = 25_000

@@ -2,25 +2,158 @@
 
 import codecs
 import csv
+import glob
+import json
+import os
+import re
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import polars as pl
 
 from jaxreg.caching import cached_property
+from jaxreg.cli.files.cells import Mark, Marks, tidy
 from jaxreg.cli.files.delimited import Delimited
-from jaxreg.cli.files.finding import find_files, is_parquet, partition_keys
-from jaxreg.cli.files.header import Names
-from jaxreg.cli.files.numbers import Mark, Marks
-from jaxreg.cli.files.parquet import Parquet, index_names
+from jaxreg.cli.files.header import Names, escaped
 from jaxreg.errors import InputError
 from jaxreg.text import Notation
+
+_NO_KEY = "__HIVE_DEFAULT_PARTITION__"
+# In x.parquet.gzip and the like, the last part names the codec that is used inside the file.
+_PARQUET = re.compile(r"(?i).*\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd|zst|brotli|lz4))?")
+# Tables whose folders keep removed rows, each with what gives it away.
+_LOGS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json"}
+
+
+def is_parquet(path: Path) -> bool:
+    return _PARQUET.fullmatch(path.name) is not None
+
+
+def find_files(patterns: Sequence[str]) -> list[Path]:
+    """In the order given, and each pattern's matches by name. A file counts once."""
+    paths: dict[Path, Path] = {}
+    for pattern in patterns:
+        if not (found := [path for path in _matches(pattern) if path.is_file()]):
+            is_pattern = "*" in pattern or "?" in pattern
+            raise InputError(
+                f"no file matches {pattern}" if is_pattern else f"{pattern} is not a file"
+            )
+        paths |= {path.resolve(): path for path in found}
+    tables = [path for path in paths if is_parquet(path)]
+    if tables and [Path(each) for each in patterns] != list(paths.values())[:1]:
+        _refuse_logged_tables(tables)  # unless the user has named one file
+    return list(paths.values())
+
+
+def _matches(pattern: str) -> list[Path]:
+    given = Path(pattern)
+    if given.is_dir():
+        # Beside x.parquet, x.parquet.gz is more likely a copy than more rows.
+        found = list(given.rglob("*.parquet")) or list(filter(is_parquet, given.rglob("*")))
+    elif given.exists():
+        return [given]
+    else:
+        found = list(map(Path, glob.glob(pattern, recursive=True)))
+    return sorted((path for path in found if not _is_hidden(path, given)), key=str)
+
+
+def _is_hidden(path: Path, given: Path) -> bool:
+    """Whether tools set it aside, as they do `_temporary/`, and the user did not ask for it."""
+    asked = [part for part in given.parts if part.startswith(("_", "."))]
+    parts = path.parts if is_parquet(path) else path.parts[:-1]
+    return any(
+        part.startswith(("_", "."))
+        and "=" not in part
+        and not any(part == each or Path(part).match(each) for each in asked)
+        for part in parts
+    )
+
+
+def _refuse_logged_tables(files: list[Path]) -> None:
+    for folder in sorted({folder for path in files for folder in path.parents}):
+        for kind, log in _LOGS.items():
+            if any(folder.glob(log)):
+                raise InputError(
+                    f"{folder} is a {kind} table, whose files may hold rows that were removed; "
+                    "export its current rows to Parquet"
+                )
+
+
+def partition_keys(
+    paths: list[Path], names: list[str], wanted: Sequence[str]
+) -> dict[str, dict[Path, str]]:
+    """The columns that a partitioned table keeps in its folders' names, as in year=2024/.
+
+    One that is the same for all the files counts only if it is wanted.
+    """
+    own = {
+        path: dict(part.split("=", 1) for part in path.absolute().parent.parts if "=" in part)
+        for path in paths
+    }
+    keys = {
+        escaped(key): {
+            p: unquote(each.get(key, "")).replace(_NO_KEY, "") for p, each in own.items()
+        }
+        for key in own[paths[0]]
+    }
+    in_files, in_folders = Names(names), Names(list(keys))
+    asked = {in_folders.get(name) for name in wanted if not in_files.get(name)}
+    return {
+        key: each
+        for key, each in keys.items()
+        if key not in names and (key in asked or len({*each.values()}) > 1)
+    }
+
+
+_CELLS = 2**21  # in a chunk
+
+
+class Parquet:
+    def __init__(self, path: Path) -> None:
+        # Polars fails on a zone such as +05:30. Times are stored in UTC, so no zone is needed.
+        os.environ["POLARS_IGNORE_TIMEZONE_PARSE_ERROR"] = "1"
+        self.path = path
+        self._scan = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
+        self.names = list(map(escaped, self._scan.collect_schema().names()))
+
+    def pieces(self, as_text: Collection[str], mark: Mark) -> Iterator[tuple[Any, int]]:
+        total, rows = self._scan.select(pl.len()).collect().item(), 0
+        for frame in self._scan.collect_batches(chunk_size=_CELLS // len(self.names) + 1):
+            rows, frame.columns = rows + len(frame), self.names
+            yield partial(_prepared, frame), self.path.stat().st_size * rows // total
+
+
+def index_names(path: Path) -> set[str]:
+    """The columns that pandas or Dask wrote for a dataframe's index."""
+    with path.open("rb") as file:
+        text = pl.read_parquet_metadata(file).get("pandas", "{}")
+    try:
+        return {escaped(each) for each in json.loads(text)["index_columns"] if type(each) is str}
+    except (ValueError, LookupError, TypeError):  # another program wrote the file
+        return set()
+
+
+def _prepared(frame: pl.DataFrame) -> pl.DataFrame:
+    return pl.DataFrame([_prepared_column(cells) for cells in frame])
+
+
+def _prepared_column(cells: pl.Series) -> pl.Series:
+    if isinstance(cells.dtype, pl.Datetime) and (cells.dtype.time_zone or "").startswith(
+        ("+", "-")
+    ):
+        return cells.to_physical().cast(pl.Datetime(cells.dtype.time_unit, "UTC"))
+    # Digits that a typed file holds as text, as postcodes are, stand for categories.
+    if cells.dtype == pl.String and tidy(cells).str.contains("^[0-9]+$").all():
+        return cells.cast(pl.Categorical)
+    return cells
+
 
 _AHEAD = 3  # chunks that are parsed while the caller works
 _ARCHIVES = ".zip", ".bz2", ".xz", ".zst"
