@@ -6,8 +6,16 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 
 import jaxreg
-from jaxreg.cli.options import CovName, LossName, Model, PenaltyName, ScaleName, Solver, SolverName
-from jaxreg.cli.terminal import one_message
+from jaxreg.cli.options import (
+    CovName,
+    LossName,
+    ModelOptions,
+    PenaltyName,
+    ScaleName,
+    SolverName,
+    SolverOptions,
+)
+from jaxreg.cli.terminal import reporting_errors
 from jaxreg.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -32,16 +40,18 @@ def _column(help: str) -> Any:
     return _table(help, metavar="COLUMN")
 
 
-Files = Annotated[
+FilesArgument = Annotated[
     list[str],
     typer.Argument(help="CSV, TSV, Parquet or gzip files, or a pattern.", metavar="DATA"),
 ]
-Offset = Annotated[str | None, _column("A known part of the linear predictor.")]
-Decimal = Annotated[
+OffsetOption = Annotated[str | None, _column("A known part of the linear predictor.")]
+DecimalOption = Annotated[
     str | None, _table("The decimal mark, . or , if the file leaves it open.", metavar="MARK")
 ]
-Encoding = Annotated[str | None, _table("Such as cp1252, if it is not UTF-8.", metavar="NAME")]
-DateFormat = Annotated[
+EncodingOption = Annotated[
+    str | None, _table("Such as cp1252, if it is not UTF-8.", metavar="NAME")
+]
+DateFormatOption = Annotated[
     str | None, _table("Such as %d/%m/%Y, if the file leaves it open.", metavar="FORMAT")
 ]
 
@@ -63,19 +73,19 @@ def main(
 
 @app.command()
 def fit(
-    data: Files,
+    data: FilesArgument,
     target: Annotated[str, _column("The column to predict.")],
     columns: Annotated[list[str] | None, _column("The only inputs. Repeat, or use commas.")] = None,
     exclude: Annotated[list[str] | None, _column("Columns to leave out.")] = None,
     categorical: Annotated[list[str] | None, _column("Columns to take as categories.")] = None,
     weights: Annotated[str | None, _column("Each row's weight.")] = None,
-    offset: Offset = None,
+    offset: OffsetOption = None,
     missing: Annotated[
         Literal["drop", "mean", "raise"], _table("What to do about a missing number.")
     ] = "drop",
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    date_format: DateFormat = None,
+    decimal: DecimalOption = None,
+    encoding: EncodingOption = None,
+    date_format: DateFormatOption = None,
     loss: Annotated[LossName, _one_of(LossName)] = "squared",
     delta: Annotated[float | None, _model("Huber's delta; estimated by default.")] = None,
     quantile: Annotated[float | None, _model("Which quantile; 0.5 by default.")] = None,
@@ -106,8 +116,8 @@ def fit(
     as_json: Annotated[bool, _output("Print only a JSON object.", "--json")] = False,
 ) -> None:
     """Fit the target on the other columns, and print the summary."""
-    with one_message():
-        model = Model(
+    with reporting_errors():
+        model = ModelOptions(
             loss=loss,
             delta=delta,
             quantile=quantile,
@@ -120,20 +130,22 @@ def fit(
             intercept=intercept,
             cov=cov,
         )
-        method = Solver(solver, learning_rate, steps, batch_size)
+        method = SolverOptions(solver, learning_rate, steps, batch_size)
 
-        from jaxreg.cli.files.training_table import Reading
+        from jaxreg.cli.files.training_table import TableOptions
         from jaxreg.cli.fitting import fit_files
 
         names = columns or [], exclude or [], categorical or []
-        reading = Reading(target, *names, weights, offset, missing, decimal, encoding, date_format)
+        reading = TableOptions(
+            target, *names, weights, offset, missing, decimal, encoding, date_format
+        )
         fit_files(data, reading, model, method, seed, device, out, plot, as_json)
 
 
 @app.command()
 def predict(
     model: Annotated[Path, typer.Argument(help="A saved model.", metavar="MODEL")],
-    data: Files,
+    data: FilesArgument,
     interval: Annotated[
         Literal["prediction", "confidence"] | None,
         _output("Add lower and upper bounds, for a new observation or for its mean."),
@@ -145,18 +157,18 @@ def predict(
         Literal["error", "blank"], _table("What to do about a category that is new.")
     ] = "error",
     weights: Annotated[str | None, _column("Each row's weight, for its interval.")] = None,
-    offset: Offset = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    date_format: DateFormat = None,
+    offset: OffsetOption = None,
+    decimal: DecimalOption = None,
+    encoding: EncodingOption = None,
+    date_format: DateFormatOption = None,
 ) -> None:
     """Write CSV with a prediction for every row, in order."""
-    from jaxreg.cli.predicting import Request, predict_files
+    from jaxreg.cli.predicting import PredictOptions, predict_files
 
-    request = Request(
+    request = PredictOptions(
         interval, level, keep or [], weights, offset, unseen, decimal, encoding, date_format
     )
-    with one_message():
+    with reporting_errors():
         predict_files(model, data, request, out)
 
 
@@ -170,7 +182,7 @@ def run(
     """Run an experiment, and write its model, metrics and plots to a folder."""
     from jaxreg.cli.experiment import run_experiment
 
-    with one_message():
+    with reporting_errors():
         run_experiment(config, out)
 
 

@@ -19,9 +19,9 @@ from jaxreg import metrics
 from jaxreg.atomic import replacing
 from jaxreg.backend import find_device
 from jaxreg.cli import figure, report
-from jaxreg.cli.files.training_table import CLASSIFIERS, Batch, FileRows, Reading
-from jaxreg.cli.fitting import keywords, read_whole, with_reading
-from jaxreg.cli.options import Model, Solver, fit_rows
+from jaxreg.cli.files.training_table import CLASSIFIERS, FrameBatch, TableOptions, TrainingTable
+from jaxreg.cli.fitting import encoding_arguments, read_all_rows, record_file_details
+from jaxreg.cli.options import ModelOptions, SolverOptions, fit_model
 from jaxreg.cli.terminal import require_writable, say
 from jaxreg.errors import InputError, require_count, suggestion
 
@@ -30,7 +30,7 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 @dataclass(frozen=True)
-class Simulation:
+class SimulationConfig:
     rows: int
     columns: int
     nonzero: int | None = None
@@ -49,16 +49,16 @@ class Simulation:
 
 
 @dataclass(frozen=True)
-class Data(Reading):
+class DataConfig(TableOptions):
     target: str = ""
     path: str | list[str] | None = None
-    simulate: Simulation | None = None
+    simulate: SimulationConfig | None = None
     test: float = 0.0
 
     def __post_init__(self) -> None:
         if (self.simulate is None) != bool(self.path) or (self.path and not self.target):
             raise InputError("give either path and target, or simulate")
-        for key, default in vars(Reading("")).items():
+        for key, default in vars(TableOptions("")).items():
             if self.simulate and getattr(self, key) != default:
                 raise InputError(f"{key} goes with path, and not with simulate")
         if not 0 <= self.test < 1:
@@ -66,10 +66,10 @@ class Data(Reading):
 
 
 @dataclass(frozen=True)
-class Config:
-    data: Data
-    model: Model = field(default_factory=Model)
-    solver: Solver = field(default_factory=Solver)
+class ExperimentConfig:
+    data: DataConfig
+    model: ModelOptions = field(default_factory=ModelOptions)
+    solver: SolverOptions = field(default_factory=SolverOptions)
     seed: int = 0
     device: str = "cpu"
     out: str | None = None
@@ -78,9 +78,9 @@ class Config:
         require_count("seed", self.seed, least=0)
 
 
-def load_config(path: Path) -> Config:
+def load_config(path: Path) -> ExperimentConfig:
     try:
-        return _build(Config, tomllib.loads(path.read_text(encoding="utf-8-sig")), "")
+        return _from_toml(ExperimentConfig, tomllib.loads(path.read_text(encoding="utf-8-sig")), "")
     except (tomllib.TOMLDecodeError, UnicodeError, InputError) as error:
         raise InputError(f"in {path}, {error}") from error
     except RecursionError:
@@ -89,7 +89,7 @@ def load_config(path: Path) -> Config:
         raise InputError(f"in {path}, a number has too many digits") from None
 
 
-def _build(record: Any, table: dict[str, Any], prefix: str) -> Any:
+def _from_toml(record: Any, table: dict[str, Any], prefix: str) -> Any:
     types = get_type_hints(record)
     known = {"lambda" if each.name == "lam" else each.name: each for each in fields(record)}
     for key in table:
@@ -100,7 +100,7 @@ def _build(record: Any, table: dict[str, Any], prefix: str) -> Any:
     values = {}
     for key, each in known.items():
         if key in table:
-            values[each.name] = _value(types[each.name], table[key], prefix + key)
+            values[each.name] = _checked_value(types[each.name], table[key], prefix + key)
         elif each.default is each.default_factory is MISSING:
             raise InputError(f"the key {prefix + key!r} is missing")
     try:
@@ -109,14 +109,14 @@ def _build(record: Any, table: dict[str, Any], prefix: str) -> Any:
         raise InputError(f"[{prefix[:-1]}]: " * bool(prefix) + str(error)) from error
 
 
-def _value(hint: Any, value: Any, key: str) -> Any:
+def _checked_value(hint: Any, value: Any, key: str) -> Any:
     wanted = []
     if isinstance(value, str) and "\0" in value:
         raise InputError(f"{key} holds a null character")
     for choice in get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]:
         if is_dataclass(choice):
             if isinstance(value, dict):
-                return _build(choice, value, f"{key}.")
+                return _from_toml(choice, value, f"{key}.")
             wanted.append("a table")
         elif get_origin(choice) is Literal:
             if value in get_args(choice):
@@ -144,8 +144,8 @@ def run_experiment(path: Path, out: Path | None) -> None:
     folder = out or (path.parent / config.out if config.out else Path("results", path.stem))
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and the results need a folder")
-    rows, dataset = _read(config, path.parent, folder)
-    options, notes = (keywords(dataset), dataset.notes) if dataset else ({}, [])
+    rows, dataset = _load_rows(config, path.parent, folder)
+    options, notes = (encoding_arguments(dataset), dataset.notes) if dataset else ({}, [])
     parts = {"train": rows}
     if config.data.test:
         classes = rows.y if config.model.loss in CLASSIFIERS else None
@@ -154,11 +154,11 @@ def run_experiment(path: Path, out: Path | None) -> None:
 
     train, start = parts["train"], time.perf_counter()
     say(f"Fitting {len(train.y):,} rows on {device.device_kind}", to_stderr=True)
-    outcome = fit_rows(train, config.model, config.solver, config.seed, device=device, **options)
-    outcome = with_reading(outcome, dataset) if dataset else outcome
+    outcome = fit_model(train, config.model, config.solver, config.seed, device=device, **options)
+    outcome = record_file_details(outcome, dataset) if dataset else outcome
     say(f"Fitted in {time.perf_counter() - start:.2f} s", to_stderr=True)
 
-    measures = {name: _measure(outcome.fit, each, notes) for name, each in parts.items()}
+    measures = {name: _score_rows(outcome.fit, each, notes) for name, each in parts.items()}
     notes += report.notes_on(outcome)
     scores = [
         f"{name.title()}: "
@@ -187,7 +187,9 @@ def run_experiment(path: Path, out: Path | None) -> None:
     say(f"Wrote {folder}", to_stderr=True)
 
 
-def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, FileRows | None]:
+def _load_rows(
+    config: ExperimentConfig, home: Path, folder: Path
+) -> tuple[FrameBatch, TrainingTable | None]:
     data = config.data
     if data.simulate:
         return _simulate(data.simulate, config.model.loss, config.seed), None
@@ -196,13 +198,13 @@ def _read(config: Config, home: Path, folder: Path) -> tuple[Batch, FileRows | N
         str(Path(home if glob.escape(name) == name else glob.escape(str(home)), name))
         for name in names
     ]
-    dataset = FileRows(patterns, data, config.model.loss)
+    dataset = TrainingTable(patterns, data, config.model.loss)
     if folder.exists():
         require_writable([folder / name for name in _OUTPUTS], dataset.table.paths)
-    return read_whole(dataset), dataset
+    return read_all_rows(dataset), dataset
 
 
-def _simulate(plan: Simulation, loss: str, seed: int) -> Batch:
+def _simulate(plan: SimulationConfig, loss: str, seed: int) -> FrameBatch:
     """Gaussian columns, and a target that is drawn from the loss's own kind of model."""
     rng, n, d = np.random.default_rng(seed), plan.rows, plan.columns
     columns = rng.standard_normal((d, n))
@@ -220,12 +222,12 @@ def _simulate(plan: Simulation, loss: str, seed: int) -> Batch:
             y = rng.poisson(np.exp(linear[0] / 2))
         case _:
             y = 1 + linear[0] + plan.noise * rng.standard_normal(n)
-    return Batch(
+    return FrameBatch(
         pl.DataFrame({f"x{at}": each for at, each in enumerate(columns)}), pl.Series("y", y)
     )
 
 
-def _measure(fit: Any, rows: Batch, notes: list[str]) -> dict[str, Any]:
+def _score_rows(fit: Any, rows: FrameBatch, notes: list[str]) -> dict[str, Any]:
     for each in fit._schema.encoding.inputs if fit._schema.encoding else ():
         if each.levels:
             cells = rows.X[each.name].alias("cells")
@@ -248,4 +250,6 @@ def _measure(fit: Any, rows: Batch, notes: list[str]) -> dict[str, Any]:
     if fit.classes is not None and np.isin(rows.y, fit.classes).all():
         chances = fit.predict_proba(rows.X, rows.offset)
         found["log_loss"] = metrics.log_loss(rows.y, chances, rows.weights, fit.classes)
-    return {"rows": len(predicted)} | {name: report.finite(value) for name, value in found.items()}
+    return {"rows": len(predicted)} | {
+        name: report.finite_or_none(value) for name, value in found.items()
+    }

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from jaxreg import metrics, plot
 from jaxreg.atomic import replacing
-from jaxreg.cli.files.training_table import Batch
-from jaxreg.cli.options import Outcome
+from jaxreg.cli.files.training_table import FrameBatch
+from jaxreg.cli.options import FitOutcome
 from jaxreg.errors import InputError
 from jaxreg.plot.axes import open_axes
 from jaxreg.text import printable
@@ -27,7 +27,7 @@ def format_of(path: Path) -> str:
     return name
 
 
-def draw(outcome: Outcome, rows: Batch, path: Path) -> None:
+def draw(outcome: FitOutcome, rows: FrameBatch, path: Path) -> None:
     fit, panels = outcome.fit, list[Callable[..., Any]]()
     is_curve = rows.X.shape[1] == 1 and rows.X.dtypes[0].is_numeric() and fit._schema.inputs == 1
     if is_curve and fit.coef.ndim == 1 and rows.offset is None:
@@ -51,7 +51,7 @@ def draw(outcome: Outcome, rows: Batch, path: Path) -> None:
         figure.savefig(file, format=format_of(path), dpi=120)
 
 
-def _confusion(fit: Any, rows: Batch, ax: Axes) -> None:
+def _confusion(fit: Any, rows: FrameBatch, ax: Axes) -> None:
     counts = metrics.confusion_matrix(rows.y, fit.predict(rows.X, rows.offset), rows.weights)
     open_axes(ax, "predicted", "true").imshow(counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
     if len(counts) == len(fit.classes) <= _MOST_NAMED:

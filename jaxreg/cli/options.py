@@ -17,7 +17,7 @@ SolverName = Literal["exact", "descent", "adam"]
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelOptions:
     loss: LossName = "squared"
     delta: float | None = None
     quantile: float | None = None
@@ -70,7 +70,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Solver:
+class SolverOptions:
     name: SolverName = "exact"
     learning_rate: float | None = None
     steps: int | None = None
@@ -93,14 +93,14 @@ class Solver:
         return jaxreg.GradientDescent(self.learning_rate, self.steps, optimizer, self.batch_size)
 
 
-class Outcome(NamedTuple):
+class FitOutcome(NamedTuple):
     fit: Any
     tuning: Any = None
 
 
-def fit_rows(
-    rows: Any, model: Model, solver: Solver, seed: int, cv: Any = None, **shared: Any
-) -> Outcome:
+def fit_model(
+    rows: Any, model: ModelOptions, solver: SolverOptions, seed: int, cv: Any = None, **shared: Any
+) -> FitOutcome:
     """`rows` is a batch, or a function that yields them. `shared` go to `fit` and `tune`.
 
     `cv` takes the place of the model's folds.
@@ -121,8 +121,8 @@ def fit_rows(
         penalty = model.make_penalty(1.0)
         tuning = jaxreg.tune(X, y, penalty=penalty, cv=cv or model.folds, seed=seed, **shared)
         if descent is None:
-            return Outcome(tuning.best, tuning)
+            return FitOutcome(tuning.best, tuning)
         lam, shared["loss"] = tuning.best_lambda, tuning.best.loss
     penalty = model.make_penalty(lam)
     fit = jaxreg.fit(X, y, penalty=penalty, solver=descent, cov=model.cov, **shared)
-    return Outcome(fit, tuning)
+    return FitOutcome(fit, tuning)

@@ -12,9 +12,9 @@ import polars as pl
 
 import jaxreg
 from jaxreg.atomic import replacing
-from jaxreg.cli.files.columns import Dates, Labels, Numbers, Reader, any_of
-from jaxreg.cli.files.header import Names, unescaped
-from jaxreg.cli.files.table import Chunk, Table
+from jaxreg.cli.files.columns import ColumnReader, DateReader, LabelReader, NumberReader, any_of
+from jaxreg.cli.files.header import ColumnFinder, unescape_name
+from jaxreg.cli.files.table import FileChunk, FileTable
 from jaxreg.cli.files.training_table import INDEX_NAME
 from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.data.schema import ColumnEncoding
@@ -26,7 +26,7 @@ _NUMBER = r"^\s*[-+]?[0-9.,]+([eE][-+]?[0-9]+)?\s*$"
 
 
 @dataclass(frozen=True)
-class Request:
+class PredictOptions:
     interval: str | None
     level: float
     keep: Sequence[str]
@@ -38,8 +38,10 @@ class Request:
     date_format: str | None
 
 
-def predict_files(model: Path, patterns: Sequence[str], request: Request, out: Path | None) -> None:
-    predictor = Predictor(jaxreg.load(model), patterns, request)
+def predict_files(
+    model: Path, patterns: Sequence[str], request: PredictOptions, out: Path | None
+) -> None:
+    predictor = FilePredictor(jaxreg.load(model), patterns, request)
     table = predictor.table
     require_writable([out], [model, *table.paths])
     is_terminal = not out and sys.stdout.isatty()
@@ -65,8 +67,8 @@ def predict_files(model: Path, patterns: Sequence[str], request: Request, out: P
         )
 
 
-class Predictor:
-    def __init__(self, fit: Any, patterns: Sequence[str], request: Request) -> None:
+class FilePredictor:
+    def __init__(self, fit: Any, patterns: Sequence[str], request: PredictOptions) -> None:
         self._fit, self._request, terms = fit, request, fit._schema
         if fit._has_offset and request.offset is None:
             raise InputError("this model was fitted with an offset; name its column with --offset")
@@ -80,7 +82,7 @@ class Predictor:
         common = marked.popitem()[1] if len(marked) == 1 else Notation("")
         others = [name for each in request.keep for name in each.split(",")]
         others += filter(None, [request.weights, request.offset])
-        self.table = Table(patterns, wanted, request.encoding, request.decimal, common, others)
+        self.table = FileTable(patterns, wanted, request.encoding, request.decimal, common, others)
         # A typed file has no units to compare.
         notations = {
             each.column: each if self.table.is_text else each._replace(unit=None)
@@ -90,10 +92,10 @@ class Predictor:
         def usual(name: str) -> Notation:
             return notations.get(name, Notation(name, common.decimal))
 
-        names = Names(self.table.names)
+        names = ColumnFinder(self.table.names)
         given = {"weights": request.weights, "offset": request.offset}
         self._others = {
-            role: Numbers(names.find(name), usual=usual(name))
+            role: NumberReader(names.find(name), usual=usual(name))
             for role, name in given.items()
             if name
         }
@@ -103,7 +105,7 @@ class Predictor:
             each: _reader(name, each, request, usual(each.name))
             for each, name in zip(inputs, own, strict=True)
         }
-        labels = (each.name for each in self._inputs.values() if isinstance(each, Labels))
+        labels = (each.name for each in self._inputs.values() if isinstance(each, LabelReader))
         self.as_text = {*self._kept, *labels}
         self.rows = self.blank = 0
         self.causes: dict[str, None] = {}
@@ -111,10 +113,10 @@ class Predictor:
     @property
     def notes(self) -> list[str]:
         """On dates that were read in another form than the model's."""
-        dates = (each for each in self._inputs.values() if isinstance(each, Dates))
+        dates = (each for each in self._inputs.values() if isinstance(each, DateReader))
         return [note for each in dates for note in each.notes]
 
-    def _own_names(self, names: Names, wanted: list[str], is_named: bool) -> list[str]:
+    def _own_names(self, names: ColumnFinder, wanted: list[str], is_named: bool) -> list[str]:
         """A model that was fitted on an array takes the columns in their order."""
         if is_named or all(map(names.get, wanted)):
             own = list(map(names.find, wanted))
@@ -135,7 +137,7 @@ class Predictor:
             )
         return own
 
-    def frame(self, chunk: Chunk) -> pl.DataFrame:
+    def frame(self, chunk: FileChunk) -> pl.DataFrame:
         count, cells, lacks = len(chunk.frame), {}, {}
         for each, reader in self._inputs.items():
             cells[each.name] = column = reader.read(chunk)
@@ -154,7 +156,7 @@ class Predictor:
             raise InputError(f"cannot keep the column {name!r}, since the output has its own")
         return pl.DataFrame([*(chunk.frame[name] for name in self._kept), *frame])
 
-    def _lacks(self, chunk: Chunk, each: ColumnEncoding, column: pl.Series) -> pl.Series:
+    def _lacks(self, chunk: FileChunk, each: ColumnEncoding, column: pl.Series) -> pl.Series:
         if each.kind != "category":
             return column.is_null() & (each.fill is None)
         known = [level for level in each.levels if level is not None]
@@ -189,15 +191,17 @@ class Predictor:
         return {f"{name}[{each}]": values[:, at] for at, each in enumerate(targets)}
 
 
-def _reader(name: str, wanted: ColumnEncoding, request: Request, usual: Notation) -> Reader:
+def _reader(
+    name: str, wanted: ColumnEncoding, request: PredictOptions, usual: Notation
+) -> ColumnReader:
     if wanted.kind == "date":
-        return Dates(name, request.date_format, usual=usual)
+        return DateReader(name, request.date_format, usual=usual)
     if wanted.kind == "duration":
-        return Reader(name)
+        return ColumnReader(name)
     known = [level for level in wanted.levels if level is not None]
     if wanted.kind == "number" or (known and not any(isinstance(each, str) for each in known)):
-        return Numbers(name, usual=usual)
-    return Labels(name, known)
+        return NumberReader(name, usual=usual)
+    return LabelReader(name, known)
 
 
 def _as_csv(frame: pl.DataFrame, has_header: bool) -> str:
@@ -210,7 +214,7 @@ def _as_csv(frame: pl.DataFrame, has_header: bool) -> str:
         runs = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
         return ("'" + text).zip_with(runs.fill_null(False), text)
 
-    names = guarded(pl.Series(list(map(unescaped, frame.columns))))
+    names = guarded(pl.Series(list(map(unescape_name, frame.columns))))
     frame = pl.DataFrame(
         [guarded(cells).alias(name) for cells, name in zip(frame, names, strict=True)]
     )

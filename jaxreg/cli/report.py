@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxreg.cli.files.header import unescaped
-from jaxreg.cli.files.training_table import Batch
-from jaxreg.cli.options import Outcome
-from jaxreg.cli.terminal import in_options
+from jaxreg.cli.files.header import unescape_name
+from jaxreg.cli.files.training_table import FrameBatch
+from jaxreg.cli.options import FitOutcome
+from jaxreg.cli.terminal import keywords_as_options
 from jaxreg.inference.summary import as_text
 from jaxreg.text import printable
 
-Batches = Callable[[], Iterable[Batch]]
+Batches = Callable[[], Iterable[FrameBatch]]
 
 
-def as_json(outcome: Outcome, rows: Batches) -> dict[str, Any]:
+def as_json(outcome: FitOutcome, rows: Batches) -> dict[str, Any]:
     fit = outcome.fit
     result = {
         "n_obs": fit.n_obs,
@@ -24,7 +24,7 @@ def as_json(outcome: Outcome, rows: Batches) -> dict[str, Any]:
         "coef": dict(zip(fit.names, fit.coef.tolist(), strict=True)),
     }
     if fit.classes is None:
-        result["r_squared"] = finite(_score(fit, rows))
+        result["r_squared"] = finite_or_none(_score(fit, rows))
     else:
         result |= {"classes": fit.classes.tolist(), "accuracy": _score(fit, rows)}
     if fit.penalty is not None:
@@ -34,8 +34,8 @@ def as_json(outcome: Outcome, rows: Batches) -> dict[str, Any]:
     return result
 
 
-def as_report(outcome: Outcome, rows: Batches, target: str) -> str:
-    fit, lines = outcome.fit, [f"Target: {printable(unescaped(target))}"]
+def as_report(outcome: FitOutcome, rows: Batches, target: str) -> str:
+    fit, lines = outcome.fit, [f"Target: {printable(unescape_name(target))}"]
     if fit.classes is not None and not fit.loss.is_joint:
         lines[0] += ", the log-odds of {1!r} against {0!r}".format(*fit.classes.tolist())
     if not fit.converged:
@@ -53,17 +53,17 @@ def as_report(outcome: Outcome, rows: Batches, target: str) -> str:
     return "\n".join(lines)
 
 
-def notes_on(outcome: Outcome) -> list[str]:
+def notes_on(outcome: FitOutcome) -> list[str]:
     fit, notes = outcome.fit, []
     if fit.penalty is None and fit.history is None and fit.rank not in (None, len(fit.names)):
         notes.append(
             f"Only {fit.rank} of the {len(fit.names)} columns are independent; "
             "these are the smallest coefficients that fit."
         )
-    return notes + [in_options(str(fit.diagnosis))] * (fit.history is not None)
+    return notes + [keywords_as_options(str(fit.diagnosis))] * (fit.history is not None)
 
 
-def finite(value: float) -> float | None:
+def finite_or_none(value: float) -> float | None:
     """JSON has no NaN or infinity."""
     return float(value) if math.isfinite(value) else None
 

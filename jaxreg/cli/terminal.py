@@ -36,14 +36,14 @@ def say(text: str, to_stderr: bool = False) -> None:
     print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
-def in_options(message: str) -> str:
+def keywords_as_options(message: str) -> str:
     for keyword, option in _AS_OPTIONS.items():
         message = re.sub(keyword, option, message)
     return message
 
 
 @contextmanager
-def one_message() -> Iterator[None]:
+def reporting_errors() -> Iterator[None]:
     """Turn a user's mistake into one line and a failing status."""
     try:
         yield
@@ -61,7 +61,7 @@ def one_message() -> Iterator[None]:
             _discard_output()
         if isinstance(error, MemoryError):
             message = f"there is not enough memory. {error}"
-        say(f"Error: {printable(in_options(message))}", to_stderr=True)
+        say(f"Error: {printable(keywords_as_options(message))}", to_stderr=True)
         raise typer.Exit(1) from None
 
 

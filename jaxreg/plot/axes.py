@@ -22,7 +22,7 @@ def open_axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
     return ax
 
 
-def require(result: Any, kind: type, source: str) -> None:
+def require_result(result: Any, kind: type, source: str) -> None:
     if not isinstance(result, kind):
         raise InputError(f"this plot takes the result of {source}, not a {type(result).__name__}")
 
@@ -34,7 +34,7 @@ def add_legend(ax: Axes, handles: dict[str, Any], **settings: Any) -> None:
         text.set(text=printable(label), parse_math=False)
 
 
-def thinned(count: int) -> ndarray:
+def spaced_indices(count: int) -> ndarray:
     """Evenly spaced places, with both ends."""
     return np.unique(np.linspace(0, count - 1, min(count, MOST_POINTS)).round().astype(int))
 

@@ -10,7 +10,7 @@ from jaxreg.api.result import Fit
 from jaxreg.data.arrays import as_numbers, column_names
 from jaxreg.data.matrices import SelectedRows, StackedRows
 from jaxreg.errors import InputError, require_aligned
-from jaxreg.plot.axes import add_legend, open_axes, thinned
+from jaxreg.plot.axes import add_legend, open_axes, spaced_indices
 
 _DOTS: dict[str, Any] = {
     "linestyle": "",
@@ -39,7 +39,10 @@ def fitted_curve(
         raise InputError(f"y holds labels other than the fit's classes, {fit.classes.tolist()}")
     if values.size != len(inputs):
         raise InputError(f"x has {len(inputs)} rows but y has shape {values.shape}")
-    grid, shown = np.linspace(np.nanmin(inputs), np.nanmax(inputs), 400), thinned(len(inputs))
+    grid, shown = (
+        np.linspace(np.nanmin(inputs), np.nanmax(inputs), 400),
+        spaced_indices(len(inputs)),
+    )
     encoded = StackedRows(grid[:, None])  # which, unlike an array, is not encoded again
     curve = fit.loss.inverse_link(fit.linear_predictor(encoded))
 
@@ -71,7 +74,7 @@ def residuals(
 ) -> Axes:
     """y − ŷ against ŷ. A curve or a funnel in it shows what the model misses."""
     predicted, left = _residuals(fit, X, y, weights, offset)
-    shown = np.union1d(thinned(len(left)), np.argsort(abs(left))[-100:])
+    shown = np.union1d(spaced_indices(len(left)), np.argsort(abs(left))[-100:])
     ax = open_axes(ax, "prediction", "residual")
     ax.axhline(0, color="0.5", linewidth=1)
     ax.plot(predicted[shown], left[shown], **_DOTS)
@@ -86,7 +89,7 @@ def qq(
 
     left = np.sort(_residuals(fit, X, y, weights, offset)[1])
     n = len(left)
-    shown = np.union1d(thinned(n), np.arange(-100, 100) % n)
+    shown = np.union1d(spaced_indices(n), np.arange(-100, 100) % n)
     normal, (low, high) = ndtri((shown + 0.5) / n), np.quantile(left, [0.25, 0.75])
     ax = open_axes(ax, "normal quantile", "residual")
     ax.axline((ndtri(0.25), low), (ndtri(0.75), high), color="0.5", linewidth=1)

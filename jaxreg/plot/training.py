@@ -13,7 +13,7 @@ from jaxreg.api.surface import cost_surface
 from jaxreg.api.sweep import Sweep
 from jaxreg.api.tune import Tuning
 from jaxreg.errors import InputError
-from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, require, thinned
+from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, require_result, spaced_indices
 
 
 def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
@@ -28,7 +28,7 @@ def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
         curves[str(label)] = np.asarray(history, float)
     ax, handles = open_axes(ax, "step", "cost"), {}
     for label, curve in curves.items():
-        (handles[label],) = ax.plot(steps := thinned(len(curve)), curve[steps])
+        (handles[label],) = ax.plot(steps := spaced_indices(len(curve)), curve[steps])
     log_if_wide(ax, np.concatenate([[np.nan], *curves.values()]))
     if isinstance(runs, dict):
         add_legend(ax, handles)
@@ -37,8 +37,12 @@ def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
 
 def sweep(result: Sweep, *, ax: Axes | None = None) -> Axes:
     """A loss curve for each rate. The best is bold, and those that diverge are dashed."""
-    require(result, Sweep, "jaxreg.sweep")
-    ax, handles, steps = open_axes(ax, "step", "cost"), {}, thinned(result.histories.shape[1])
+    require_result(result, Sweep, "jaxreg.sweep")
+    ax, handles, steps = (
+        open_axes(ax, "step", "cost"),
+        {},
+        spaced_indices(result.histories.shape[1]),
+    )
     stable, order = result.histories[result.is_stable], np.argsort(result.rates)
     digits = next(
         k
@@ -90,7 +94,7 @@ def contours(
     # Levels at even shares of the area show a narrow valley as clearly as a round bowl.
     levels = np.unique(np.quantile(cost[np.isfinite(cost)], np.linspace(0.14, 0.95, 10) ** 2))
     ax.contour(surface.first, surface.second, cost, levels, colors="0.65", linewidths=0.8)
-    path = surface.path[thinned(len(surface.path))]
+    path = surface.path[spaced_indices(len(surface.path))]
     handles = {
         "steps" if len(path) > 1 else "fit": ax.plot(*path.T, ".-", markersize=4, linewidth=1)[0],
         "minimum": ax.plot(*surface.minimum, "*", color="C3", markersize=11)[0],
@@ -104,7 +108,7 @@ _MOST_NAMED = 10
 
 def coefficient_path(path: Path, *, target: int | None = None, ax: Axes | None = None) -> Axes:
     """Each coefficient against λ. The ten that grow largest are named."""
-    require(path, Path, "jaxreg.path")
+    require_result(path, Path, "jaxreg.path")
     if path.coef.ndim == 3 and target not in range(path.coef.shape[2]):
         raise InputError(
             f"choose a target or class with target=, from 0 to {path.coef.shape[2] - 1}"
@@ -130,7 +134,7 @@ def validation_curve(tuning: Tuning, against: str | None = None, *, ax: Axes | N
 
     By default it is against λ, if there was more than one. Each feature map is shown at its best λ.
     """
-    require(tuning, Tuning, "jaxreg.tune")
+    require_result(tuning, Tuning, "jaxreg.tune")
     best = tuning.best_trial
     against = against or ("lambda" if len(best.lambdas) > 1 else "features")
     if against == "lambda":

@@ -15,6 +15,7 @@ import jaxreg
 from jaxreg.cli import fitting
 from jaxreg.cli.app import app
 from jaxreg.cli.files import delimited, training_table
+from jaxreg.cli.files.training_table import TableOptions, TrainingTable
 
 CLEAN = "a,b,y\n1.5,2,9\n2,1000.5,3004.5\n4,3,16\n0.25,7,20.5\n"
 
@@ -234,10 +235,10 @@ def test_chunks_do_not_show_in_the_rows(tmp_path_factory, size, separator, end, 
     path = tmp_path_factory.mktemp("chunks") / "table.csv"
     table.to_csv(path, sep=separator, lineterminator=end, na_rep=gap, index=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "_SAMPLE", 200)
-        patch.setattr(delimited, "_CHUNK", size)
+        patch.setattr(delimited, "_SAMPLE_BYTES", 200)
+        patch.setattr(delimited, "_CHUNK_BYTES", size)
         patch.setattr(training_table, "_SURVEYED_ROWS", 20)
-        rows = dataset.Dataset([str(path)], dataset.Reading("y")).whole(lambda _: None)
+        rows = TrainingTable([str(path)], TableOptions("y")).whole(lambda _: None)
     assert rows.X.with_columns(rows.y).to_dict(as_series=False) == table.dropna().to_dict("list")
 
 
@@ -357,12 +358,12 @@ def test_a_large_file_is_streamed_to_the_same_fit(run, homes, monkeypatch, tmp_p
     text = homes.sort_values("town", ascending=False).to_csv(index=False)
     expected = run(text, "--json", *options.split())
     for module, name, value in [
-        (delimited, "_SAMPLE", 150),
-        (delimited, "_CHUNK", 200),
+        (delimited, "_SAMPLE_BYTES", 150),
+        (delimited, "_CHUNK_BYTES", 200),
         (training_table, "_SURVEYED_ROWS", 5),
         (fitting, "_STREAMED_CELLS", 0),
         (fitting, "_HELD_CELLS", 0),
-        (fitting, "read_whole", None),
+        (fitting, "read_all_rows", None),
     ]:
         monkeypatch.setattr(module, name, value)
     found = run(text, "--json", *options.split(), "--plot", str(tmp_path / "plot.png"))

@@ -30,8 +30,8 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(delimited, "_SAMPLE", 150)
-    monkeypatch.setattr(delimited, "_CHUNK", 200)
+    monkeypatch.setattr(delimited, "_SAMPLE_BYTES", 150)
+    monkeypatch.setattr(delimited, "_CHUNK_BYTES", 200)
     monkeypatch.setattr(training_table, "_SURVEYED_ROWS", 5)
 
 
@@ -147,7 +147,7 @@ def test_cross_validation_does_not_depend_on_streaming(rng, monkeypatch, options
     table.to_csv("data.csv", index=False)
     monkeypatch.setattr(tuning, "check_lambdas", lambda _: 8)
     expected = fitted("data.csv", *options.split(), "--out", "held.json")
-    monkeypatch.setattr(delimited, "_SAMPLE", 5000)
+    monkeypatch.setattr(delimited, "_SAMPLE_BYTES", 5000)
     monkeypatch.setattr(fitting, "_HELD_CELLS", 0)
     monkeypatch.setattr(fitting, "_STREAMED_CELLS", 0)
     found = fitted("data.csv", *options.split(), "--out", "streamed.json")

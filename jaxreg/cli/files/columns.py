@@ -6,16 +6,23 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from jaxreg.cli.files.cells import find_format, find_marks, tidy, to_dates, to_numbers, unit_of
-from jaxreg.cli.files.header import fold, unescaped
-from jaxreg.cli.files.table import Chunk
+from jaxreg.cli.files.cells import (
+    clean_cells,
+    decimal_evidence,
+    find_date_format,
+    to_dates,
+    to_numbers,
+    unit_of,
+)
+from jaxreg.cli.files.header import normalise, unescape_name
+from jaxreg.cli.files.table import FileChunk
 from jaxreg.errors import InputError, listed
 from jaxreg.text import Notation, disguised
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
-class Reader:
+class ColumnReader:
     """Reads a column of a chunk, with null for what is missing. This one leaves it as it is."""
 
     def __init__(
@@ -24,7 +31,7 @@ class Reader:
         """`usual` is how the column was written in the file that a model was fitted on."""
         self.name, self._remedy, self._usual = name, remedy, usual or Notation(name)
 
-    def read(self, chunk: Chunk) -> pl.Series:
+    def read(self, chunk: FileChunk) -> pl.Series:
         return chunk.frame[self.name]
 
     @property
@@ -37,7 +44,7 @@ class Reader:
         """How the numbers or dates so far were written."""
         return None
 
-    def _refuse(self, chunk: Chunk, is_bad: pl.Series, why: str) -> None:
+    def _refuse(self, chunk: FileChunk, is_bad: pl.Series, why: str) -> None:
         if is_bad.any():
             row = is_bad.arg_true()[0]
             raise InputError(
@@ -46,12 +53,12 @@ class Reader:
             )
 
 
-class Numbers(Reader):
+class NumberReader(ColumnReader):
     _mark: str | None = None  # the column's own, for a file that shows none
     _files_marks: frozenset[str | None] = frozenset()  # of the files that do
     _unit: str | None = None
 
-    def read(self, chunk: Chunk) -> pl.Series:
+    def read(self, chunk: FileChunk) -> pl.Series:
         cells = chunk.frame[self.name]
         if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
             numbers = cells if cells.dtype.is_float() else cells.cast(pl.Float64)
@@ -59,7 +66,7 @@ class Numbers(Reader):
                 self._refuse(chunk, numbers.is_not_null(), self._kind)
             self._unit = "" if numbers.count() else self._unit
         else:
-            text = tidy(cells.cast(pl.String))
+            text = clean_cells(cells.cast(pl.String))
             self._unit = unit_of(text) if self._unit is None and text.count() else self._unit
             numbers = to_numbers(text, self._decimal_mark(chunk, text), self._unit or "")
             if numbers.null_count() > text.null_count():
@@ -81,9 +88,9 @@ class Numbers(Reader):
     def notation(self) -> Notation:
         marks = (self._files_marks | {self._mark}) - {None}
         decimal = next(iter(marks)) if len(marks) == 1 else None
-        return Notation(unescaped(self.name), decimal, unit=self._unit)
+        return Notation(unescape_name(self.name), decimal, unit=self._unit)
 
-    def _require_usual_unit(self, chunk: Chunk, numbers: pl.Series) -> None:
+    def _require_usual_unit(self, chunk: FileChunk, numbers: pl.Series) -> None:
         """A currency sign may be left out. In a column that was in %, 5 could be 5% or 500%."""
         own, usual = self._unit, self._usual.unit
         if own is None or usual is None or own == usual:
@@ -95,13 +102,13 @@ class Numbers(Reader):
     def _kind(self) -> str:
         return f"a number in {self._unit}, as the first is" if self._unit else "a plain number"
 
-    def _decimal_mark(self, chunk: Chunk, text: pl.Series) -> str:
+    def _decimal_mark(self, chunk: FileChunk, text: pl.Series) -> str:
         """The file's mark, or else the column's own, which holds once it has been used."""
         sign, is_certain, is_contested = chunk.mark
         if sign and is_certain:
             return sign
         if self._mark is None:
-            proven, doubtful = find_marks(text)
+            proven, doubtful = decimal_evidence(text)
             if len(proven) == 1:
                 self._mark = proven.pop()
             elif doubtful and not is_contested:
@@ -114,20 +121,20 @@ class Numbers(Reader):
         return self._mark or "."
 
 
-class Amounts(Numbers):
-    def read(self, chunk: Chunk) -> pl.Series:
+class NonNegativeReader(NumberReader):
+    def read(self, chunk: FileChunk) -> pl.Series:
         numbers = super().read(chunk)
         self._refuse(chunk, numbers < 0, "zero or more")
         return numbers
 
 
-class Dates(Reader):
+class DateReader(ColumnReader):
     def __init__(
         self, name: str, form: str | None, texts: Sequence[str] = (), usual: Notation | None = None
     ) -> None:
         super().__init__(name, "correct it, or give --date-format", usual)
         self._is_guess = form is None
-        self._form = form or (find_format(pl.Series(name, texts)) if texts else None)
+        self._form = form or (find_date_format(pl.Series(name, texts)) if texts else None)
 
     @property
     def notes(self) -> list[str]:
@@ -138,22 +145,22 @@ class Dates(Reader):
     @property
     def notation(self) -> Notation:
         return Notation(
-            unescaped(self.name), date_format=self._form, is_format_given=not self._is_guess
+            unescape_name(self.name), date_format=self._form, is_format_given=not self._is_guess
         )
 
-    def read(self, chunk: Chunk) -> pl.Series:
+    def read(self, chunk: FileChunk) -> pl.Series:
         cells = chunk.frame[self.name]
         if cells.dtype == pl.Datetime and cells.dtype.time_zone:  # type: ignore[attr-defined]
             cells = cells.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         if cells.dtype in (pl.Date, pl.Datetime):
             return cells.cast(pl.Datetime("us"))
-        text = tidy(cells.cast(pl.String))
+        text = clean_cells(cells.cast(pl.String))
         if not text.count():
             return text.cast(pl.Datetime("us"), strict=False)
         usual = self._usual.date_format
         if not self._form and usual and to_dates(text, usual).count() == text.count():
             self._form, self._is_guess = usual, not self._usual.is_format_given
-        self._form = self._form or find_format(text)
+        self._form = self._form or find_date_format(text)
         dates = to_dates(text, self._form)
         why = f"a date of the form {self._form}"
         self._refuse(chunk, dates.is_null() & text.is_not_null(), why)
@@ -162,14 +169,14 @@ class Dates(Reader):
         return dates
 
 
-class Labels(Reader):
+class LabelReader(ColumnReader):
     """Text, with one spelling for each label unless it `is_verbatim`."""
 
     def __init__(self, name: str, known: Sequence[str] = (), is_verbatim: bool = False) -> None:
         super().__init__(name)
         self._is_verbatim, self._known = is_verbatim, list(known)
         self._spellings = {label: label for label in known}
-        self._by_fold = {fold(label): label for label in known}
+        self._by_fold = {normalise(label): label for label in known}
         self._merged: dict[str, str] = {}
 
     @property
@@ -177,24 +184,24 @@ class Labels(Reader):
         pairs = [f"{label!r} as {usual!r}" for label, usual in self._merged.items()]
         return [f"In {self.name!r}, read {listed(pairs, str, most=5)}."] * bool(pairs)
 
-    def read(self, chunk: Chunk) -> pl.Series:
+    def read(self, chunk: FileChunk) -> pl.Series:
         cells = chunk.frame[self.name].cast(pl.String)
         if self._is_verbatim:
             return cells.str.strip_chars().replace("", None)
-        text = tidy(cells)
+        text = clean_cells(cells)
         if self._known:  # one of which may be NA, or have spaces around it
             cells = cells.fill_null("")
             text = cells.zip_with(cells.is_in(self._known), text)
         counts = text.drop_nulls().alias("label").value_counts()
         for label in counts.sort(-pl.col("count").cast(pl.Int64), "label")["label"].to_list():
             if label not in self._spellings:
-                self._spellings[label] = usual = self._by_fold.setdefault(fold(label), label)
+                self._spellings[label] = usual = self._by_fold.setdefault(normalise(label), label)
                 if usual != label:
                     self._merge(label, usual)
         return text.replace(self._merged) if self._merged else text
 
     def _merge(self, label: str, usual: str) -> None:
-        if len(label) < 3 and fold(label) != "no" and label.casefold() == usual.casefold():
+        if len(label) < 3 and normalise(label) != "no" and label.casefold() == usual.casefold():
             raise InputError(  # as with the genotypes AA, Aa and aa
                 f"column {self.name!r} holds both {usual!r} and {label!r}; spell them alike, or "
                 "keep them apart with --categorical"
@@ -202,7 +209,7 @@ class Labels(Reader):
         self._merged[label] = usual
 
 
-class Survey(NamedTuple):
+class ColumnSurvey(NamedTuple):
     """What the first rows show of a column."""
 
     kind: Literal["numbers", "truths", "dates", "durations", "text", "other"]
@@ -210,17 +217,17 @@ class Survey(NamedTuple):
     cells: int = 0  # that hold one
 
 
-def survey(name: str, chunks: Sequence[Chunk]) -> Survey:
+def survey_column(name: str, chunks: Sequence[FileChunk]) -> ColumnSurvey:
     columns = [chunk.frame[name] for chunk in chunks]
     for dtype in (cells.dtype for cells in columns):
         if dtype.is_numeric() or dtype == pl.Boolean:
-            return Survey("numbers", cells=sum(cells.count() for cells in columns))
+            return ColumnSurvey("numbers", cells=sum(cells.count() for cells in columns))
         if dtype in (pl.Date, pl.Datetime):
-            return Survey("dates")
+            return ColumnSurvey("dates")
         if dtype not in (pl.String, pl.Null, pl.Categorical, pl.Enum):
-            return Survey("durations" if dtype == pl.Duration else "other")
-    text = tidy(pl.concat([cells.cast(pl.String) for cells in columns])).drop_nulls()
-    found = Survey("text", text.unique(maintain_order=True).to_list(), len(text))
+            return ColumnSurvey("durations" if dtype == pl.Duration else "other")
+    text = clean_cells(pl.concat([cells.cast(pl.String) for cells in columns])).drop_nulls()
+    found = ColumnSurvey("text", text.unique(maintain_order=True).to_list(), len(text))
     if found.texts and any(cells.dtype in (pl.Categorical, pl.Enum) for cells in columns):
         return found
     if 2 * text.cast(pl.Float64, strict=False).count() >= len(text):

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxreg.cli.files.cells import MISSING
+from jaxreg.cli.files.cells import MISSING_WORDS
 from jaxreg.errors import InputError, suggestion
 
 MAX_COLUMNS = 25_000
@@ -35,7 +35,7 @@ class _Candidate(NamedTuple):
 def find_header(path: Path, head: str, wanted: Sequence[str]) -> tuple[Header, str]:
     """The first row with the most of the wanted names, under any usual separator, and the rest."""
     lines = list(islice(io.StringIO(head, newline=""), _TITLE_LINES + 10))
-    keys = set(map(_letters, wanted)) - {""}
+    keys = set(map(_loose_key, wanted)) - {""}
     candidates = [each for mark in _SEPARATORS for each in _candidates(lines, mark, keys)]
     if not candidates:
         raise InputError(f"{path} has no header row")
@@ -44,7 +44,7 @@ def find_header(path: Path, head: str, wanted: Sequence[str]) -> tuple[Header, s
         raise InputError(f"{path} has no header row; put the columns' names above the data")
     if len(header.names) > MAX_COLUMNS:
         raise InputError(f"{path} has {len(header.names):,} columns; the limit is {MAX_COLUMNS:,}")
-    names = [escaped(name) or f"Unnamed: {at}" for at, name in enumerate(header.names)]
+    names = [escape_name(name) or f"Unnamed: {at}" for at, name in enumerate(header.names)]
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{count} columns are named {name!r}; give each its own name")
@@ -60,8 +60,8 @@ def _candidates(lines: list[str], separator: str, keys: set[str]) -> Iterator[_C
     widths = Counter(len(cells) for cells, _ in reversed(rows))
     usual, is_below_data = max(widths, key=widths.__getitem__, default=0), False
     for at, (cells, end) in enumerate(rows[:_TITLE_LINES]):
-        words = [cell for cell in cells if cell and not is_value(cell)]
-        hits = len(keys.intersection(map(_letters, words if is_below_data else cells)))
+        words = [cell for cell in cells if cell and not looks_numeric(cell)]
+        hits = len(keys.intersection(map(_loose_key, words if is_below_data else cells)))
         # R's write.table puts no name over its quoted row labels.
         below = [len(row) == len(cells) + 1 and row[-1] for row, _ in rows[at + 1 :]]
         if below and all(below) and lines[end - 1][0] == lines[end][0] == '"' and not at:
@@ -69,25 +69,25 @@ def _candidates(lines: list[str], separator: str, keys: set[str]) -> Iterator[_C
         if hits or not is_below_data:
             merit = hits, len(cells) >= usual > 1 and not any(cells[usual:]), len(words), len(cells)
             yield _Candidate(merit, Header(cells, separator), end)
-        is_below_data |= len(cells) == usual and 2 * sum(map(is_value, cells)) >= usual
+        is_below_data |= len(cells) == usual and 2 * sum(map(looks_numeric, cells)) >= usual
 
 
-def is_value(cell: str) -> bool:
+def looks_numeric(cell: str) -> bool:
     """Whether a cell looks like a number, or like a missing one."""
-    return cell in MISSING or _NUMBER.fullmatch(cell) is not None
+    return cell in MISSING_WORDS or _NUMBER.fullmatch(cell) is not None
 
 
-class Names:
+class ColumnFinder:
     """Finds a column. Letter case and punctuation matter only if they tell two columns apart."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self._by_key = names, {}  # type: ignore[var-annotated]
         for name in names:
-            for key in enumerate([name, fold(name), _letters(name)]):
+            for key in enumerate([name, normalise(name), _loose_key(name)]):
                 self._by_key.setdefault(key, []).append(name)
 
     def get(self, wanted: str) -> str | None:
-        for key in enumerate([wanted, fold(wanted), _letters(wanted)]):
+        for key in enumerate([wanted, normalise(wanted), _loose_key(wanted)]):
             if len(matches := self._by_key.get(key, ())) == 1:
                 return matches[0]
         return None
@@ -105,12 +105,12 @@ class Names:
         return list(dict.fromkeys(map(self.find, names)))
 
 
-def escaped(name: str) -> str:
+def escape_name(name: str) -> str:
     """A name that Polars would take for a pattern gets a space at its end, which `fold` ignores."""
     return name + " " * _is_pattern(name)
 
 
-def unescaped(name: str) -> str:
+def unescape_name(name: str) -> str:
     return name[:-1] if name.endswith(" ") and _is_pattern(name[:-1]) else name
 
 
@@ -118,10 +118,10 @@ def _is_pattern(name: str) -> bool:
     return name == "*" or (name.startswith("^") and name.endswith("$"))
 
 
-def fold(text: str) -> str:
+def normalise(text: str) -> str:
     """The text without its letter case, its spacing, a last full stop or its Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
-def _letters(name: str) -> str:
-    return fold(name).replace("_", "").replace(" ", "")
+def _loose_key(name: str) -> str:
+    return normalise(name).replace("_", "").replace(" ", "")

@@ -19,9 +19,9 @@ from urllib.parse import unquote
 import polars as pl
 
 from jaxreg.caching import cached_property
-from jaxreg.cli.files.cells import Mark, Marks, tidy
-from jaxreg.cli.files.delimited import Delimited
-from jaxreg.cli.files.header import Names, escaped
+from jaxreg.cli.files.cells import DecimalEvidence, DecimalMark, clean_cells
+from jaxreg.cli.files.delimited import DelimitedFile
+from jaxreg.cli.files.header import ColumnFinder, escape_name
 from jaxreg.errors import InputError
 from jaxreg.text import Notation
 
@@ -98,12 +98,12 @@ def partition_keys(
         for path in paths
     }
     keys = {
-        escaped(key): {
+        escape_name(key): {
             p: unquote(each.get(key, "")).replace(_NO_KEY, "") for p, each in own.items()
         }
         for key in own[paths[0]]
     }
-    in_files, in_folders = Names(names), Names(list(keys))
+    in_files, in_folders = ColumnFinder(names), ColumnFinder(list(keys))
     asked = {in_folders.get(name) for name in wanted if not in_files.get(name)}
     return {
         key: each
@@ -112,20 +112,22 @@ def partition_keys(
     }
 
 
-_CELLS = 2**21  # in a chunk
+_PARQUET_CHUNK_CELLS = 2**21  # in a chunk
 
 
-class Parquet:
+class ParquetFile:
     def __init__(self, path: Path) -> None:
         # Polars fails on a zone such as +05:30. Times are stored in UTC, so no zone is needed.
         os.environ["POLARS_IGNORE_TIMEZONE_PARSE_ERROR"] = "1"
         self.path = path
         self._scan = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
-        self.names = list(map(escaped, self._scan.collect_schema().names()))
+        self.names = list(map(escape_name, self._scan.collect_schema().names()))
 
-    def pieces(self, as_text: Collection[str], mark: Mark) -> Iterator[tuple[Any, int]]:
+    def parsers(self, as_text: Collection[str], mark: DecimalMark) -> Iterator[tuple[Any, int]]:
         total, rows = self._scan.select(pl.len()).collect().item(), 0
-        for frame in self._scan.collect_batches(chunk_size=_CELLS // len(self.names) + 1):
+        for frame in self._scan.collect_batches(
+            chunk_size=_PARQUET_CHUNK_CELLS // len(self.names) + 1
+        ):
             rows, frame.columns = rows + len(frame), self.names
             yield partial(_prepared, frame), self.path.stat().st_size * rows // total
 
@@ -135,7 +137,9 @@ def index_names(path: Path) -> set[str]:
     with path.open("rb") as file:
         text = pl.read_parquet_metadata(file).get("pandas", "{}")
     try:
-        return {escaped(each) for each in json.loads(text)["index_columns"] if type(each) is str}
+        return {
+            escape_name(each) for each in json.loads(text)["index_columns"] if type(each) is str
+        }
     except (ValueError, LookupError, TypeError):  # another program wrote the file
         return set()
 
@@ -150,7 +154,7 @@ def _prepared_column(cells: pl.Series) -> pl.Series:
     ):
         return cells.to_physical().cast(pl.Datetime(cells.dtype.time_unit, "UTC"))
     # Digits that a typed file holds as text, as postcodes are, stand for categories.
-    if cells.dtype == pl.String and tidy(cells).str.contains("^[0-9]+$").all():
+    if cells.dtype == pl.String and clean_cells(cells).str.contains("^[0-9]+$").all():
         return cells.cast(pl.Categorical)
     return cells
 
@@ -160,11 +164,11 @@ _ARCHIVES = ".zip", ".bz2", ".xz", ".zst"
 _WORKBOOKS = ".xlsx", ".xlsm", ".xls", ".ods"
 
 
-class Chunk(NamedTuple):
+class FileChunk(NamedTuple):
     """Some rows. Plain numbers are parsed, and the other cells of a text file are not."""
 
     frame: pl.DataFrame
-    mark: Mark
+    mark: DecimalMark
     where: str  # the file, if there are several
     start: int  # rows of that file before these
     done: int  # bytes of all the files, up to here
@@ -173,7 +177,7 @@ class Chunk(NamedTuple):
         return f"data row {self.start + row + 1:,}{self.where}"
 
 
-class Table:
+class FileTable:
     """Files that have the same columns, in any order.
 
     `wanted` names help to find the header, and `others` are further columns that are asked for.
@@ -206,77 +210,79 @@ class Table:
         self.size = sum(path.stat().st_size for path in self.paths)
         self._first = self._open(self.paths[0])
         self._keys = partition_keys(self.paths, self._first.names, [*wanted, *others])
-        self.is_text = isinstance(self._first, Delimited)
-        self.separator = self._first.separator if isinstance(self._first, Delimited) else None
+        self.is_text = isinstance(self._first, DelimitedFile)
+        self.separator = self._first.separator if isinstance(self._first, DelimitedFile) else None
         self._proofs: dict[str, tuple[set[str], Path]] = {}  # the first under each separator
         self.names: list[str] = [*self._first.names, *self._keys]
 
-    def chunks(self, as_text: Collection[str] = ()) -> Iterator[Chunk]:
+    def chunks(self, as_text: Collection[str] = ()) -> Iterator[FileChunk]:
         before = 0
         with ThreadPoolExecutor(_AHEAD) as pool:
             for path in self.paths:
                 file = self._open(path) if before else self._first
                 own, rows = self._own_names(file), 0
                 where = f" of {path}" * (len(self.paths) > 1)
-                with _reading(path):
+                with _explaining_errors(path):
                     mark = self._mark_of(file)
-                    pieces = file.pieces({own[name] for name in as_text if name in own}, mark)
-                    for frame, done in _ahead(pool, pieces):
+                    parsers = file.parsers({own[name] for name in as_text if name in own}, mark)
+                    for frame, done in _parse_ahead(pool, parsers):
                         if list(own.values()) != file.names or file.names != self._first.names:
                             frame = frame.select(frame[old].alias(new) for new, old in own.items())
                         if keys := {key: pl.lit(each[path]) for key, each in self._keys.items()}:
                             frame = frame.with_columns(**keys)
-                        yield Chunk(frame, mark, where, rows, before + done)
+                        yield FileChunk(frame, mark, where, rows, before + done)
                         rows += len(frame)
                 before += path.stat().st_size
 
-    def _mark_of(self, file: Delimited | Parquet) -> Mark:
+    def _mark_of(self, file: DelimitedFile | ParquetFile) -> DecimalMark:
         """The user's decimal mark, or the one that the file proves, or else that the others do."""
         if self._decimal:
-            return Mark(self._decimal, is_certain=True)
-        if isinstance(file, Parquet):
-            return Mark(is_contested=True)
-        if not (proven := file.marks.proven):
-            return file.mark_beside(file.mark(self._marks_of_all), self._usual)
+            return DecimalMark(self._decimal, is_certain=True)
+        if isinstance(file, ParquetFile):
+            return DecimalMark(is_contested=True)
+        if not (proven := file.evidence.proven):
+            return file.reconcile_mark(file.mark(self._evidence_of_all), self._usual)
         earlier, path = self._proofs.setdefault(file.separator, (proven, file.path))
         if earlier != proven:
             raise InputError(
                 f"{path} and {file.path} differ in their decimal marks; write them alike, or say "
                 "which is meant with --decimal=. or --decimal=,"
             )
-        return file.mark_beside(file.mark(file.marks), self._usual)
+        return file.reconcile_mark(file.mark(file.evidence), self._usual)
 
     @cached_property
     def index_names(self) -> set[str]:
         """The columns that any of the files calls its index."""
         names = set()
         for path in filter(is_parquet, self.paths):
-            with _reading(path):
+            with _explaining_errors(path):
                 names |= index_names(path)
         return names
 
     @cached_property
-    def _marks_of_all(self) -> Marks:
-        def marks(path: Path) -> Marks:
+    def _evidence_of_all(self) -> DecimalEvidence:
+        def evidence(path: Path) -> DecimalEvidence:
             file = self._first if path == self.paths[0] else self._open(path)
-            with _reading(path):
-                return Marks(set(), None) if isinstance(file, Parquet) else file.marks
+            with _explaining_errors(path):
+                return (
+                    DecimalEvidence(set(), None) if isinstance(file, ParquetFile) else file.evidence
+                )
 
-        return reduce(Marks.merge, map(marks, self.paths))
+        return reduce(DecimalEvidence.merge, map(evidence, self.paths))
 
-    def _open(self, path: Path) -> Delimited | Parquet:
+    def _open(self, path: Path) -> DelimitedFile | ParquetFile:
         if is_parquet(path):
-            with _reading(path):
-                return Parquet(path)
+            with _explaining_errors(path):
+                return ParquetFile(path)
         if path.suffix.lower() in _WORKBOOKS:
             raise InputError(f"{path} is a workbook; save its sheet as a UTF-8 CSV file")
         if path.suffix.lower() in _ARCHIVES:
             raise InputError(f"{path} is compressed, and only .gz is read; unpack it")
-        with _reading(path):
-            return Delimited(path, *self._options)
+        with _explaining_errors(path):
+            return DelimitedFile(path, *self._options)
 
-    def _own_names(self, file: Delimited | Parquet) -> dict[str, Any]:
-        names = Names(file.names)
+    def _own_names(self, file: DelimitedFile | ParquetFile) -> dict[str, Any]:
+        names = ColumnFinder(file.names)
         own = {name: names.get(name) for name in self._first.names}
         odd = [name for name in own if own[name] is None] + sorted({*file.names} - {*own.values()})
         if odd:
@@ -286,11 +292,11 @@ class Table:
         return own
 
 
-def _ahead(
-    pool: ThreadPoolExecutor, pieces: Iterator[tuple[Any, int]]
+def _parse_ahead(
+    pool: ThreadPoolExecutor, parsers: Iterator[tuple[Any, int]]
 ) -> Iterator[tuple[Any, int]]:
     waiting: deque[tuple[Future[Any], int]] = deque()
-    for parse, done in pieces:
+    for parse, done in parsers:
         waiting.append((pool.submit(parse), done))
         if len(waiting) > _AHEAD:
             parsed, done = waiting.popleft()
@@ -299,7 +305,7 @@ def _ahead(
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
