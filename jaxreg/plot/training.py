@@ -1,4 +1,4 @@
-"""Plots along λ and along the choice of features."""
+"""Plots of how a fit was found: the steps of gradient descent, and the choice of λ or features."""
 
 from typing import Any
 
@@ -12,12 +12,15 @@ from jaxreg.api.result import Fit
 from jaxreg.api.surface import cost_surface
 from jaxreg.api.sweep import Sweep
 from jaxreg.api.tune import Tuning
+from jaxreg.api.validation import Trial
 from jaxreg.errors import InputError
 from jaxreg.plot.axes import add_legend, log_if_wide, open_axes, require_result, spaced_indices
 
+_MOST_NAMED = 10  # matplotlib's default cycle has ten colours
+
 
 def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
-    """The cost at each step: of a `Fit` or a history, or of a dict of them by label."""
+    """Plot the cost at each step, for a `Fit`, a history, or a dict of either by label."""
     curves = {}
     if isinstance(runs, list | tuple) and runs and not np.isscalar(runs[0]):
         runs = dict(enumerate(runs))
@@ -26,9 +29,11 @@ def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
         if history is None or np.ndim(history) != 1:
             raise InputError("a loss curve needs a history, or a fit with solver=GradientDescent()")
         curves[str(label)] = np.asarray(history, float)
-    ax, handles = open_axes(ax, "step", "cost"), {}
+    ax = open_axes(ax, "step", "cost")
+    handles = {}
     for label, curve in curves.items():
-        (handles[label],) = ax.plot(steps := spaced_indices(len(curve)), curve[steps])
+        steps = spaced_indices(len(curve))
+        handles[label] = ax.plot(steps, curve[steps])[0]
     log_if_wide(ax, np.concatenate([[np.nan], *curves.values()]))
     if isinstance(runs, dict):
         add_legend(ax, handles)
@@ -36,39 +41,40 @@ def loss_curve(runs: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def sweep(result: Sweep, *, ax: Axes | None = None) -> Axes:
-    """A loss curve for each rate. The best is bold, and those that diverge are dashed."""
+    """Plot a loss curve for each rate. The best is bold, and those that diverge are dashed."""
     require_result(result, Sweep, "jaxreg.sweep")
-    ax, handles, steps = (
-        open_axes(ax, "step", "cost"),
-        {},
-        spaced_indices(result.histories.shape[1]),
-    )
-    stable, order = result.histories[result.is_stable], np.argsort(result.rates)
-    digits = next(
-        k
-        for k in range(2, 18)
-        if len({f"{r:.{k}g}" for r in result.rates}) == len(set(result.rates))
-    )
-    ceiling = stable.max() + 3 * np.ptp(stable)
-    for at, colour in zip(
-        order, colormaps["viridis"](np.linspace(0, 0.9, len(order))), strict=True
-    ):
-        rate, is_stable = result.rates[at], result.is_stable[at]
-        style = {"color": colour, "linewidth": 1.2, "linestyle": "-" if is_stable else "--"}
-        note = "" if is_stable else " diverges"
-        if rate == result.best_rate:
-            style, note = {"color": "C3", "linewidth": 2.5}, " best"
+    ax = open_axes(ax, "step", "cost")
+    steps = spaced_indices(result.histories.shape[1])
+    stable = result.histories[result.is_stable]  # only these runs set the y axis's range
+    spread = np.ptp(stable)
+    ceiling = stable.max() + 3 * spread
+    digits = _digits_to_tell_apart(result.rates)
+    colours = colormaps["viridis"](np.linspace(0, 0.9, len(result.rates)))
+    handles = {}
+    for at, colour in zip(np.argsort(result.rates), colours, strict=True):
+        label = f"{result.rates[at]:.{digits}g}"
+        style: dict[str, Any] = {"color": colour, "linewidth": 1.2, "linestyle": "-"}
+        if result.rates[at] == result.best_rate:
+            label += " best"
+            style = {"color": "C3", "linewidth": 2.5}
+        elif not result.is_stable[at]:
+            label += " diverges"
+            style["linestyle"] = "--"
         curve = result.histories[at, steps].clip(max=ceiling + 100 * abs(ceiling))
-        (handles[f"{rate:.{digits}g}{note}"],) = ax.plot(steps, curve, **style)  # type: ignore[arg-type]
+        handles[label] = ax.plot(steps, curve, **style)[0]
     log_if_wide(ax, stable)
     if ceiling > stable.min():
-        floor = stable.min() - 0.05 * np.ptp(stable)
-        ax.set_ylim(
-            None if ax.get_yscale() == "log" else floor,
-            ceiling if ax.get_yscale() == "log" else stable.max() + 0.3 * np.ptp(stable),
-        )
+        if ax.get_yscale() == "log":
+            ax.set_ylim(None, ceiling)
+        else:
+            ax.set_ylim(stable.min() - 0.05 * spread, stable.max() + 0.3 * spread)
     add_legend(ax, handles, title="rate", loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
+
+
+def _digits_to_tell_apart(rates: ndarray) -> int:
+    distinct = len(set(rates))
+    return next(k for k in range(2, 18) if len({f"{rate:.{k}g}" for rate in rates}) == distinct)
 
 
 def contours(
@@ -81,7 +87,7 @@ def contours(
     offset: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The cost over two parameters, with the path of a `GradientDescent(keep_path=True)`.
+    """Plot the cost over two parameters, with the path of a `GradientDescent(keep_path=True)`.
 
     `terms` names them, from `fit.names` and "intercept". The axes are in the units of `scale`.
     """
@@ -90,7 +96,8 @@ def contours(
     labels = [
         name if name == "intercept" else f"coefficient of {kind}{name}" for name in surface.names
     ]
-    ax, cost = open_axes(ax, *labels), surface.cost
+    ax = open_axes(ax, *labels)
+    cost = surface.cost
     # Levels at even shares of the area show a narrow valley as clearly as a round bowl.
     levels = np.unique(np.quantile(cost[np.isfinite(cost)], np.linspace(0.14, 0.95, 10) ** 2))
     ax.contour(surface.first, surface.second, cost, levels, colors="0.65", linewidths=0.8)
@@ -103,21 +110,16 @@ def contours(
     return ax
 
 
-_MOST_NAMED = 10
-
-
 def coefficient_path(path: Path, *, target: int | None = None, ax: Axes | None = None) -> Axes:
-    """Each coefficient against λ. The ten that grow largest are named."""
+    """Plot each coefficient against λ. The ten that grow largest are named."""
     require_result(path, Path, "jaxreg.path")
     if path.coef.ndim == 3 and target not in range(path.coef.shape[2]):
         raise InputError(
             f"choose a target or class with target=, from 0 to {path.coef.shape[2] - 1}"
         )
     order = np.argsort(path.lambdas)
-    lambdas, coef = (
-        path.lambdas[order],
-        (path.coef if path.coef.ndim == 2 else path.coef[:, :, target])[order],
-    )
+    lambdas = path.lambdas[order]
+    coef = path.coef[order] if path.coef.ndim == 2 else path.coef[order][:, :, target]
     sizes = abs(coef).max(axis=0)
     largest = np.argsort(-sizes, kind="stable")[: max(np.count_nonzero(sizes), 1)]
     ax = open_axes(ax, "λ", "coefficient")
@@ -130,7 +132,7 @@ def coefficient_path(path: Path, *, target: int | None = None, ax: Axes | None =
 
 
 def validation_curve(tuning: Tuning, against: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """The training and held-out mean loss, against "lambda" or against "features".
+    """Plot the training and held-out mean loss, against "lambda" or against "features".
 
     By default it is against λ, if there was more than one. Each feature map is shown at its best λ.
     """
@@ -138,35 +140,25 @@ def validation_curve(tuning: Tuning, against: str | None = None, *, ax: Axes | N
     best = tuning.best_trial
     against = against or ("lambda" if len(best.lambdas) > 1 else "features")
     if against == "lambda":
-        label, order = "λ", np.argsort(best.lambdas)
-        x, chosen = best.lambdas[order], tuning.best_lambda
-        training, mean, error = best.training[order], best.mean[order], best.standard_error[order]
+        label = "λ"
+        x = best.lambdas
+        chosen = tuning.best_lambda
+        scores = _scores(best)[:, np.argsort(x)]
     elif against in ("features", "degree"):
         trials = [trial for trial in tuning.trials if trial.penalty is best.penalty]
-        degrees = [getattr(trial.features, "degree", None) for trial in trials]
-        label, x = (
-            ("terms", np.array([t.terms for t in trials]))
-            if None in degrees
-            else ("degree", np.array(degrees))
-        )
-        if len(set(x)) < len(x):
-            label, x = "place in the list of features", np.arange(len(x))
-        rows = [
-            np.array([t.training, t.mean, t.standard_error])[
-                :, np.nan_to_num(t.mean, nan=np.inf).argmin()
-            ]
-            for t in trials
-        ]
-        chosen, order = x[trials.index(best)], np.argsort(x, kind="stable")
-        x, (training, mean, error) = x[order], np.array(rows)[order].T
+        label, x = _features_axis(trials)
+        chosen = x[trials.index(best)]
+        at_best = [_scores(t)[:, np.nan_to_num(t.mean, nan=np.inf).argmin()] for t in trials]
+        scores = np.array(at_best)[np.argsort(x)].T
     else:
         raise InputError(f'against must be "lambda" or "features", not {against!r}')
+    x = np.sort(x)
+    training, mean, error = scores
 
-    ax, style = open_axes(ax, label, "mean loss"), "o-" if len(x) <= 20 else "-"
-    handles: dict[str, Any] = {
-        "training": ax.plot(x, training, style)[0],
-        "held out, ± 1 s.e.": (line := ax.plot(x, mean, style)[0]),
-    }
+    ax = open_axes(ax, label, "mean loss")
+    style = "o-" if len(x) <= 20 else "-"
+    handles = {"training": ax.plot(x, training, style)[0]}
+    line = handles["held out, ± 1 s.e."] = ax.plot(x, mean, style)[0]
     log_if_wide(ax, np.append(training, mean))
     ax.set_ylim(ax.get_ylim())  # a wide band must not stretch the axis
     ax.fill_between(x, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
@@ -174,13 +166,25 @@ def validation_curve(tuning: Tuning, against: str | None = None, *, ax: Axes | N
     if against == "lambda":
         _log_lambda(ax, x)
         if tuning.one_se.features == tuning.best.features:
-            handles["one standard error"] = ax.axvline(
-                tuning.one_se_lambda, color="0.4", linestyle=":"
-            )
+            one_se = tuning.one_se_lambda
+            handles["one standard error"] = ax.axvline(one_se, color="0.4", linestyle=":")
     else:
         ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     add_legend(ax, handles)
     return ax
+
+
+def _scores(trial: Trial) -> ndarray:
+    return np.array([trial.training, trial.mean, trial.standard_error])
+
+
+def _features_axis(trials: list[Trial]) -> tuple[str, ndarray]:
+    """Return a label for the x axis, and a different position on it for each feature map."""
+    degrees = [getattr(trial.features, "degree", None) for trial in trials]
+    x = np.array([trial.terms for trial in trials] if None in degrees else degrees)
+    if len(set(x)) < len(x):
+        return "place in the list of features", np.arange(len(x))
+    return "terms" if None in degrees else "degree", x
 
 
 def _log_lambda(ax: Axes, lambdas: ndarray) -> None:
