@@ -20,28 +20,29 @@ class Terminated(SystemExit):
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it has been written in full.
+    """Open a temporary file that replaces `path` once it has been written in full.
 
-    What is not a regular file, such as a pipe or /dev/stdout, is written to as it is.
+    Anything other than a regular file, such as a pipe or /dev/stdout, is written to directly.
     """
     try:
-        with _open_stream(Path(path)) or _draft_of(Path(path).resolve()) as file:
+        stream = _open_stream(Path(path))
+        with _draft_of(Path(path).resolve()) if stream is None else stream as file:
             yield file
     except OSError as error:
-        if error.errno:  # a failed write names no file, and the draft's name would only puzzle
+        if error.errno:  # name the user's path, in place of the temporary file or of none
             error.filename = os.fspath(path)
             del error.filename2
         raise
 
 
 def _open_stream(path: Path) -> BinaryIO | None:
-    """The pipe, the device or the file that is open already, if `path` leads to one."""
+    """Open `path` if it leads to a pipe, a device or a file descriptor. Otherwise return None."""
     link = path.absolute()
     for _ in range(_MOST_LINKS):
         folder = link.parent.resolve()
         if folder == Path("/dev/fd").resolve() and link.name.isdecimal():
             sys.stdout.flush()
-            return open(int(link.name), "wb", closefd=False)  # which goes on where it stands
+            return open(int(link.name), "wb", closefd=False)  # keeps the descriptor's position
         if folder.name == "fd" and folder.is_relative_to("/proc"):
             return open(path, "ab")
         if not link.is_symlink():
@@ -52,6 +53,7 @@ def _open_stream(path: Path) -> BinaryIO | None:
 
 @contextmanager
 def _draft_of(target: Path) -> Iterator[BinaryIO]:
+    """Open a temporary file beside `target`. Rename it on success, and remove it on failure."""
     draft = target.with_name(f".jaxreg-{secrets.token_hex(8)}.tmp")
     with _signals_as_exceptions():
         try:
@@ -68,12 +70,12 @@ def _draft_of(target: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _signals_as_exceptions() -> Iterator[None]:
-    """By default these signals end the process at once, which would leave the draft behind."""
+    """Make SIGTERM and SIGHUP raise `Terminated`, so that a temporary file can be removed."""
 
     def stop(number: int, _: object) -> None:
         raise Terminated(128 + number)
 
-    is_allowed = threading.current_thread() is threading.main_thread()
+    is_allowed = threading.current_thread() is threading.main_thread()  # to set a handler
     known = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     numbers = [each for each in known if is_allowed and signal.getsignal(each) == signal.SIG_DFL]
     for number in numbers:

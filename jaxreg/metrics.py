@@ -18,63 +18,64 @@ from jaxreg.errors import InputError, require_aligned
 
 
 def mse(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The mean squared error: twice the mean `Squared` loss. It averages over targets."""
-    y, predicted, share = _numbers(y, predicted, weights)
+    """Return the mean squared error, averaged over targets. It is twice the mean `Squared` loss."""
+    y, predicted, share = _check_numbers(y, predicted, weights)
     return float(np.mean(share @ (y - predicted) ** 2))
 
 
 def rmse(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The root of `mse`."""
+    """Return the square root of `mse`."""
     return mse(y, predicted, weights) ** 0.5
 
 
 def mae(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The mean absolute error."""
-    y, predicted, share = _numbers(y, predicted, weights)
+    """Return the mean absolute error."""
+    y, predicted, share = _check_numbers(y, predicted, weights)
     return float(np.mean(share @ abs(y - predicted)))
 
 
 def r_squared(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The share of y's variance that is explained, averaged over targets. NaN if y is constant."""
-    y, predicted, share = _numbers(y, predicted, weights)
-    moved = y - y[0]
-    total = share @ (moved - share @ moved) ** 2
+    """Return the explained share of y's variance, averaged over targets; NaN if y is constant."""
+    y, predicted, share = _check_numbers(y, predicted, weights)
+    shifted = y - y[0]  # so that a constant y has a variance of exactly zero
+    total = share @ (shifted - share @ shifted) ** 2
     return float(np.mean(1 - share @ (y - predicted) ** 2 / np.where(total > 0, total, np.nan)))
 
 
 def accuracy(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The share of labels that are right."""
-    y, predicted, share = _labels(y, predicted, weights)
+    """Return the share of labels that are right."""
+    y, predicted, share = _check_labels(y, predicted, weights)
     return float(np.mean(share @ (y == predicted)))
 
 
 def confusion_matrix(y: Any, predicted: Any, weights: Any = None) -> ndarray:
-    """Counts, or weights, with a row for each true class and a column for each predicted one."""
+    """Return counts or summed weights, by true class in rows and predicted class in columns."""
     order = declared_order(y)
-    y, predicted, _ = _labels(y, predicted, weights)
+    y, predicted, _ = _check_labels(y, predicted, weights)
     if y.shape[1] > 1:
         raise InputError("a confusion matrix needs one column of labels")
-    classes, (true, guess) = _codes(np.concatenate([y, predicted], axis=1).T, order)
-    weights = None if weights is None else (kept := np.ravel(weights))[kept > 0]
+    classes, (true, guess) = _encode_classes(np.concatenate([y, predicted], axis=1).T, order)
+    if weights is not None:
+        weights = np.ravel(weights)
+        weights = weights[weights > 0]
     k = len(classes)
     return np.bincount(true * k + guess, weights, k * k).reshape(k, k)
 
 
 def log_loss(y: Any, probabilities: Any, weights: Any = None, classes: Any = None) -> float:
-    """The mean of −log of each true label's probability.
+    """Return the mean of −log of each true label's probability.
 
-    The columns go with `classes`, by default y's own in order. One column is for the second of two.
+    `probabilities` has a column for each of `classes`, which are by default those of y in order.
+    A single column is taken as the probability of the second of two classes.
     """
-    labels, chances, share = _scored(y, probabilities, "probabilities", weights)
-    refuse_cells(
-        "probabilities",
-        chances,
-        (chances < 0) | (chances > 1),
-        range(len(chances)),
-        "each must be from 0 to 1",
-    )
-    classes = _codes(labels, declared_order(y))[0] if classes is None else np.asarray(classes)
-    chances = np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
+    labels, chances, share = _check_scores(y, probabilities, "probabilities", weights)
+    is_bad = (chances < 0) | (chances > 1)
+    refuse_cells("probabilities", chances, is_bad, range(len(chances)), "each must be from 0 to 1")
+    if classes is None:
+        classes, _ = _encode_classes(labels, declared_order(y))
+    classes = np.asarray(classes)
+    if chances.shape[1] == 1:
+        chances = np.hstack([1 - chances, chances])
     if (off := abs(chances.sum(axis=1) - 1)).max() > 1e-3:
         raise InputError(
             f"each row of probabilities must add up to 1, but one is off by {off.max():.3g}"
@@ -90,13 +91,14 @@ def log_loss(y: Any, probabilities: Any, weights: Any = None, classes: Any = Non
 
 
 def roc_auc(y: Any, scores: Any, weights: Any = None, classes: Any = None) -> float:
-    """The chance that a row of the second class outscores one of the first. Ties count half.
+    """Return the chance that a row of the second class outscores one of the first.
 
-    Of two columns of scores, as from `predict_proba`, the second is used. `classes` gives the
-    order, by default y's own.
+    Ties count half. Of two columns of scores, as from `predict_proba`, the second is used.
+    `classes` gives the order, by default y's own.
     """
-    labels, scores, share = _scored(y, scores, "scores", weights)
-    classes, codes = _codes(labels, declared_order(y) if classes is None else tuple(classes))
+    labels, scores, share = _check_scores(y, scores, "scores", weights)
+    order = declared_order(y) if classes is None else tuple(classes)
+    classes, codes = _encode_classes(labels, order)
     if len(classes) != 2 or scores.shape[1] > 2:
         raise InputError(f"roc_auc needs two classes and their scores, but y holds {len(classes)}")
     rank = np.unique(scores[:, -1], return_inverse=True)[1]
@@ -104,20 +106,23 @@ def roc_auc(y: Any, scores: Any, weights: Any = None, classes: Any = None) -> fl
     return float(second @ (np.cumsum(first) - first / 2) / (first.sum() * second.sum()))
 
 
-def _numbers(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
-    if hasattr(y, "columns") and hasattr(predicted, "columns"):
-        is_same = set(column_names(y) or ()) == set(column_names(predicted) or ())
-        predicted = in_order("predicted", predicted, column_names(y)) if is_same else predicted
+def _check_numbers(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+    """Return y and the predictions for the rows of positive weight, and those rows' shares."""
+    are_frames = hasattr(y, "columns") and hasattr(predicted, "columns")
+    if are_frames and set(column_names(y) or ()) == set(column_names(predicted) or ()):
+        predicted = in_order("predicted", predicted, column_names(y))
     require_aligned(y=y, predicted=predicted, weights=weights)
-    y, predicted = as_columns("y", y), as_columns("predicted", predicted)
-    used, share = _shares(y, predicted.shape, weights)
-    return _finite("y", y, used), _finite("predicted", predicted, used), share
+    y = as_columns("y", y)
+    predicted = as_columns("predicted", predicted)
+    used, share = _weight_shares(y, predicted.shape, weights)
+    return _finite_rows("y", y, used), _finite_rows("predicted", predicted, used), share
 
 
-def _labels(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+def _check_labels(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
     require_aligned(y=y, predicted=predicted, weights=weights)
-    y, predicted = as_labels(y, weights)[0], as_labels(predicted, name="predicted")[0]
-    used, share = _shares(y, predicted.shape, weights)
+    y = as_labels(y, weights)[0]
+    predicted = as_labels(predicted, name="predicted")[0]
+    used, share = _weight_shares(y, predicted.shape, weights)
     if isinstance(y[used[0], 0], str) != isinstance(predicted[used[0], 0], str):
         raise InputError("one of y and predicted holds text, and the other numbers")
     if predicted.dtype.kind == "f" and not np.isin(predicted[predicted % 1 != 0], y).all():
@@ -127,28 +132,29 @@ def _labels(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarray, nda
     return y[used], predicted[used], share
 
 
-def _scored(y: Any, scores: Any, name: str, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
+def _check_scores(y: Any, scores: Any, name: str, weights: Any) -> tuple[ndarray, ndarray, ndarray]:
     require_aligned(y=y, weights=weights, **{name: scores})
-    y, scores = as_labels(y, weights)[0], as_columns(name, scores)
-    used, share = _shares(y, (len(scores), 1), weights)
-    return y[used], _finite(name, scores, used), share
+    y = as_labels(y, weights)[0]
+    scores = as_columns(name, scores)
+    used, share = _weight_shares(y, (len(scores), 1), weights)
+    return y[used], _finite_rows(name, scores, used), share
 
 
-def _shares(y: ndarray, shape: tuple[int, ...], weights: Any) -> tuple[ndarray, ndarray]:
-    """The rows of positive weight, and their shares of it."""
+def _weight_shares(y: ndarray, shape: tuple[int, ...], weights: Any) -> tuple[ndarray, ndarray]:
+    """Return the indices of the rows of positive weight, and their shares of the total weight."""
     if y.shape != shape or not y.size:
         raise InputError(f"y has shape {y.shape}, but the predictions call for {shape}, not empty")
     weights = np.ones(len(y)) if weights is None else check_weights(weights, len(y)).astype(float)
     return np.flatnonzero(weights), weights[weights > 0] / weights.sum()
 
 
-def _finite(name: str, values: ndarray, used: ndarray) -> ndarray:
+def _finite_rows(name: str, values: ndarray, used: ndarray) -> ndarray:
     refuse_bad_values(name, values[used], used)  # type: ignore[arg-type]
     return values[used].astype(np.float64)
 
 
-def _codes(labels: ndarray, order: Order) -> tuple[ndarray, ndarray]:
-    """The classes in the order that a fit gives them, and each label's place among them."""
+def _encode_classes(labels: ndarray, order: Order) -> tuple[ndarray, ndarray]:
+    """Return the classes in the order that a fit gives them, and each label's index among them."""
     classes, codes = np.unique(labels, return_inverse=True)
     places = argsort_classes(classes, order)
     return classes[places], np.argsort(places)[codes].reshape(labels.shape)

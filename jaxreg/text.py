@@ -1,13 +1,13 @@
-"""Text from the user's data: showing it, and telling what it stands for."""
+"""Text from the user's data: showing it safely, and telling categories from numbers and dates."""
 
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-MOST_LEVELS = 5_000
+MOST_LEVELS = 5_000  # of a categorical column
 
-_FEW = 20  # so many different texts can always be categories
-_SAMPLE = 2000
+_FEW = 20  # this many distinct texts can always be categories
+_SAMPLED_TEXTS = 2000  # enough to tell what most of a column's texts look like
 
 _DIGITS = r"[.,]?\d[\d.,'’_\s]*(?:[eE][-+−]?\d+)?"
 _NUMBER = re.compile(rf"[-+−–(\s$€£¥₹]*{_DIGITS}[-)%\s$€£¥₹]*")
@@ -22,7 +22,7 @@ _DATE = re.compile(
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelt out, so that they cannot steer a terminal."""
+    """Escape the control characters in a text, so that they cannot steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -30,29 +30,34 @@ class Notation(NamedTuple):
     """How a column's numbers or dates were written in the file that a model was fitted on."""
 
     column: str
-    decimal: str | None = None  # the mark, if the file or the user showed it
+    decimal: str | None = None  # the decimal mark, if the file proved it or the user gave it
     separator: str | None = None  # of the file's cells
     unit: str | None = None  # a currency sign, % or nothing; None if the file was not text
     date_format: str | None = None
-    is_format_given: bool = False  # by the user, who then vouched for two-digit years too
+    is_format_given: bool = False  # if the user gave it, two-digit years are not questioned
 
 
 class Disguise(NamedTuple):
+    """What a column of text seems to hold, with a text that fits and, if any, one that does not."""
+
     kind: str  # "dates" or "numbers"
-    samples: list[str]  # one that fits, and then one that does not if there is any
+    samples: list[str]
 
 
 def disguised(distinct: Sequence[str]) -> Disguise | None:
-    """What these different texts stand for, if half of them or more are dates or numbers."""
-    texts = [text[:100] for text in distinct[:: len(distinct) // _SAMPLE + 1]]
-    measures = [_MEASURE] * (len(distinct) > _FEW)  # a few, such as "36 months", are categories
-    for kind, patterns in ("dates", [_DATE]), ("numbers", [_NUMBER, *measures]):
+    """Tell whether at least half of these distinct texts look like dates, or like numbers."""
+    step = len(distinct) // _SAMPLED_TEXTS + 1
+    texts = [text[:100] for text in distinct[::step]]
+    # A few measures, such as "36 months" and "60 months", are categories.
+    numbers = [_NUMBER, _MEASURE] if len(distinct) > _FEW else [_NUMBER]
+    for kind, patterns in (("dates", [_DATE]), ("numbers", numbers)):
         fits = [any(pattern.fullmatch(text) for pattern in patterns) for text in texts]
         if texts and 2 * sum(fits) >= len(texts):
-            return Disguise(kind, [texts[fits.index(f)] for f in (True, False) if f in fits])
+            misfit = [] if all(fits) else [texts[fits.index(False)]]
+            return Disguise(kind, [texts[fits.index(True)], *misfit])
     return None
 
 
 def is_free_text(distinct: int, rows: int) -> bool:
-    """Whether a column's texts repeat too rarely to be categories."""
+    """Return whether a column's texts repeat too rarely to be categories."""
     return distinct > max(_FEW, rows / 2)
