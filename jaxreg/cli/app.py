@@ -1,19 +1,25 @@
 """The command's options. Heavy imports wait until it runs, so that `--help` answers at once."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 import typer
 
 import jaxreg
 from jaxreg.cli.options import (
     CovName,
+    IntervalKind,
     LossName,
+    MissingPolicy,
     ModelOptions,
     PenaltyName,
+    PredictOptions,
     ScaleName,
     SolverName,
     SolverOptions,
+    TableOptions,
+    UnseenPolicy,
 )
 from jaxreg.cli.terminal import reporting_errors
 from jaxreg.errors import InputError
@@ -21,7 +27,9 @@ from jaxreg.errors import InputError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
-def _panel(title: str) -> Any:
+def _panel(title: str) -> Callable[..., Any]:
+    """Return a function that declares an option under this heading of `--help`."""
+
     def option(help: str, *names: str, **settings: Any) -> Any:
         settings |= {"help": help, "rich_help_panel": title, "case_sensitive": False}
         return typer.Option(*names, **settings)
@@ -41,8 +49,7 @@ def _column(help: str) -> Any:
 
 
 FilesArgument = Annotated[
-    list[str],
-    typer.Argument(help="CSV, TSV, Parquet or gzip files, or a pattern.", metavar="DATA"),
+    list[str], typer.Argument(help="CSV, TSV, Parquet or gzip files, or a pattern.", metavar="DATA")
 ]
 OffsetOption = Annotated[str | None, _column("A known part of the linear predictor.")]
 DecimalOption = Annotated[
@@ -80,9 +87,7 @@ def fit(
     categorical: Annotated[list[str] | None, _column("Columns to take as categories.")] = None,
     weights: Annotated[str | None, _column("Each row's weight.")] = None,
     offset: OffsetOption = None,
-    missing: Annotated[
-        Literal["drop", "mean", "raise"], _table("What to do about a missing number.")
-    ] = "drop",
+    missing: Annotated[MissingPolicy, _table("What to do about a missing number.")] = "drop",
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
     date_format: DateFormatOption = None,
@@ -131,15 +136,14 @@ def fit(
             cov=cov,
         )
         method = SolverOptions(solver, learning_rate, steps, batch_size)
-
-        from jaxreg.cli.files.training_table import TableOptions
-        from jaxreg.cli.fitting import fit_files
-
         names = columns or [], exclude or [], categorical or []
-        reading = TableOptions(
+        table = TableOptions(
             target, *names, weights, offset, missing, decimal, encoding, date_format
         )
-        fit_files(data, reading, model, method, seed, device, out, plot, as_json)
+
+        from jaxreg.cli.fitting import fit_files
+
+        fit_files(data, table, model, method, seed, device, out, plot, as_json)
 
 
 @app.command()
@@ -147,15 +151,13 @@ def predict(
     model: Annotated[Path, typer.Argument(help="A saved model.", metavar="MODEL")],
     data: FilesArgument,
     interval: Annotated[
-        Literal["prediction", "confidence"] | None,
+        IntervalKind | None,
         _output("Add lower and upper bounds, for a new observation or for its mean."),
     ] = None,
     level: Annotated[float, _output("The interval's coverage.")] = 0.95,
     keep: Annotated[list[str] | None, _output("Columns to copy across.", metavar="COLUMN")] = None,
     out: Annotated[Path | None, _output("In place of standard output.", metavar="FILE")] = None,
-    unseen: Annotated[
-        Literal["error", "blank"], _table("What to do about a category that is new.")
-    ] = "error",
+    unseen: Annotated[UnseenPolicy, _table("What to do about a category that is new.")] = "error",
     weights: Annotated[str | None, _column("Each row's weight, for its interval.")] = None,
     offset: OffsetOption = None,
     decimal: DecimalOption = None,
@@ -163,13 +165,13 @@ def predict(
     date_format: DateFormatOption = None,
 ) -> None:
     """Write CSV with a prediction for every row, in order."""
-    from jaxreg.cli.predicting import PredictOptions, predict_files
+    from jaxreg.cli.predicting import predict_files
 
-    request = PredictOptions(
+    options = PredictOptions(
         interval, level, keep or [], weights, offset, unseen, decimal, encoding, date_format
     )
     with reporting_errors():
-        predict_files(model, data, request, out)
+        predict_files(model, data, options, out)
 
 
 @app.command()
@@ -187,8 +189,11 @@ def run(
 
 
 def _number_or(word: str, kind: type, option: str, text: str | None) -> Any:
-    if text is None or text.lower() == word:
-        return text and word
+    """Parse an option that takes either a number of this `kind` or one special `word`."""
+    if text is None:
+        return None
+    if text.lower() == word:
+        return word
     try:
         return kind(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""`jaxreg run`: an experiment from its config to a folder of results."""
+"""`jaxreg run`: check an experiment's TOML config, run it, and write a folder of results."""
 
 import glob
 import json
@@ -18,15 +18,17 @@ import jaxreg
 from jaxreg import metrics
 from jaxreg.atomic import replacing
 from jaxreg.backend import find_device
-from jaxreg.cli import figure, report
-from jaxreg.cli.files.training_table import CLASSIFIERS, FrameBatch, TableOptions, TrainingTable
-from jaxreg.cli.fitting import encoding_arguments, read_all_rows, record_file_details
-from jaxreg.cli.options import ModelOptions, SolverOptions, fit_model
+from jaxreg.cli import report
+from jaxreg.cli.files.columns import input_encodings
+from jaxreg.cli.files.training_table import FrameBatch, TrainingTable
+from jaxreg.cli.fitting import fit_model, read_all_rows, record_file_details
+from jaxreg.cli.options import CLASSIFIERS, ModelOptions, SolverOptions, TableOptions
 from jaxreg.cli.terminal import require_writable, say
 from jaxreg.errors import InputError, require_count, suggestion
 
-_MOST_CELLS = 2 * 10**9
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_OUTPUTS = "model.json", "metrics.json", "summary.txt", "config.toml", "plots.png"
+_MOST_CELLS = 2 * 10**9  # of a simulation, which then takes 16 GB
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class DataConfig(TableOptions):
     test: float = 0.0
 
     def __post_init__(self) -> None:
-        if (self.simulate is None) != bool(self.path) or (self.path and not self.target):
+        if bool(self.simulate) == bool(self.path) or (self.path and not self.target):
             raise InputError("give either path and target, or simulate")
         for key, default in vars(TableOptions("")).items():
             if self.simulate and getattr(self, key) != default:
@@ -89,100 +91,99 @@ def load_config(path: Path) -> ExperimentConfig:
         raise InputError(f"in {path}, a number has too many digits") from None
 
 
-def _from_toml(record: Any, table: dict[str, Any], prefix: str) -> Any:
-    types = get_type_hints(record)
-    known = {"lambda" if each.name == "lam" else each.name: each for each in fields(record)}
+def _from_toml(config_class: Any, table: dict[str, Any], prefix: str) -> Any:
+    """Build a dataclass from a TOML table. `prefix` is the table's place, such as "data."."""
+    types = get_type_hints(config_class)
+    known = {"lambda" if each.name == "lam" else each.name: each for each in fields(config_class)}
     for key in table:
         if key not in known:
-            raise InputError(
-                f"there is no key {prefix + key!r}; {suggestion(key, [*known], 'keys')}"
-            )
+            advice = suggestion(key, list(known), "keys")
+            raise InputError(f"there is no key {prefix + key!r}; {advice}")
     values = {}
     for key, each in known.items():
         if key in table:
             values[each.name] = _checked_value(types[each.name], table[key], prefix + key)
-        elif each.default is each.default_factory is MISSING:
+        elif each.default is MISSING and each.default_factory is MISSING:
             raise InputError(f"the key {prefix + key!r} is missing")
     try:
-        return record(**values)
+        return config_class(**values)
     except InputError as error:
-        raise InputError(f"[{prefix[:-1]}]: " * bool(prefix) + str(error)) from error
+        raise InputError(f"[{prefix[:-1]}]: {error}" if prefix else str(error)) from error
 
 
-def _checked_value(hint: Any, value: Any, key: str) -> Any:
-    wanted = []
+def _checked_value(hint: object, value: Any, key: str) -> Any:
+    """Convert a TOML value to the type `hint`, or raise an error that lists what is allowed."""
     if isinstance(value, str) and "\0" in value:
         raise InputError(f"{key} holds a null character")
-    for choice in get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]:
+    choices: tuple[Any, ...] = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    allowed = []
+    for choice in choices:
         if is_dataclass(choice):
             if isinstance(value, dict):
                 return _from_toml(choice, value, f"{key}.")
-            wanted.append("a table")
+            allowed.append("a table")
         elif get_origin(choice) is Literal:
             if value in get_args(choice):
                 return value
-            wanted += map(repr, get_args(choice))
+            allowed += map(repr, get_args(choice))
         elif get_origin(choice) is list:
             if isinstance(value, list) and all(isinstance(each, str) for each in value):
                 return value
-            wanted.append("a list of texts")
+            allowed.append("a list of texts")
         elif type(value) is int and abs(value) >= 2**63:  # beyond what TOML allows
             raise OverflowError
-        elif type(value) is choice or (choice, type(value)) == (float, int):
+        elif type(value) is choice or (choice is float and type(value) is int):
             return choice(value)
-        elif choice in _WORDS:
-            wanted.append(_WORDS[choice])
-    raise InputError(f"{key} must be {' or '.join(wanted)}, not {repr(value)[:80]}")
-
-
-_OUTPUTS = "model.json", "metrics.json", "summary.txt", "config.toml", "plots.png"
+        elif choice in _TYPE_NAMES:
+            allowed.append(_TYPE_NAMES[choice])
+    raise InputError(f"{key} must be {' or '.join(allowed)}, not {repr(value)[:80]}")
 
 
 def run_experiment(path: Path, out: Path | None) -> None:
-    config, settings = load_config(path), path.read_bytes()
+    config = load_config(path)
+    config_bytes = path.read_bytes()
     device = find_device(config.device)
     folder = out or (path.parent / config.out if config.out else Path("results", path.stem))
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and the results need a folder")
-    rows, dataset = _load_rows(config, path.parent, folder)
-    options, notes = (encoding_arguments(dataset), dataset.notes) if dataset else ({}, [])
-    parts = {"train": rows}
-    if config.data.test:
-        classes = rows.y if config.model.loss in CLASSIFIERS else None
-        split = jaxreg.split(len(rows.y), 0, config.data.test, seed=config.seed, stratify=classes)
-        parts = {"train": rows.take(split.train), "test": rows.take(split.test)}
+    rows, table = _load_rows(config, path.parent, folder)
+    parts = _split_rows(rows, config)
+    train = parts["train"]
 
-    train, start = parts["train"], time.perf_counter()
     say(f"Fitting {len(train.y):,} rows on {device.device_kind}", to_stderr=True)
-    outcome = fit_model(train, config.model, config.solver, config.seed, device=device, **options)
-    outcome = record_file_details(outcome, dataset) if dataset else outcome
+    start = time.perf_counter()
+    arguments = table.encoding_arguments if table else {}
+    outcome = fit_model(train, config.model, config.solver, config.seed, device=device, **arguments)
+    if table:
+        outcome = record_file_details(outcome, table)
     say(f"Fitted in {time.perf_counter() - start:.2f} s", to_stderr=True)
 
-    measures = {name: _score_rows(outcome.fit, each, notes) for name, each in parts.items()}
+    notes = table.notes if table else []
+    scores = {name: _score_rows(outcome.fit, part, notes) for name, part in parts.items()}
     notes += report.notes_on(outcome)
-    scores = [
-        f"{name.title()}: "
-        + ", ".join(f"{key} {value:.6g}" for key, value in found.items() if value is not None)
-        for name, found in measures.items()
-    ]
-    summary = "\n".join([report.as_report(outcome, lambda: [train], train.y.name), *notes, *scores])
+    lines = [report.as_report(outcome, [train], train.y.name), *notes]
+    for name, score in scores.items():
+        shown = [f"{key} {value:.6g}" for key, value in score.items() if value is not None]
+        lines.append(f"{name.title()}: {', '.join(shown)}")
+    summary = "\n".join(lines)
     record = {
-        **report.as_json(outcome, lambda: [train]),
-        **measures,
+        **report.as_json(outcome, [train]),
+        **scores,
         "seed": config.seed,
         "device": device.device_kind,
         "versions": {each.__name__: each.__version__ for each in (jaxreg, jax, np)},
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    outcome.fit.save(folder / "model.json")
-    for name, content in {
+    contents = {
         "metrics.json": json.dumps(record, indent=2).encode() + b"\n",
         "summary.txt": summary.encode() + b"\n",
-        "config.toml": settings,
-    }.items():
+        "config.toml": config_bytes,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    outcome.fit.save(folder / "model.json")
+    for name, content in contents.items():
         with replacing(folder / name) as file:
             file.write(content)
-    figure.draw(outcome, train, folder / "plots.png")
+    report.draw(outcome, train, folder / "plots.png")
     say(summary)
     say(f"Wrote {folder}", to_stderr=True)
 
@@ -190,23 +191,32 @@ def run_experiment(path: Path, out: Path | None) -> None:
 def _load_rows(
     config: ExperimentConfig, home: Path, folder: Path
 ) -> tuple[FrameBatch, TrainingTable | None]:
+    """Simulate the rows, or read them from files whose paths are relative to `home`."""
     data = config.data
     if data.simulate:
         return _simulate(data.simulate, config.model.loss, config.seed), None
-    names = [data.path] if isinstance(data.path, str) else data.path or []
-    patterns = [
-        str(Path(home if glob.escape(name) == name else glob.escape(str(home)), name))
-        for name in names
-    ]
-    dataset = TrainingTable(patterns, data, config.model.loss)
+    patterns = []
+    for name in [data.path] if isinstance(data.path, str) else data.path or []:
+        is_pattern = glob.escape(name) != name
+        patterns.append(str(Path(glob.escape(str(home)) if is_pattern else home, name)))
+    table = TrainingTable(patterns, data, config.model.loss)
     if folder.exists():
-        require_writable([folder / name for name in _OUTPUTS], dataset.table.paths)
-    return read_all_rows(dataset), dataset
+        require_writable([folder / name for name in _OUTPUTS], table.files.paths)
+    return read_all_rows(table), table
+
+
+def _split_rows(rows: FrameBatch, config: ExperimentConfig) -> dict[str, FrameBatch]:
+    if not config.data.test:
+        return {"train": rows}
+    classes = rows.y if config.model.loss in CLASSIFIERS else None
+    split = jaxreg.split(len(rows.y), 0, config.data.test, seed=config.seed, stratify=classes)
+    return {"train": rows.take(split.train), "test": rows.take(split.test)}
 
 
 def _simulate(plan: SimulationConfig, loss: str, seed: int) -> FrameBatch:
-    """Gaussian columns, and a target that is drawn from the loss's own kind of model."""
-    rng, n, d = np.random.default_rng(seed), plan.rows, plan.columns
+    """Draw Gaussian columns, and a target from the kind of model that the loss assumes."""
+    rng = np.random.default_rng(seed)
+    n, d = plan.rows, plan.columns
     columns = rng.standard_normal((d, n))
     columns *= (1 - plan.correlation) ** 0.5
     columns += plan.correlation**0.5 * rng.standard_normal(n)
@@ -222,34 +232,30 @@ def _simulate(plan: SimulationConfig, loss: str, seed: int) -> FrameBatch:
             y = rng.poisson(np.exp(linear[0] / 2))
         case _:
             y = 1 + linear[0] + plan.noise * rng.standard_normal(n)
-    return FrameBatch(
-        pl.DataFrame({f"x{at}": each for at, each in enumerate(columns)}), pl.Series("y", y)
-    )
+    X = pl.DataFrame({f"x{at}": each for at, each in enumerate(columns)})
+    return FrameBatch(X, pl.Series("y", y))
 
 
-def _score_rows(fit: Any, rows: FrameBatch, notes: list[str]) -> dict[str, Any]:
-    for each in fit._schema.encoding.inputs if fit._schema.encoding else ():
-        if each.levels:
-            cells = rows.X[each.name].alias("cells")
-            levels = pl.Series(each.levels, dtype=cells.dtype, strict=False)
-            if (is_new := ~cells.is_in(levels.implode(), nulls_equal=True)).any():
-                notes.append(
-                    f"{is_new.sum():,} rows are not scored: the fit never saw their {each.name!r}."
-                )
+def _score_rows(fit: jaxreg.Fit, rows: FrameBatch, notes: list[str]) -> dict[str, float | None]:
+    """Return the fit's metrics. Skip rows with a new category, and say so in `notes`."""
+    for column in input_encodings(fit._schema):
+        if column.levels:
+            cells = rows.X[column.name].alias("cells")
+            levels = pl.Series(column.levels, dtype=cells.dtype, strict=False)
+            is_new = ~cells.is_in(levels.implode(), nulls_equal=True)
+            if n := is_new.sum():
+                notes.append(f"{n:,} rows are not scored: the fit never saw their {column.name!r}.")
                 rows = rows.take((~is_new).arg_true())
     if not len(rows.y):
         return {"rows": 0}
-    predicted, found = fit.predict(rows.X, rows.offset), {}
-    kinds = (
-        [metrics.rmse, metrics.mae, metrics.r_squared]
-        if fit.classes is None
-        else [metrics.accuracy]
-    )
-    for kind in kinds:
-        found[kind.__name__] = kind(rows.y, predicted, rows.weights)
-    if fit.classes is not None and np.isin(rows.y, fit.classes).all():
-        chances = fit.predict_proba(rows.X, rows.offset)
-        found["log_loss"] = metrics.log_loss(rows.y, chances, rows.weights, fit.classes)
-    return {"rows": len(predicted)} | {
-        name: report.finite_or_none(value) for name, value in found.items()
-    }
+    predicted = fit.predict(rows.X, rows.offset)
+    if fit.classes is None:
+        measures = metrics.rmse, metrics.mae, metrics.r_squared
+        scores = {each.__name__: each(rows.y, predicted, rows.weights) for each in measures}
+    else:
+        scores = {"accuracy": metrics.accuracy(rows.y, predicted, rows.weights)}
+        if np.isin(rows.y, fit.classes).all():
+            probabilities = fit.predict_proba(rows.X, rows.offset)
+            scores["log_loss"] = metrics.log_loss(rows.y, probabilities, rows.weights, fit.classes)
+    finite = {name: report.finite_or_none(value) for name, value in scores.items()}
+    return {"rows": len(predicted), **finite}

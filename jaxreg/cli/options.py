@@ -1,19 +1,72 @@
-"""A model as options and configs describe it, and the library call that fits it.
+"""The user's choices, as the command line or an experiment's config gives them.
 
-Imports wait for `--help`, and go past the public names, since those would load JAX.
+`jaxreg --help` loads this module, so it imports the library only inside functions. It takes losses
+and penalties from their own modules, because their public names would load JAX.
 """
 
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 import jaxreg
 from jaxreg.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxreg.model.losses import Loss
+    from jaxreg.model.penalties import Penalty
 
 LossName = Literal["squared", "huber", "quantile", "logistic", "softmax", "poisson"]
 PenaltyName = Literal["none", "l1", "lasso", "l2", "ridge", "elasticnet"]
 ScaleName = Literal["none", "zscore", "mean", "max"]
 CovName = Literal["classical", "HC0", "HC1", "HC2", "HC3"]
 SolverName = Literal["exact", "descent", "adam"]
+MissingPolicy = Literal["drop", "mean", "raise"]
+IntervalKind = Literal["prediction", "confidence"]
+UnseenPolicy = Literal["error", "blank"]
+
+CLASSIFIERS = "logistic", "softmax"
+
+
+def split_names(options: Iterable[str]) -> list[str]:
+    """Return the column names in these options, each of which may be a list with commas."""
+    return [name for option in options for name in option.split(",")]
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """Which columns a fit uses, and how their cells are written."""
+
+    target: str
+    columns: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    categorical: list[str] = field(default_factory=list)
+    weights: str | None = None
+    offset: str | None = None
+    missing: MissingPolicy = "drop"
+    decimal: str | None = None
+    encoding: str | None = None
+    date_format: str | None = None
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that the options name, apart from the target."""
+        given = [*self.columns, *self.exclude, *self.categorical, self.weights, self.offset]
+        return split_names(filter(None, given))
+
+
+@dataclass(frozen=True)
+class PredictOptions:
+    interval: IntervalKind | None
+    level: float
+    keep: list[str]
+    weights: str | None
+    offset: str | None
+    unseen: UnseenPolicy
+    decimal: str | None
+    encoding: str | None
+    date_format: str | None
 
 
 @dataclass(frozen=True)
@@ -48,18 +101,19 @@ class ModelOptions:
         return self.penalty != "none" and self.lam in (None, "cv")
 
     @property
-    def scaling(self) -> Any:
-        """`fit`'s scale. Without one, a penalty would treat columns by their units."""
+    def scaling(self) -> Literal["zscore", "mean", "max"] | None:
+        """The value of `scale=`. A penalty gets z-scores by default, to treat all columns alike."""
         name = self.scale or ("none" if self.penalty == "none" else "zscore")
         return None if name == "none" else name
 
-    def make_loss(self) -> Any:
+    def make_loss(self) -> Loss:
         from jaxreg.model import families, losses
 
-        numbers = [each for each in (self.delta, self.quantile) if each is not None]
-        return (vars(losses) | vars(families))[self.loss.title()](*numbers)
+        loss_class = (vars(losses) | vars(families))[self.loss.title()]
+        parameters = [each for each in (self.delta, self.quantile) if each is not None]
+        return loss_class(*parameters)
 
-    def make_penalty(self, lam: Any) -> Any:
+    def make_penalty(self, lam: Any) -> Penalty | None:
         from jaxreg.model.penalties import L1, L2, ElasticNet
 
         if self.penalty == "elasticnet":
@@ -84,45 +138,10 @@ class SolverOptions:
         if self.name == "adam" and self.learning_rate is None:
             raise InputError("the solver adam needs a learning rate")
 
-    def make(self) -> Any:
+    def make(self) -> jaxreg.GradientDescent | None:
         if self.name == "exact":
             return None
         import optax
 
         optimizer = optax.adam if self.name == "adam" else None
         return jaxreg.GradientDescent(self.learning_rate, self.steps, optimizer, self.batch_size)
-
-
-class FitOutcome(NamedTuple):
-    fit: Any
-    tuning: Any = None
-
-
-def fit_model(
-    rows: Any, model: ModelOptions, solver: SolverOptions, seed: int, cv: Any = None, **shared: Any
-) -> FitOutcome:
-    """`rows` is a batch, or a function that yields them. `shared` go to `fit` and `tune`.
-
-    `cv` takes the place of the model's folds.
-    """
-    from jaxreg.model.features import Polynomial
-
-    X, y, weights, offset = (rows, None, None, None) if callable(rows) else rows
-    shared |= {
-        "loss": model.make_loss(),
-        "weights": weights,
-        "offset": offset,
-        "intercept": model.intercept,
-        "features": None if model.degree == 1 else Polynomial(model.degree),
-        "scale": model.scaling,
-    }
-    lam, tuning, descent = model.lam, None, solver.make()
-    if model.is_tuned:
-        penalty = model.make_penalty(1.0)
-        tuning = jaxreg.tune(X, y, penalty=penalty, cv=cv or model.folds, seed=seed, **shared)
-        if descent is None:
-            return FitOutcome(tuning.best, tuning)
-        lam, shared["loss"] = tuning.best_lambda, tuning.best.loss
-    penalty = model.make_penalty(lam)
-    fit = jaxreg.fit(X, y, penalty=penalty, solver=descent, cov=model.cov, **shared)
-    return FitOutcome(fit, tuning)

@@ -1,21 +1,27 @@
-"""`jaxreg predict`: a row of CSV for each row of a table."""
+"""`jaxreg predict`: write a row of CSV for each row of a table."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy import ndarray
 
 import jaxreg
 from jaxreg.atomic import replacing
-from jaxreg.cli.files.columns import ColumnReader, DateReader, LabelReader, NumberReader, any_of
-from jaxreg.cli.files.header import ColumnFinder, unescape_name
+from jaxreg.cli.files.columns import (
+    ColumnReader,
+    DateReader,
+    LabelReader,
+    NumberReader,
+    any_of,
+    input_encodings,
+)
+from jaxreg.cli.files.header import INDEX_NAME, ColumnFinder, unescape_name
 from jaxreg.cli.files.table import FileChunk, FileTable
-from jaxreg.cli.files.training_table import INDEX_NAME
+from jaxreg.cli.options import PredictOptions, split_names
 from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.data.schema import ColumnEncoding
 from jaxreg.errors import InputError, listed
@@ -25,23 +31,10 @@ _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _NUMBER = r"^\s*[-+]?[0-9.,]+([eE][-+]?[0-9]+)?\s*$"
 
 
-@dataclass(frozen=True)
-class PredictOptions:
-    interval: str | None
-    level: float
-    keep: Sequence[str]
-    weights: str | None
-    offset: str | None
-    unseen: str
-    decimal: str | None
-    encoding: str | None
-    date_format: str | None
-
-
 def predict_files(
-    model: Path, patterns: Sequence[str], request: PredictOptions, out: Path | None
+    model: Path, patterns: Sequence[str], options: PredictOptions, out: Path | None
 ) -> None:
-    predictor = FilePredictor(jaxreg.load(model), patterns, request)
+    predictor = FilePredictor(jaxreg.load(model), patterns, options)
     table = predictor.table
     require_writable([out], [model, *table.paths])
     is_terminal = not out and sys.stdout.isatty()
@@ -49,119 +42,132 @@ def predict_files(
         replacing(out) if out else nullcontext(sys.stdout.buffer) as file,
         progress("Predicting", 0 if is_terminal else table.size) as advance,
     ):
-        for at, chunk in enumerate(table.chunks(predictor.as_text)):
-            text = _as_csv(predictor.frame(chunk), has_header=not at)
+        for at, chunk in enumerate(table.chunks(predictor.text_columns)):
+            text = _as_csv(predictor.predict(chunk), has_header=at == 0)
             if is_terminal:
                 say(text.removesuffix("\n"))
             else:
                 file.write(text.encode())
-            advance(chunk.done)
+            advance(chunk.bytes_read)
         file.flush()
-    for note in predictor.notes:
+    for note in predictor.notes():
         say(note, to_stderr=True)
-    if predictor.blank:
-        say(
-            f"{predictor.blank:,} of {predictor.rows:,} rows have no prediction, for a missing or "
-            f"unknown value in {listed(list(predictor.causes))}.",
-            to_stderr=True,
-        )
 
 
 class FilePredictor:
-    def __init__(self, fit: Any, patterns: Sequence[str], request: PredictOptions) -> None:
-        self._fit, self._request, terms = fit, request, fit._schema
-        if fit._has_offset and request.offset is None:
+    """Matches a table's columns to a fit's inputs, and predicts one chunk of rows at a time."""
+
+    def __init__(self, fit: jaxreg.Fit, patterns: Sequence[str], options: PredictOptions) -> None:
+        if fit._has_offset and options.offset is None:
             raise InputError("this model was fitted with an offset; name its column with --offset")
-        inputs = (
-            terms.encoding.inputs
-            if terms.encoding
-            else list(map(ColumnEncoding, terms.input_names))
-        )
+        self._fit = fit
+        self._options = options
+        inputs = input_encodings(fit._schema)
         wanted = [each.name for each in inputs]
-        marked = {each.decimal: each for each in fit._notations if each.decimal}
-        common = marked.popitem()[1] if len(marked) == 1 else Notation("")
-        others = [name for each in request.keep for name in each.split(",")]
-        others += filter(None, [request.weights, request.offset])
-        self.table = FileTable(patterns, wanted, request.encoding, request.decimal, common, others)
-        # A typed file has no units to compare.
-        notations = {
-            each.column: each if self.table.is_text else each._replace(unit=None)
-            for each in fit._notations
-        }
+        given = {"weights": options.weights, "offset": options.offset}
+        others = [*split_names(options.keep), *filter(None, given.values())]
+        self._file_notation = _shared_notation(fit._notations)
+        self.table = FileTable(
+            patterns, wanted, options.encoding, options.decimal, self._file_notation, others
+        )
+        self._notations = {each.column: each for each in fit._notations}
 
-        def usual(name: str) -> Notation:
-            return notations.get(name, Notation(name, common.decimal))
-
-        names = ColumnFinder(self.table.names)
-        given = {"weights": request.weights, "offset": request.offset}
+        finder = ColumnFinder(self.table.names)
         self._others = {
-            role: NumberReader(names.find(name), usual=usual(name))
+            role: NumberReader(finder.find(name), trained=self._trained_notation(name))
             for role, name in given.items()
             if name
         }
-        self._kept = names.find_all(request.keep)
-        own = self._own_names(names, wanted, is_named=bool(terms.columns))
+        self._kept = finder.find_all(options.keep)
+        names = self._match_inputs(finder, wanted)
         self._inputs = {
-            each: _reader(name, each, request, usual(each.name))
-            for each, name in zip(inputs, own, strict=True)
+            each: self._reader(name, each) for each, name in zip(inputs, names, strict=True)
         }
         labels = (each.name for each in self._inputs.values() if isinstance(each, LabelReader))
-        self.as_text = {*self._kept, *labels}
-        self.rows = self.blank = 0
-        self.causes: dict[str, None] = {}
+        self.text_columns = {*self._kept, *labels}
+        self._rows = self._blank_rows = 0
+        self._columns_with_gaps: dict[str, None] = {}  # a set that keeps its order
 
-    @property
     def notes(self) -> list[str]:
-        """On dates that were read in another form than the model's."""
+        """Return notes on guessed date formats, and on the rows that got no prediction."""
         dates = (each for each in self._inputs.values() if isinstance(each, DateReader))
-        return [note for each in dates for note in each.notes]
+        notes = [note for each in dates for note in each.notes]
+        if self._blank_rows:
+            notes.append(
+                f"{self._blank_rows:,} of {self._rows:,} rows have no prediction, for a missing or "
+                f"unknown value in {listed(list(self._columns_with_gaps))}."
+            )
+        return notes
 
-    def _own_names(self, names: ColumnFinder, wanted: list[str], is_named: bool) -> list[str]:
-        """A model that was fitted on an array takes the columns in their order."""
-        if is_named or all(map(names.get, wanted)):
-            own = list(map(names.find, wanted))
-            if len(set(own)) < len(own):
+    def _trained_notation(self, name: str) -> Notation:
+        """Return how this column was written in the training file."""
+        notation = self._notations.get(name, Notation(name, self._file_notation.decimal))
+        # Parquet's numbers have no currency or percent sign to compare.
+        return notation if self.table.is_text else notation._replace(unit=None)
+
+    def _match_inputs(self, finder: ColumnFinder, wanted: list[str]) -> list[str]:
+        """Return the table's column for each input: by name, or by position for an array's fit."""
+        if self._fit._schema.columns or all(map(finder.get, wanted)):
+            names = list(map(finder.find, wanted))
+            if len(set(names)) < len(names):
                 raise InputError(f"the model needs each of the columns {listed(wanted)}")
-            return own
-        skipped = {
-            *self.table.index_names,
-            *self._kept,
-            *(each.name for each in self._others.values()),
-        }
-        own = [name for name in self.table.names if name not in skipped]
-        own = [name for name in own if not INDEX_NAME.fullmatch(name)]
-        if len(own) != len(wanted):
+            return names
+        others = [each.name for each in self._others.values()]
+        skipped = {*self.table.index_names, *self._kept, *others}
+        names = [name for name in self.table.names if name not in skipped]
+        names = [name for name in names if not INDEX_NAME.fullmatch(name)]
+        if len(names) != len(wanted):
             raise InputError(
-                f"the model has {len(wanted)} unnamed inputs and the table {len(own)} columns; "
+                f"the model has {len(wanted)} unnamed inputs and the table {len(names)} columns; "
                 "name those that are not inputs in --keep"
             )
-        return own
+        return names
 
-    def frame(self, chunk: FileChunk) -> pl.DataFrame:
-        count, cells, lacks = len(chunk.frame), {}, {}
-        for each, reader in self._inputs.items():
-            cells[each.name] = column = reader.read(chunk)
-            lacks[reader.name] = self._lacks(chunk, each, column)
+    def _reader(self, name: str, encoding: ColumnEncoding) -> ColumnReader:
+        trained = self._trained_notation(encoding.name)
+        if encoding.kind == "date":
+            return DateReader(name, self._options.date_format, trained=trained)
+        if encoding.kind == "duration":
+            return ColumnReader(name)
+        levels = [level for level in encoding.levels if level is not None]
+        has_numeric_levels = bool(levels) and not any(isinstance(each, str) for each in levels)
+        if encoding.kind == "number" or has_numeric_levels:
+            return NumberReader(name, trained=trained)
+        return LabelReader(name, levels)
+
+    def predict(self, chunk: FileChunk) -> pl.DataFrame:
+        """Return the kept columns and the predictions, with nulls for a row that lacks a value."""
+        cells = {}
+        gaps = {}
+        for encoding, reader in self._inputs.items():
+            cells[encoding.name] = reader.read(chunk)
+            gaps[reader.name] = self._is_unusable(chunk, encoding, cells[encoding.name])
         others = {role: reader.read(chunk) for role, reader in self._others.items()}
-        lacks |= {column.name: column.is_null() for column in others.values()}
-        is_usable = ~any_of([pl.repeat(False, count, eager=True), *lacks.values()])
-        self.rows, self.blank = self.rows + count, self.blank + count - int(is_usable.sum())
-        self.causes |= {name: None for name, flags in lacks.items() if flags.any()}
+        gaps |= {column.name: column.is_null() for column in others.values()}
+        is_usable = ~any_of([pl.repeat(False, len(chunk.frame), eager=True), *gaps.values()])
+        usable = int(is_usable.sum())
+        self._rows += len(chunk.frame)
+        self._blank_rows += len(chunk.frame) - usable
+        self._columns_with_gaps |= {name: None for name, flags in gaps.items() if flags.any()}
 
-        X: Any = pl.DataFrame(cells).filter(is_usable) if cells else np.empty((is_usable.sum(), 0))
-        found = self._predict(X, **{role: each.filter(is_usable) for role, each in others.items()})
-        places = pl.select(pl.when(is_usable).then(is_usable.cum_sum().cast(pl.Int64) - 1))
-        frame = found.select(pl.all().gather(places.to_series()))
-        for name in {*self._kept} & {*frame.columns}:
-            raise InputError(f"cannot keep the column {name!r}, since the output has its own")
+        X = pl.DataFrame(cells).filter(is_usable) if cells else np.empty((usable, 0))
+        others = {role: column.filter(is_usable) for role, column in others.items()}
+        predictions = self._predict_usable(X, others.get("weights"), others.get("offset"))
+        # Put each prediction back in its own row. A null index gathers a row of nulls.
+        indices = pl.select(pl.when(is_usable).then(is_usable.cum_sum().cast(pl.Int64) - 1))
+        frame = predictions.select(pl.all().gather(indices.to_series()))
+        for name in self._kept:
+            if name in frame.columns:
+                raise InputError(f"cannot keep the column {name!r}, since the output has its own")
         return pl.DataFrame([*(chunk.frame[name] for name in self._kept), *frame])
 
-    def _lacks(self, chunk: FileChunk, each: ColumnEncoding, column: pl.Series) -> pl.Series:
+    def _is_unusable(self, chunk: FileChunk, each: ColumnEncoding, column: pl.Series) -> pl.Series:
+        """Flag the gaps that the fit cannot fill, and the categories that it never saw."""
         if each.kind != "category":
             return column.is_null() & (each.fill is None)
-        known = [level for level in each.levels if level is not None]
-        is_known = column.is_in(pl.Series(known, dtype=column.dtype, strict=False).implode())
-        if self._request.unseen == "error" and (is_new := ~is_known.fill_null(True)).any():
+        levels = [level for level in each.levels if level is not None]
+        is_known = column.is_in(pl.Series(levels, dtype=column.dtype, strict=False).implode())
+        if self._options.unseen == "error" and (is_new := ~is_known.fill_null(True)).any():
             row = is_new.arg_true()[0]
             raise InputError(
                 f"column {each.name!r} holds {repr(column[row])[:60]} in {chunk.place(row)}, which "
@@ -170,56 +176,53 @@ class FilePredictor:
             )
         return ~is_known.fill_null(None in each.levels)
 
-    def _predict(self, X: Any, weights: Any = None, offset: Any = None) -> pl.DataFrame:
-        fit, request = self._fit, self._request
-        columns = self._by_target("prediction", fit.predict(X, offset))
+    def _predict_usable(
+        self, X: pl.DataFrame | ndarray, weights: pl.Series | None, offset: pl.Series | None
+    ) -> pl.DataFrame:
+        fit = self._fit
+        columns = self._column_per_target("prediction", fit.predict(X, offset))
         if fit.classes is not None:
-            chances = fit.predict_proba(X, offset)
+            probabilities = fit.predict_proba(X, offset)
             for at, label in enumerate(fit.classes.tolist()):
-                columns |= self._by_target(f"probability[{label}]", chances[..., at])
-        if request.interval:
-            bounds = fit.interval(X, request.interval, request.level, weights, offset)
+                columns |= self._column_per_target(f"probability[{label}]", probabilities[..., at])
+        if self._options.interval:
+            bounds = fit.interval(X, self._options.interval, self._options.level, weights, offset)
             for name, values in bounds._asdict().items():
-                columns |= self._by_target(name, values)
+                columns |= self._column_per_target(name, values)
         return pl.DataFrame(columns, nan_to_null=True)
 
-    def _by_target(self, name: str, values: Any) -> dict[str, Any]:
-        values = values.astype(str) if values.dtype.kind in "OmM" else values
+    def _column_per_target(self, name: str, values: ndarray) -> dict[str, ndarray]:
+        if values.dtype.kind in "OmM":  # labels that are objects, durations or dates
+            values = values.astype(str)
         if values.ndim == 1:
             return {name: values}
         targets = self._fit._target_names or range(values.shape[1])
         return {f"{name}[{each}]": values[:, at] for at, each in enumerate(targets)}
 
 
-def _reader(
-    name: str, wanted: ColumnEncoding, request: PredictOptions, usual: Notation
-) -> ColumnReader:
-    if wanted.kind == "date":
-        return DateReader(name, request.date_format, usual=usual)
-    if wanted.kind == "duration":
-        return ColumnReader(name)
-    known = [level for level in wanted.levels if level is not None]
-    if wanted.kind == "number" or (known and not any(isinstance(each, str) for each in known)):
-        return NumberReader(name, usual=usual)
-    return LabelReader(name, known)
+def _shared_notation(notations: Sequence[Notation]) -> Notation:
+    """Return a notation with the training file's decimal mark, if its columns agree on one."""
+    by_mark = {each.decimal: each for each in notations if each.decimal}
+    return next(iter(by_mark.values())) if len(by_mark) == 1 else Notation("")
 
 
 def _as_csv(frame: pl.DataFrame, has_header: bool) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def guarded(cells: pl.Series) -> pl.Series:
-        if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
-            return cells
-        text = cells.cast(pl.String)
-        runs = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
-        return ("'" + text).zip_with(runs.fill_null(False), text)
-
-    names = guarded(pl.Series(list(map(unescape_name, frame.columns))))
-    frame = pl.DataFrame(
-        [guarded(cells).alias(name) for cells, name in zip(frame, names, strict=True)]
-    )
-    blank = '""' if frame.width == 1 else ""  # most readers pass over an empty line
+    names = _escape_formulas(pl.Series(list(map(unescape_name, frame.columns))))
+    columns = [
+        _escape_formulas(cells).alias(name) for cells, name in zip(frame, names, strict=True)
+    ]
+    blank = '""' if frame.width == 1 else ""  # most readers skip an empty line
+    frame = pl.DataFrame(columns)
     try:
         return frame.write_csv(include_header=has_header, null_value=blank)
     except pl.exceptions.PolarsError as error:
         raise InputError(f"cannot write the kept columns as CSV: {error}") from error
+
+
+def _escape_formulas(cells: pl.Series) -> pl.Series:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        return cells
+    text = cells.cast(pl.String)
+    is_formula = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
+    return ("'" + text).zip_with(is_formula.fill_null(False), text)

@@ -1,4 +1,4 @@
-"""Messages, errors and progress. Names come from the user's file, so they are never markup."""
+"""What the command shows in a terminal: messages, errors and progress bars."""
 
 import errno
 import os
@@ -14,10 +14,10 @@ from jaxreg.atomic import Terminated
 from jaxreg.errors import ConvergenceError, InputError
 from jaxreg.text import printable
 
-_LARGE = 2**25  # bytes; a smaller file is read before a bar could be seen
-_FULL = errno.ENOSPC, errno.EFBIG, errno.EDQUOT
+_PROGRESS_BYTES = 2**25  # a smaller file is read before a bar could be seen
+_DISK_FULL = errno.ENOSPC, errno.EFBIG, errno.EDQUOT
 
-# The library's remedies, in the command's terms.
+# The library's messages suggest Python keywords. These are the options that match them.
 _AS_OPTIONS = {
     r"penalty=(jaxreg\.)?L2\(\w[\w.]*\)": "--penalty l2",
     r"(?<![\w'])scale='zscore'": "--scale zscore",
@@ -30,6 +30,7 @@ _AS_OPTIONS = {
 
 
 def say(text: str, to_stderr: bool = False) -> None:
+    """Print plain text, with control characters escaped, since it may quote the user's file."""
     stream = sys.stderr if to_stderr else sys.stdout
     shown = "\n".join(map(printable, text.split("\n")))
     encoding = stream.encoding or "utf-8"
@@ -56,7 +57,7 @@ def reporting_errors() -> Iterator[None]:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
-        elif isinstance(error, OSError) and error.errno in _FULL:  # files name themselves
+        elif isinstance(error, OSError) and error.errno in _DISK_FULL:  # a file would be named
             message = f"standard output: {error.strerror}"
             _discard_output()
         if isinstance(error, MemoryError):
@@ -66,14 +67,14 @@ def reporting_errors() -> Iterator[None]:
 
 
 def _discard_output() -> None:
-    """Python would otherwise try once more, as it exits, to write what is left."""
+    """Send standard output to the null device, so that Python's flush at exit cannot fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager
 def progress(title: str, size: int) -> Iterator[Callable[[int], None]]:
-    """A bar over `size` bytes, on standard error if that is a terminal."""
-    if size < _LARGE or not sys.stderr.isatty():
+    """Show a bar over `size` bytes in a terminal. Yield a function that takes the bytes done."""
+    if size < _PROGRESS_BYTES or not sys.stderr.isatty():
         yield lambda _: None
         return
     from rich.console import Console
@@ -85,7 +86,7 @@ def progress(title: str, size: int) -> Iterator[Callable[[int], None]]:
 
 
 def require_writable(outputs: list[Path | None], inputs: list[Path]) -> None:
-    """Before the work is done, so that neither it nor an input is lost."""
+    """Refuse an output that cannot be written, or that would overwrite an input or an output."""
     paths = [path for path in outputs if path]
     for at, path in enumerate(paths):
         if path.is_dir():

@@ -1,4 +1,4 @@
-"""What each column holds, and reading every chunk of it as that."""
+"""Telling what a column holds, and converting each chunk of it to numbers, dates or labels."""
 
 import math
 from collections.abc import Sequence
@@ -16,94 +16,110 @@ from jaxreg.cli.files.cells import (
 )
 from jaxreg.cli.files.header import normalise, unescape_name
 from jaxreg.cli.files.table import FileChunk
+from jaxreg.data.schema import ColumnEncoding, Schema
 from jaxreg.errors import InputError, listed
 from jaxreg.text import Notation, disguised
 
-_TRUTHS = {"true": 1.0, "false": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
+_DOUBTFUL_YEAR = 2040  # %y runs from 1969 to 2068, but 40 to 68 may well mean the 1900s
 
 
 class ColumnReader:
-    """Reads a column of a chunk, with null for what is missing. This one leaves it as it is."""
+    """Reads one column from each chunk, with null for a gap. This base class converts nothing.
+
+    `remedy` ends the message about a bad cell. When predicting, `trained` says how the column was
+    written in the file that the model was fitted on.
+    """
 
     def __init__(
-        self, name: str, remedy: str = "correct it", usual: Notation | None = None
+        self, name: str, remedy: str = "correct it", trained: Notation | None = None
     ) -> None:
-        """`usual` is how the column was written in the file that a model was fitted on."""
-        self.name, self._remedy, self._usual = name, remedy, usual or Notation(name)
+        self.name = name
+        self._remedy = remedy
+        self._trained = trained or Notation(name)
 
     def read(self, chunk: FileChunk) -> pl.Series:
         return chunk.frame[self.name]
 
     @property
     def notes(self) -> list[str]:
-        """What the user should know of how the cells were read."""
+        """Sentences that tell the user of any guesses about the cells."""
         return []
 
     @property
     def notation(self) -> Notation | None:
-        """How the numbers or dates so far were written."""
+        """How the numbers or dates that were read so far were written."""
         return None
 
-    def _refuse(self, chunk: FileChunk, is_bad: pl.Series, why: str) -> None:
+    def _refuse(self, chunk: FileChunk, is_bad: pl.Series, expected: str) -> None:
         if is_bad.any():
             row = is_bad.arg_true()[0]
             raise InputError(
                 f"column {self.name!r} holds {str(chunk.frame[row, self.name]).strip()[:40]!r} in "
-                f"{chunk.place(row)}, which is not {why}; {self._remedy}"
+                f"{chunk.place(row)}, which is not {expected}; {self._remedy}"
             )
 
 
 class NumberReader(ColumnReader):
-    _mark: str | None = None  # the column's own, for a file that shows none
-    _files_marks: frozenset[str | None] = frozenset()  # of the files that do
-    _unit: str | None = None
+    """Reads floats. Every cell must have the same currency or percent sign as the first."""
+
+    _mark: str | None = None  # the column's own decimal mark, for a file that proves none
+    _file_marks: frozenset[str | None] = frozenset()  # the marks of the files that prove one
+    _unit: str | None = None  # "" for plain numbers; None until a cell has been seen
 
     def read(self, chunk: FileChunk) -> pl.Series:
         cells = chunk.frame[self.name]
         if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
             numbers = cells if cells.dtype.is_float() else cells.cast(pl.Float64)
             if self._unit:
-                self._refuse(chunk, numbers.is_not_null(), self._kind)
-            self._unit = "" if numbers.count() else self._unit
+                self._refuse(chunk, numbers.is_not_null(), self._expected)
+            if numbers.count():
+                self._unit = ""
         else:
-            text = clean_cells(cells.cast(pl.String))
-            self._unit = unit_of(text) if self._unit is None and text.count() else self._unit
-            numbers = to_numbers(text, self._decimal_mark(chunk, text), self._unit or "")
-            if numbers.null_count() > text.null_count():
-                truths = text.str.to_lowercase().replace_strict(_TRUTHS, default=None)
-                numbers = truths.cast(pl.Float64) if not numbers.count() else numbers
-                self._refuse(chunk, numbers.is_null() & text.is_not_null(), self._kind)
-        self._files_marks |= {chunk.mark.sign} if chunk.mark.is_certain else set()
-        self._require_usual_unit(chunk, numbers)
+            numbers = self._parse_text(chunk, clean_cells(cells.cast(pl.String)))
+        if chunk.mark.is_certain:
+            self._file_marks |= {chunk.mark.sign}
+        self._require_trained_unit(chunk, numbers)
         if not math.isfinite(numbers.sum()):  # far quicker than looking at each
             self._refuse(chunk, numbers.is_infinite(), "a finite number")
             return numbers.fill_nan(None)
         return numbers
 
+    def _parse_text(self, chunk: FileChunk, text: pl.Series) -> pl.Series:
+        if self._unit is None and text.count():
+            self._unit = unit_of(text)
+        numbers = to_numbers(text, self._decimal_mark(chunk, text), self._unit or "")
+        if numbers.null_count() > text.null_count():
+            if not numbers.count():
+                booleans = text.str.to_lowercase().replace_strict(_BOOLEANS, default=None)
+                numbers = booleans.cast(pl.Float64)
+            self._refuse(chunk, numbers.is_null() & text.is_not_null(), self._expected)
+        return numbers
+
     @property
     def notes(self) -> list[str]:
-        return [f"In {self.name!r}, read 1% as 0.01."] * (self._unit == "%")
+        return [f"In {self.name!r}, read 1% as 0.01."] if self._unit == "%" else []
 
     @property
     def notation(self) -> Notation:
-        marks = (self._files_marks | {self._mark}) - {None}
+        marks = (self._file_marks | {self._mark}) - {None}
         decimal = next(iter(marks)) if len(marks) == 1 else None
         return Notation(unescape_name(self.name), decimal, unit=self._unit)
 
-    def _require_usual_unit(self, chunk: FileChunk, numbers: pl.Series) -> None:
-        """A currency sign may be left out. In a column that was in %, 5 could be 5% or 500%."""
-        own, usual = self._unit, self._usual.unit
-        if own is None or usual is None or own == usual:
+    def _require_trained_unit(self, chunk: FileChunk, numbers: pl.Series) -> None:
+        """Refuse another unit than the training file's, though a currency sign may be left out."""
+        unit, trained = self._unit, self._trained.unit
+        if unit is None or trained is None or unit == trained:
             return
-        if usual == "%" or (own and usual):
-            self._refuse(chunk, numbers.is_not_null(), f"in {usual}, as it was for the fit")
+        if trained == "%" or (unit and trained):  # without its sign, 5 could be 5% or 500%
+            self._refuse(chunk, numbers.is_not_null(), f"in {trained}, as it was for the fit")
 
     @property
-    def _kind(self) -> str:
+    def _expected(self) -> str:
         return f"a number in {self._unit}, as the first is" if self._unit else "a plain number"
 
     def _decimal_mark(self, chunk: FileChunk, text: pl.Series) -> str:
-        """The file's mark, or else the column's own, which holds once it has been used."""
+        """Return the file's decimal mark, or else the first that this column's cells implied."""
         sign, is_certain, is_contested = chunk.mark
         if sign and is_certain:
             return sign
@@ -112,7 +128,7 @@ class NumberReader(ColumnReader):
             if len(proven) == 1:
                 self._mark = proven.pop()
             elif doubtful and not is_contested:
-                self._mark = self._usual.decimal or sign
+                self._mark = self._trained.decimal or sign
             if doubtful and not self._mark:
                 raise InputError(
                     f"in column {self.name!r}, {doubtful!r} may hold a decimal mark or a thousands "
@@ -129,80 +145,97 @@ class NonNegativeReader(NumberReader):
 
 
 class DateReader(ColumnReader):
+    """Reads dates as UTC. With no `form`, it infers one from `texts` or from the first chunk."""
+
     def __init__(
-        self, name: str, form: str | None, texts: Sequence[str] = (), usual: Notation | None = None
+        self,
+        name: str,
+        form: str | None,
+        texts: Sequence[str] = (),
+        trained: Notation | None = None,
     ) -> None:
-        super().__init__(name, "correct it, or give --date-format", usual)
+        super().__init__(name, "correct it, or give --date-format", trained)
         self._is_guess = form is None
-        self._form = form or (find_date_format(pl.Series(name, texts)) if texts else None)
+        self._format = form or None
+        if texts and not form:
+            self._format = find_date_format(pl.Series(name, texts))
 
     @property
     def notes(self) -> list[str]:
-        is_known = not self._is_guess or self._form == self._usual.date_format
-        is_plain = is_known or (self._form or "%Y").startswith("%Y")
-        return [] if is_plain else [f"Read {self.name!r} as dates of the form {self._form}."]
+        is_known = not self._is_guess or self._format == self._trained.date_format
+        if is_known or not self._format or self._format.startswith("%Y"):
+            return []
+        return [f"Read {self.name!r} as dates of the form {self._format}."]
 
     @property
     def notation(self) -> Notation:
         return Notation(
-            unescape_name(self.name), date_format=self._form, is_format_given=not self._is_guess
+            unescape_name(self.name), date_format=self._format, is_format_given=not self._is_guess
         )
 
     def read(self, chunk: FileChunk) -> pl.Series:
         cells = chunk.frame[self.name]
-        if cells.dtype == pl.Datetime and cells.dtype.time_zone:  # type: ignore[attr-defined]
+        if isinstance(cells.dtype, pl.Datetime) and cells.dtype.time_zone:
             cells = cells.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         if cells.dtype in (pl.Date, pl.Datetime):
             return cells.cast(pl.Datetime("us"))
         text = clean_cells(cells.cast(pl.String))
         if not text.count():
             return text.cast(pl.Datetime("us"), strict=False)
-        usual = self._usual.date_format
-        if not self._form and usual and to_dates(text, usual).count() == text.count():
-            self._form, self._is_guess = usual, not self._usual.is_format_given
-        self._form = self._form or find_date_format(text)
-        dates = to_dates(text, self._form)
-        why = f"a date of the form {self._form}"
-        self._refuse(chunk, dates.is_null() & text.is_not_null(), why)
-        if self._is_guess and "%y" in self._form:  # %y runs from 1969 to 2068
-            self._refuse(chunk, dates.dt.year() >= 2040, "clear about its century")
+        trained = self._trained.date_format
+        if not self._format and trained and to_dates(text, trained).count() == text.count():
+            self._format = trained
+            self._is_guess = not self._trained.is_format_given
+        self._format = self._format or find_date_format(text)
+        dates = to_dates(text, self._format)
+        expected = f"a date of the form {self._format}"
+        self._refuse(chunk, dates.is_null() & text.is_not_null(), expected)
+        if self._is_guess and "%y" in self._format:
+            self._refuse(chunk, dates.dt.year() >= _DOUBTFUL_YEAR, "clear about its century")
         return dates
 
 
 class LabelReader(ColumnReader):
-    """Text, with one spelling for each label unless it `is_verbatim`."""
+    """Reads categories, and merges labels that differ only in case or spacing.
+
+    The spelling that is kept is the `known` one, or else the most common. `is_verbatim` merges
+    nothing, and keeps words such as NA as labels.
+    """
 
     def __init__(self, name: str, known: Sequence[str] = (), is_verbatim: bool = False) -> None:
         super().__init__(name)
-        self._is_verbatim, self._known = is_verbatim, list(known)
-        self._spellings = {label: label for label in known}
-        self._by_fold = {normalise(label): label for label in known}
+        self._is_verbatim = is_verbatim
+        self._known = list(known)
+        self._seen = set(known)
+        self._by_normal_form = {normalise(label): label for label in known}
         self._merged: dict[str, str] = {}
 
     @property
     def notes(self) -> list[str]:
         pairs = [f"{label!r} as {usual!r}" for label, usual in self._merged.items()]
-        return [f"In {self.name!r}, read {listed(pairs, str, most=5)}."] * bool(pairs)
+        return [f"In {self.name!r}, read {listed(pairs, str, most=5)}."] if pairs else []
 
     def read(self, chunk: FileChunk) -> pl.Series:
         cells = chunk.frame[self.name].cast(pl.String)
         if self._is_verbatim:
             return cells.str.strip_chars().replace("", None)
         text = clean_cells(cells)
-        if self._known:  # one of which may be NA, or have spaces around it
+        if self._known:  # a known label may be NA, or have spaces around it
             cells = cells.fill_null("")
             text = cells.zip_with(cells.is_in(self._known), text)
         counts = text.drop_nulls().alias("label").value_counts()
         for label in counts.sort(-pl.col("count").cast(pl.Int64), "label")["label"].to_list():
-            if label not in self._spellings:
-                self._spellings[label] = usual = self._by_fold.setdefault(normalise(label), label)
+            if label not in self._seen:
+                self._seen.add(label)
+                usual = self._by_normal_form.setdefault(normalise(label), label)
                 if usual != label:
                     self._merge(label, usual)
         return text.replace(self._merged) if self._merged else text
 
     def _merge(self, label: str, usual: str) -> None:
+        # Case may matter in a short label, as in the genotypes AA, Aa and aa.
         if len(label) < 3 and normalise(label) != "no" and label.casefold() == usual.casefold():
-            raise InputError(  # as with the genotypes AA, Aa and aa
+            raise InputError(
                 f"column {self.name!r} holds both {usual!r} and {label!r}; spell them alike, or "
                 "keep them apart with --categorical"
             )
@@ -210,11 +243,11 @@ class LabelReader(ColumnReader):
 
 
 class ColumnSurvey(NamedTuple):
-    """What the first rows show of a column."""
+    """What kind of values a column holds, judged from some of its rows."""
 
-    kind: Literal["numbers", "truths", "dates", "durations", "text", "other"]
-    texts: Sequence[str] = ()  # the different ones
-    cells: int = 0  # that hold one
+    kind: Literal["numbers", "booleans", "dates", "durations", "text", "other"]
+    texts: Sequence[str] = ()  # the distinct texts
+    cells: int = 0  # the number of cells that are not missing
 
 
 def survey_column(name: str, chunks: Sequence[FileChunk]) -> ColumnSurvey:
@@ -232,12 +265,20 @@ def survey_column(name: str, chunks: Sequence[FileChunk]) -> ColumnSurvey:
         return found
     if 2 * text.cast(pl.Float64, strict=False).count() >= len(text):
         return found._replace(kind="numbers")
-    if all(each.lower() in _TRUTHS for each in found.texts):
-        return found._replace(kind="truths")
+    if all(each.lower() in _BOOLEANS for each in found.texts):
+        return found._replace(kind="booleans")
     disguise = disguised(found.texts)
     return found._replace(kind=disguise.kind) if disguise else found  # type: ignore[arg-type]
 
 
+def input_encodings(schema: Schema) -> tuple[ColumnEncoding, ...]:
+    """Return how a fit encodes each input, even if all are plain numbers and it stores nothing."""
+    if schema.encoding:
+        return schema.encoding.inputs
+    return tuple(map(ColumnEncoding, schema.input_names))
+
+
 def any_of(flags: Sequence[pl.Series]) -> pl.Series:
+    """Flag the rows in which any of these boolean series is true."""
     frame = pl.DataFrame({str(at): each for at, each in enumerate(flags)})
     return frame.select(pl.any_horizontal(pl.all())).to_series()

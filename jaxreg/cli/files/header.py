@@ -15,9 +15,10 @@ from jaxreg.cli.files.cells import MISSING_WORDS
 from jaxreg.errors import InputError, suggestion
 
 MAX_COLUMNS = 25_000
+INDEX_NAME = re.compile(r"Unnamed: [\d.]+|row\.?names|__index_level_\d+__")  # from pandas and R
 
 _SEPARATORS = ",;\t|"
-_TITLE_LINES = 50
+_TITLE_LINES = 50  # the header is looked for among this many rows
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 
 
@@ -26,21 +27,31 @@ class Header(NamedTuple):
     separator: str
 
 
+class _Merit(NamedTuple):
+    """How much a row looks like the header. Rows are compared by these fields, in this order."""
+
+    wanted_names: int
+    has_usual_width: bool
+    words: int
+    width: int
+
+
 class _Candidate(NamedTuple):
-    merit: tuple[int, bool, int, int]
+    merit: _Merit
     header: Header
-    lines: int  # up to its end
+    end_line: int
 
 
 def find_header(path: Path, head: str, wanted: Sequence[str]) -> tuple[Header, str]:
-    """The first row with the most of the wanted names, under any usual separator, and the rest."""
+    """Find the header row and its separator in the start of a file. Also return the text below."""
     lines = list(islice(io.StringIO(head, newline=""), _TITLE_LINES + 10))
     keys = set(map(_loose_key, wanted)) - {""}
     candidates = [each for mark in _SEPARATORS for each in _candidates(lines, mark, keys)]
     if not candidates:
         raise InputError(f"{path} has no header row")
-    (hits, _, words, width), header, used = max(candidates, key=lambda each: each.merit)
-    if not hits and not words and header.names != list(map(str, range(width))):
+    merit, header, end_line = max(candidates, key=lambda each: each.merit)
+    is_numbered = header.names == list(map(str, range(merit.width)))  # as pandas names columns
+    if not (merit.wanted_names or merit.words or is_numbered):
         raise InputError(f"{path} has no header row; put the columns' names above the data")
     if len(header.names) > MAX_COLUMNS:
         raise InputError(f"{path} has {len(header.names):,} columns; the limit is {MAX_COLUMNS:,}")
@@ -48,32 +59,38 @@ def find_header(path: Path, head: str, wanted: Sequence[str]) -> tuple[Header, s
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{count} columns are named {name!r}; give each its own name")
-    return header._replace(names=names), head[sum(map(len, lines[:used])) :]
+    return header._replace(names=names), head[sum(map(len, lines[:end_line])) :]
 
 
 def _candidates(lines: list[str], separator: str, keys: set[str]) -> Iterator[_Candidate]:
-    reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"), []
+    """Yield each row that could be the header under this separator. `keys` are the wanted names."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
+    rows: list[tuple[list[str], int]] = []
     with suppress(csv.Error):  # under the wrong separator, a long row is one oversized cell
         for row in reader:
             rows.append(([cell.strip() for cell in row], reader.line_num))
     rows = [(cells, end) for cells, end in rows if any(cells)]
     widths = Counter(len(cells) for cells, _ in reversed(rows))
-    usual, is_below_data = max(widths, key=widths.__getitem__, default=0), False
+    usual_width = max(widths, key=widths.__getitem__, default=0)
+    is_below_data = False
     for at, (cells, end) in enumerate(rows[:_TITLE_LINES]):
         words = [cell for cell in cells if cell and not looks_numeric(cell)]
         hits = len(keys.intersection(map(_loose_key, words if is_below_data else cells)))
         # R's write.table puts no name over its quoted row labels.
-        below = [len(row) == len(cells) + 1 and row[-1] for row, _ in rows[at + 1 :]]
-        if below and all(below) and lines[end - 1][0] == lines[end][0] == '"' and not at:
-            cells = ["row.names", *cells]
+        if at == 0 and len(rows) > 1 and lines[end - 1][0] == lines[end][0] == '"':
+            has_extra_cell = [len(row) == len(cells) + 1 and row[-1] for row, _ in rows[1:]]
+            if all(has_extra_cell):
+                cells = ["row.names", *cells]
         if hits or not is_below_data:
-            merit = hits, len(cells) >= usual > 1 and not any(cells[usual:]), len(words), len(cells)
+            has_usual_width = len(cells) >= usual_width > 1 and not any(cells[usual_width:])
+            merit = _Merit(hits, has_usual_width, len(words), len(cells))
             yield _Candidate(merit, Header(cells, separator), end)
-        is_below_data |= len(cells) == usual and 2 * sum(map(looks_numeric, cells)) >= usual
+        if len(cells) == usual_width and 2 * sum(map(looks_numeric, cells)) >= usual_width:
+            is_below_data = True
 
 
 def looks_numeric(cell: str) -> bool:
-    """Whether a cell looks like a number, or like a missing one."""
+    """Return whether a cell looks like a number, or like a missing one."""
     return cell in MISSING_WORDS or _NUMBER.fullmatch(cell) is not None
 
 
@@ -81,14 +98,15 @@ class ColumnFinder:
     """Finds a column. Letter case and punctuation matter only if they tell two columns apart."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._by_key = names, {}  # type: ignore[var-annotated]
+        self._names = names
+        self._by_key: dict[tuple[int, str], list[str]] = {}
         for name in names:
-            for key in enumerate([name, normalise(name), _loose_key(name)]):
+            for key in _keys(name):
                 self._by_key.setdefault(key, []).append(name)
 
     def get(self, wanted: str) -> str | None:
-        for key in enumerate([wanted, normalise(wanted), _loose_key(wanted)]):
-            if len(matches := self._by_key.get(key, ())) == 1:
+        for key in _keys(wanted):
+            if len(matches := self._by_key.get(key, [])) == 1:
                 return matches[0]
         return None
 
@@ -98,16 +116,21 @@ class ColumnFinder:
         return name
 
     def find_all(self, wanted: Sequence[str]) -> list[str]:
-        """Each may be one name, or several with commas between."""
-        names = [
-            name for each in wanted for name in ([each] if self.get(each) else each.split(","))
-        ]
+        """Find these columns, without repeats. An item may be several names with commas."""
+        names = []
+        for each in wanted:
+            names += [each] if self.get(each) else each.split(",")
         return list(dict.fromkeys(map(self.find, names)))
 
 
+def _keys(name: str) -> Iterator[tuple[int, str]]:
+    """Return the forms in which a name is matched, numbered from the strictest to the loosest."""
+    return enumerate([name, normalise(name), _loose_key(name)])
+
+
 def escape_name(name: str) -> str:
-    """A name that Polars would take for a pattern gets a space at its end, which `fold` ignores."""
-    return name + " " * _is_pattern(name)
+    """Add a space to a name that Polars would take for a pattern. `normalise` removes it."""
+    return name + " " if _is_pattern(name) else name
 
 
 def unescape_name(name: str) -> str:
@@ -119,7 +142,7 @@ def _is_pattern(name: str) -> bool:
 
 
 def normalise(text: str) -> str:
-    """The text without its letter case, its spacing, a last full stop or its Unicode form."""
+    """Remove differences of letter case, spacing and Unicode form, and a last full stop."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 

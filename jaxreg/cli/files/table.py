@@ -1,4 +1,4 @@
-"""One table from one or more files, a chunk at a time."""
+"""Reading one or more CSV or Parquet files as a single table, a chunk at a time."""
 
 import codecs
 import csv
@@ -11,25 +11,29 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import polars as pl
 
 from jaxreg.caching import cached_property
 from jaxreg.cli.files.cells import DecimalEvidence, DecimalMark, clean_cells
-from jaxreg.cli.files.delimited import DelimitedFile
+from jaxreg.cli.files.delimited import ChunkParser, DelimitedFile
 from jaxreg.cli.files.header import ColumnFinder, escape_name
 from jaxreg.errors import InputError
 from jaxreg.text import Notation
 
-_NO_KEY = "__HIVE_DEFAULT_PARTITION__"
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 # In x.parquet.gzip and the like, the last part names the codec that is used inside the file.
 _PARQUET = re.compile(r"(?i).*\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd|zst|brotli|lz4))?")
-# Tables whose folders keep removed rows, each with what gives it away.
-_LOGS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json"}
+# These formats leave removed rows in their Parquet files. Each is recognised by its log's path.
+_LOG_PATHS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json"}
+_ARCHIVES = ".zip", ".bz2", ".xz", ".zst"
+_WORKBOOKS = ".xlsx", ".xlsm", ".xls", ".ods"
+_PARQUET_CHUNK_CELLS = 2**21
+_AHEAD = 3  # chunks that are parsed while the caller works
 
 
 def is_parquet(path: Path) -> bool:
@@ -37,7 +41,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def find_files(patterns: Sequence[str]) -> list[Path]:
-    """In the order given, and each pattern's matches by name. A file counts once."""
+    """Return each file once, in the order of the patterns and then by name."""
     paths: dict[Path, Path] = {}
     for pattern in patterns:
         if not (found := [path for path in _matches(pattern) if path.is_file()]):
@@ -47,8 +51,9 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
             )
         paths |= {path.resolve(): path for path in found}
     tables = [path for path in paths if is_parquet(path)]
-    if tables and [Path(each) for each in patterns] != list(paths.values())[:1]:
-        _refuse_logged_tables(tables)  # unless the user has named one file
+    names_one_file = list(map(Path, patterns)) == list(paths.values())[:1]
+    if not names_one_file:
+        _refuse_logged_tables(tables)
     return list(paths.values())
 
 
@@ -65,7 +70,7 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _is_hidden(path: Path, given: Path) -> bool:
-    """Whether tools set it aside, as they do `_temporary/`, and the user did not ask for it."""
+    """Return whether a part of the path is hidden, like `_temporary/`, and was not asked for."""
     asked = [part for part in given.parts if part.startswith(("_", "."))]
     parts = path.parts if is_parquet(path) else path.parts[:-1]
     return any(
@@ -78,7 +83,7 @@ def _is_hidden(path: Path, given: Path) -> bool:
 
 def _refuse_logged_tables(files: list[Path]) -> None:
     for folder in sorted({folder for path in files for folder in path.parents}):
-        for kind, log in _LOGS.items():
+        for kind, log in _LOG_PATHS.items():
             if any(folder.glob(log)):
                 raise InputError(
                     f"{folder} is a {kind} table, whose files may hold rows that were removed; "
@@ -89,30 +94,28 @@ def _refuse_logged_tables(files: list[Path]) -> None:
 def partition_keys(
     paths: list[Path], names: list[str], wanted: Sequence[str]
 ) -> dict[str, dict[Path, str]]:
-    """The columns that a partitioned table keeps in its folders' names, as in year=2024/.
+    """Return the columns that folders such as year=2024/ stand for, with each file's value.
 
-    One that is the same for all the files counts only if it is wanted.
+    A column that is the same for all the files counts only if it is `wanted`.
     """
-    own = {
+    by_path = {
         path: dict(part.split("=", 1) for part in path.absolute().parent.parts if "=" in part)
         for path in paths
     }
-    keys = {
-        escape_name(key): {
-            p: unquote(each.get(key, "")).replace(_NO_KEY, "") for p, each in own.items()
+    keys = {}
+    for key in by_path[paths[0]]:
+        keys[escape_name(key)] = {
+            path: unquote(own.get(key, "")).replace(_NULL_PARTITION, "")
+            for path, own in by_path.items()
         }
-        for key in own[paths[0]]
-    }
-    in_files, in_folders = ColumnFinder(names), ColumnFinder(list(keys))
+    in_files = ColumnFinder(names)
+    in_folders = ColumnFinder(list(keys))
     asked = {in_folders.get(name) for name in wanted if not in_files.get(name)}
     return {
         key: each
         for key, each in keys.items()
-        if key not in names and (key in asked or len({*each.values()}) > 1)
+        if key not in names and (key in asked or len(set(each.values())) > 1)
     }
-
-
-_PARQUET_CHUNK_CELLS = 2**21  # in a chunk
 
 
 class ParquetFile:
@@ -123,65 +126,62 @@ class ParquetFile:
         self._scan = pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False)
         self.names = list(map(escape_name, self._scan.collect_schema().names()))
 
-    def parsers(self, as_text: Collection[str], mark: DecimalMark) -> Iterator[tuple[Any, int]]:
-        total, rows = self._scan.select(pl.len()).collect().item(), 0
-        for frame in self._scan.collect_batches(
-            chunk_size=_PARQUET_CHUNK_CELLS // len(self.names) + 1
-        ):
-            rows, frame.columns = rows + len(frame), self.names
-            yield partial(_prepared, frame), self.path.stat().st_size * rows // total
+    def parsers(self, text_columns: Collection[str], mark: DecimalMark) -> Iterator[ChunkParser]:
+        """Yield a parser for each chunk. The file has types, so the arguments are not needed."""
+        total = self._scan.select(pl.len()).collect().item()
+        rows = 0
+        chunk_rows = _PARQUET_CHUNK_CELLS // len(self.names) + 1
+        for frame in self._scan.collect_batches(chunk_size=chunk_rows):
+            frame.columns = self.names
+            rows += len(frame)
+            yield partial(_adjust_types, frame), self.path.stat().st_size * rows // total
 
 
-def index_names(path: Path) -> set[str]:
-    """The columns that pandas or Dask wrote for a dataframe's index."""
+def _index_names(path: Path) -> set[str]:
+    """Return the columns that pandas or Dask wrote to a Parquet file for a dataframe's index."""
     with path.open("rb") as file:
         text = pl.read_parquet_metadata(file).get("pandas", "{}")
     try:
-        return {
-            escape_name(each) for each in json.loads(text)["index_columns"] if type(each) is str
-        }
+        columns = json.loads(text)["index_columns"]
+        return {escape_name(each) for each in columns if isinstance(each, str)}
     except (ValueError, LookupError, TypeError):  # another program wrote the file
         return set()
 
 
-def _prepared(frame: pl.DataFrame) -> pl.DataFrame:
-    return pl.DataFrame([_prepared_column(cells) for cells in frame])
+def _adjust_types(frame: pl.DataFrame) -> pl.DataFrame:
+    return pl.DataFrame([_adjust_type(cells) for cells in frame])
 
 
-def _prepared_column(cells: pl.Series) -> pl.Series:
-    if isinstance(cells.dtype, pl.Datetime) and (cells.dtype.time_zone or "").startswith(
-        ("+", "-")
-    ):
-        return cells.to_physical().cast(pl.Datetime(cells.dtype.time_unit, "UTC"))
+def _adjust_type(cells: pl.Series) -> pl.Series:
+    dtype = cells.dtype
+    if isinstance(dtype, pl.Datetime) and (dtype.time_zone or "").startswith(("+", "-")):
+        return cells.to_physical().cast(pl.Datetime(dtype.time_unit, "UTC"))
     # Digits that a typed file holds as text, as postcodes are, stand for categories.
     if cells.dtype == pl.String and clean_cells(cells).str.contains("^[0-9]+$").all():
         return cells.cast(pl.Categorical)
     return cells
 
 
-_AHEAD = 3  # chunks that are parsed while the caller works
-_ARCHIVES = ".zip", ".bz2", ".xz", ".zst"
-_WORKBOOKS = ".xlsx", ".xlsm", ".xls", ".ods"
-
-
 class FileChunk(NamedTuple):
-    """Some rows. Plain numbers are parsed, and the other cells of a text file are not."""
+    """Consecutive rows of a file. Plain numbers are parsed; a CSV's other cells are still text."""
 
     frame: pl.DataFrame
     mark: DecimalMark
-    where: str  # the file, if there are several
-    start: int  # rows of that file before these
-    done: int  # bytes of all the files, up to here
+    path: Path | None  # None if the table has only one file
+    first_row: int  # within the file, from 0
+    bytes_read: int  # of all the files, up to this chunk's end
 
     def place(self, row: int) -> str:
-        return f"data row {self.start + row + 1:,}{self.where}"
+        """Say where one of these rows is, for an error message."""
+        place = f"data row {self.first_row + row + 1:,}"
+        return f"{place} of {self.path}" if self.path else place
 
 
 class FileTable:
     """Files that have the same columns, in any order.
 
     `wanted` names help to find the header, and `others` are further columns that are asked for.
-    `decimal` is the user's mark, and `usual` has that of the file which a model was fitted on.
+    `decimal` is the user's mark, and `trained` has that of the file that a model was fitted on.
     """
 
     def __init__(
@@ -190,7 +190,7 @@ class FileTable:
         wanted: Sequence[str],
         encoding: str | None = None,
         decimal: str | None = None,
-        usual: Notation | None = None,
+        trained: Notation | None = None,
         others: Sequence[str] = (),
     ) -> None:
         if decimal not in (None, ".", ","):
@@ -201,54 +201,61 @@ class FileTable:
             raise InputError(f"there is no encoding {encoding!r}; try utf-16 or cp1252") from None
         if encoding and codecs.lookup(encoding).name.startswith("utf-8"):
             encoding = None
-        self._usual = usual or Notation("")
-        self.paths, self._options = (
-            find_files(patterns),
-            (wanted, encoding, decimal or self._usual.decimal),
-        )
+        self._wanted = wanted
+        self._encoding = encoding
         self._decimal = decimal
+        self._trained = trained or Notation("")
+        self.paths = find_files(patterns)
         self.size = sum(path.stat().st_size for path in self.paths)
         self._first = self._open(self.paths[0])
         self._keys = partition_keys(self.paths, self._first.names, [*wanted, *others])
-        self.is_text = isinstance(self._first, DelimitedFile)
         self.separator = self._first.separator if isinstance(self._first, DelimitedFile) else None
-        self._proofs: dict[str, tuple[set[str], Path]] = {}  # the first under each separator
         self.names: list[str] = [*self._first.names, *self._keys]
+        # For each separator, the first file that proved its decimal marks.
+        self._proofs: dict[str, tuple[set[str], Path]] = {}
 
-    def chunks(self, as_text: Collection[str] = ()) -> Iterator[FileChunk]:
-        before = 0
+    @property
+    def is_text(self) -> bool:
+        return self.separator is not None
+
+    def chunks(self, text_columns: Collection[str] = ()) -> Iterator[FileChunk]:
+        """Yield all the rows in order. `text_columns` stay text even if they look like numbers."""
+        earlier_bytes = 0
         with ThreadPoolExecutor(_AHEAD) as pool:
             for path in self.paths:
-                file = self._open(path) if before else self._first
-                own, rows = self._own_names(file), 0
-                where = f" of {path}" * (len(self.paths) > 1)
+                file = self._open(path) if earlier_bytes else self._first
+                names = self._match_names(file)
+                own_text_columns = {names[name] for name in text_columns if name in names}
+                keys = {key: pl.lit(values[path]) for key, values in self._keys.items()}
+                shown_path = path if len(self.paths) > 1 else None
+                rows = 0
                 with _explaining_errors(path):
                     mark = self._mark_of(file)
-                    parsers = file.parsers({own[name] for name in as_text if name in own}, mark)
-                    for frame, done in _parse_ahead(pool, parsers):
-                        if list(own.values()) != file.names or file.names != self._first.names:
-                            frame = frame.select(frame[old].alias(new) for new, old in own.items())
-                        if keys := {key: pl.lit(each[path]) for key, each in self._keys.items()}:
+                    for frame, done in _parse_ahead(pool, file.parsers(own_text_columns, mark)):
+                        if list(names.values()) != file.names or file.names != self._first.names:
+                            renamed = [frame[own].alias(name) for name, own in names.items()]
+                            frame = frame.select(renamed)
+                        if keys:
                             frame = frame.with_columns(**keys)
-                        yield FileChunk(frame, mark, where, rows, before + done)
+                        yield FileChunk(frame, mark, shown_path, rows, earlier_bytes + done)
                         rows += len(frame)
-                before += path.stat().st_size
+                earlier_bytes += path.stat().st_size
 
     def _mark_of(self, file: DelimitedFile | ParquetFile) -> DecimalMark:
-        """The user's decimal mark, or the one that the file proves, or else that the others do."""
+        """Return the user's decimal mark, or else the one that this file or the others prove."""
         if self._decimal:
             return DecimalMark(self._decimal, is_certain=True)
         if isinstance(file, ParquetFile):
             return DecimalMark(is_contested=True)
         if not (proven := file.evidence.proven):
-            return file.reconcile_mark(file.mark(self._evidence_of_all), self._usual)
+            return file.reconcile_mark(file.choose_mark(self._evidence_of_all), self._trained)
         earlier, path = self._proofs.setdefault(file.separator, (proven, file.path))
         if earlier != proven:
             raise InputError(
                 f"{path} and {file.path} differ in their decimal marks; write them alike, or say "
                 "which is meant with --decimal=. or --decimal=,"
             )
-        return file.reconcile_mark(file.mark(file.evidence), self._usual)
+        return file.reconcile_mark(file.choose_mark(file.evidence), self._trained)
 
     @cached_property
     def index_names(self) -> set[str]:
@@ -256,19 +263,18 @@ class FileTable:
         names = set()
         for path in filter(is_parquet, self.paths):
             with _explaining_errors(path):
-                names |= index_names(path)
+                names |= _index_names(path)
         return names
 
     @cached_property
     def _evidence_of_all(self) -> DecimalEvidence:
-        def evidence(path: Path) -> DecimalEvidence:
+        found = DecimalEvidence(set(), None)
+        for path in self.paths:
             file = self._first if path == self.paths[0] else self._open(path)
-            with _explaining_errors(path):
-                return (
-                    DecimalEvidence(set(), None) if isinstance(file, ParquetFile) else file.evidence
-                )
-
-        return reduce(DecimalEvidence.merge, map(evidence, self.paths))
+            if isinstance(file, DelimitedFile):
+                with _explaining_errors(path):
+                    found = found.merge(file.evidence)
+        return found
 
     def _open(self, path: Path) -> DelimitedFile | ParquetFile:
         if is_parquet(path):
@@ -279,23 +285,27 @@ class FileTable:
         if path.suffix.lower() in _ARCHIVES:
             raise InputError(f"{path} is compressed, and only .gz is read; unpack it")
         with _explaining_errors(path):
-            return DelimitedFile(path, *self._options)
+            decimal = self._decimal or self._trained.decimal
+            return DelimitedFile(path, self._wanted, self._encoding, decimal)
 
-    def _own_names(self, file: DelimitedFile | ParquetFile) -> dict[str, Any]:
-        names = ColumnFinder(file.names)
-        own = {name: names.get(name) for name in self._first.names}
-        odd = [name for name in own if own[name] is None] + sorted({*file.names} - {*own.values()})
-        if odd:
+    def _match_names(self, file: DelimitedFile | ParquetFile) -> dict[str, str]:
+        """Map each column of the first file to its name in this one."""
+        finder = ColumnFinder(file.names)
+        names = {name: own for name in self._first.names if (own := finder.get(name)) is not None}
+        unmatched = [name for name in self._first.names if name not in names]
+        unmatched += sorted(set(file.names) - set(names.values()))
+        if unmatched:
             raise InputError(
-                f"only one of {self.paths[0]} and {file.path} has the column {odd[0]!r}"
+                f"only one of {self.paths[0]} and {file.path} has the column {unmatched[0]!r}"
             )
-        return own
+        return names
 
 
 def _parse_ahead(
-    pool: ThreadPoolExecutor, parsers: Iterator[tuple[Any, int]]
-) -> Iterator[tuple[Any, int]]:
-    waiting: deque[tuple[Future[Any], int]] = deque()
+    pool: ThreadPoolExecutor, parsers: Iterator[ChunkParser]
+) -> Iterator[tuple[pl.DataFrame, int]]:
+    """Yield the parsed chunks in order, while the pool parses the next few."""
+    waiting: deque[tuple[Future[pl.DataFrame], int]] = deque()
     for parse, done in parsers:
         waiting.append((pool.submit(parse), done))
         if len(waiting) > _AHEAD:
@@ -306,6 +316,7 @@ def _parse_ahead(
 
 @contextmanager
 def _explaining_errors(path: Path) -> Iterator[None]:
+    """Turn a failure to read the file into an `InputError` that says what to do."""
     try:
         yield
     except UnicodeError as error:
