@@ -9,9 +9,9 @@ from jaxreg.data.arrays import (
     as_columns,
     check_weights,
     column_names,
-    in_order,
     refuse_bad_values,
     refuse_cells,
+    select_columns,
 )
 from jaxreg.data.labels import Order, argsort_classes, as_labels, declared_order
 from jaxreg.errors import InputError, require_aligned
@@ -110,7 +110,7 @@ def _check_numbers(y: Any, predicted: Any, weights: Any) -> tuple[ndarray, ndarr
     """Return y and the predictions for the rows of positive weight, and those rows' shares."""
     are_frames = hasattr(y, "columns") and hasattr(predicted, "columns")
     if are_frames and set(column_names(y) or ()) == set(column_names(predicted) or ()):
-        predicted = in_order("predicted", predicted, column_names(y))
+        predicted = select_columns("predicted", predicted, column_names(y))
     require_aligned(y=y, predicted=predicted, weights=weights)
     y = as_columns("y", y)
     predicted = as_columns("predicted", predicted)

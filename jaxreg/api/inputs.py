@@ -12,7 +12,7 @@ from jaxreg.backend import find_device
 from jaxreg.data.arrays import check_weights, column_names
 from jaxreg.data.batches import BatchReader
 from jaxreg.data.dataset import Dataset, make_dataset
-from jaxreg.data.frames import positions, read_inputs
+from jaxreg.data.frames import categorical_positions, read_inputs
 from jaxreg.data.labels import Order, declared_order, encode_labels
 from jaxreg.data.missing import count_missing, drop_incomplete_rows, require_policy
 from jaxreg.data.schema import Missing, Schema
@@ -56,7 +56,7 @@ class FitInputs(NamedTuple):
     def problem(self, penalty: Penalty | None, features: Any = None) -> Problem:
         return Problem.of(self.design(features), self.loss, penalty)
 
-    def fold(self, selection: ndarray) -> "FitInputs":
+    def training_rows(self, selection: ndarray) -> "FitInputs":
         """Return the training rows of a fold."""
         return self._replace(dataset=self.dataset.subset(selection), is_fold=True)
 
@@ -121,12 +121,12 @@ def array_inputs(
     require_aligned(X=X, y=y, weights=weights, offset=offset)
     given_y, given_weights = y, weights
     if schema is None:
-        raw = read_inputs(X, positions(categorical, X), None, missing)
+        raw = read_inputs(X, categorical_positions(categorical, X), None, missing)
         if not len(raw.values):
             raise InputError("X has no rows")
         if missing != "raise":
             y, weights, offset = drop_incomplete_rows(missing, raw.values, y, weights, offset)
-        needs_weights = weights is not None and (missing != "raise" or raw.special)
+        needs_weights = weights is not None and (missing != "raise" or raw.non_numeric)
         checked = check_weights(weights, len(raw.values)) if needs_weights else None
         schema = Schema.learn(raw, checked, missing, bool(intercept))
         X = schema.encode(raw)
@@ -221,13 +221,13 @@ def _check_options(loss: Any, intercept: bool, scale: Method | None, missing: Mi
     require_policy(missing)
     loss = as_loss(loss)
     require_solvable(loss)
-    if not loss.rule:
+    if not loss.requirement:
         return loss
     given = {name: value for name, value in vars(loss).items() if value is not None}
     numbers = list(map(np.asarray, given.values()))
     is_one_number = len(numbers) == 1 and numbers[0].dtype.kind in "fiu" and not numbers[0].ndim
     if not (loss.lacks_scale or (is_one_number and loss.is_valid())):
-        raise InputError(f"{loss.rule}, but the loss is {loss!r}")
+        raise InputError(f"{loss.requirement}, but the loss is {loss!r}")
     return replace(loss, **{name: float(value) for name, value in given.items()})
 
 

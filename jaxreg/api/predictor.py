@@ -1,13 +1,13 @@
 """The part of a fitted model that predicts and scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import check_weights, in_order, per_row, refuse_bad_values
+from jaxreg.data.arrays import RowNumbers, check_weights, per_row, refuse_bad_values, select_columns
 from jaxreg.data.dataset import ArrayDataset, Chunk, make_dataset
 from jaxreg.data.labels import as_labels
 from jaxreg.data.matrices import Matrix, SelectedRows, blocks_of
@@ -85,7 +85,7 @@ class Predictor:
         self._require_classifier("zero_one_loss")
         require_aligned(X=X, y=y, weights=weights, offset=offset)
         X = self._schema.match(X)
-        y = in_order("y", y, self._target_names)
+        y = select_columns("y", y, self._target_names)
         y, weights, offset = drop_incomplete_rows(self._schema.missing, X, y, weights, offset)
         labels, used = as_labels(y, weights)
         shape = len(X), 1 if self.loss.is_joint else self._targets
@@ -132,8 +132,8 @@ class Predictor:
             residual = chunk.y - self.loss.inverse_link(linear)
             return total(chunk, np.hstack([residual, chunk.y - origin - mean]) ** 2)
 
-        mean = rows.fold(lambda chunk: total(chunk, chunk.y - origin), np.add) / rows.total_weight
-        rss, tss = rows.fold(squares, np.add).reshape(2, -1)
+        mean = rows.reduce(lambda chunk: total(chunk, chunk.y - origin), np.add) / rows.total_weight
+        rss, tss = rows.reduce(squares, np.add).reshape(2, -1)
         return float(np.mean(1 - rss / np.where(tss > 0, tss, np.nan)))
 
     def residuals(self, X: Any, y: Any, offset: Any = None) -> ndarray:
@@ -166,7 +166,7 @@ class Predictor:
 
     def _check_rows(self, X: Any, y: Any, weights: Any, offset: Any) -> ArrayDataset:
         require_aligned(X=X, y=y, weights=weights, offset=offset)
-        X, y = self._schema.match(X), in_order("y", y, self._target_names)
+        X, y = self._schema.match(X), select_columns("y", y, self._target_names)
         y, weights, offset = drop_incomplete_rows(self._schema.missing, X, y, weights, offset)
         rows = make_dataset(X, y, weights, offset, self._schema)
         if rows.y.shape[1] != self._targets:
@@ -195,10 +195,10 @@ class Predictor:
                 results[part] = function(block, numbers)
         return results
 
-    def _predict(self, X: ndarray, offset: ndarray | None, numbers: Sequence[int]) -> ndarray:
+    def _predict(self, X: ndarray, offset: ndarray | None, numbers: RowNumbers) -> ndarray:
         if shifted := self._inference.estimate.shifted:
             exact = SlicedMatrix(self._schema.shifted(X, numbers, shifted.x_shift), extra_bits=36)
-            predictions = (exact.times(shifted.w) + shifted.level).hi
+            predictions = (exact.matvec(shifted.w) + shifted.level).hi
         else:
             with np.errstate(invalid="ignore", over="ignore"):
                 terms = self._schema.expand(X, numbers).astype(np.float64, copy=False)

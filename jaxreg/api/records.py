@@ -96,7 +96,11 @@ _RECORDS = [
     _record("L2", L2, "lam factors positive"),
     _record("ElasticNet", ElasticNet, "lam factors positive l1_ratio"),
     _record(
-        "Terms", Schema, "inputs columns rounding blur features encoding", blur="absolute_rounding"
+        "Terms",
+        Schema,
+        "inputs columns rounding blur features encoding",
+        inputs="n_inputs",
+        blur="absolute_rounding",
     ),
     _record("Encoding", Encoding, "inputs missing"),
     _record("Input", ColumnEncoding, "name kind levels has_reference fill"),

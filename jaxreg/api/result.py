@@ -48,7 +48,7 @@ class Fit(Predictor):
         if found.rank is not None or found.covariance_factor is None:
             return found.rank
         rank = found.covariance_factor.evident_rank()
-        return None if rank is None else rank - self._inference.lead
+        return None if rank is None else rank - self._inference.n_ones
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
@@ -157,10 +157,10 @@ class Fit(Predictor):
 
     def variance_inflation(self) -> ndarray:
         """1/(1 − R²) of each term on the others; infinite where it is not identified."""
-        inference, lead = self._inference, self._inference.lead
+        inference, n_ones = self._inference, self._inference.n_ones
         inference.require_squares("variance inflation")
         inflation = sum_squares(inference.root().T) * inference.spread()
-        return np.where(inference.identified(), inflation, np.inf)[lead:]
+        return np.where(inference.identified(), inflation, np.inf)[n_ones:]
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model as JSON, for `jaxreg.load`. A failure leaves an earlier file whole."""
@@ -176,11 +176,11 @@ class Fit(Predictor):
 
     def _map_rows(self, X: Any, function: Callable[[ndarray], ndarray], width: int) -> ndarray:
         """Apply a function to the rows of the design that X makes, a block at a time."""
-        lead, shift = self._inference.lead, self._inference.covariance_factor.shift
+        n_ones, shift = self._inference.n_ones, self._inference.covariance_factor.shift
 
         def visit(block: ndarray, numbers: Any) -> ndarray:
-            Z = self._schema.shifted(block, numbers, shift[lead:]).hi
-            return function(np.hstack([np.ones((len(Z), lead)), Z]))
+            Z = self._schema.shifted(block, numbers, shift[n_ones:]).hi
+            return function(np.hstack([np.ones((len(Z), n_ones)), Z]))
 
         return self._map_blocks(self._schema.match(X), visit, width)
 

@@ -109,7 +109,7 @@ class RowSummary(Source):
     def require_repeat(self, what: str) -> None:
         raise InputError(f"{what}, and a RowSummary holds no rows; give the batches themselves")
 
-    def fold(self, visit: Visit, merge: Merge) -> Any:
+    def reduce(self, visit: Visit, merge: Merge) -> Any:
         self.require_repeat("this takes a pass over the rows")
 
 
@@ -152,5 +152,5 @@ class _OneBatch(Source):
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
 
-    def fold(self, visit: Visit, merge: Merge) -> Any:
+    def reduce(self, visit: Visit, merge: Merge) -> Any:
         return visit(self._batch, 0)

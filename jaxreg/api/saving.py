@@ -28,7 +28,10 @@ _OF_ESTIMATE = attributes_by_key(
     "rank rss tss likelihood geometry shifted", geometry="covariance_factor"
 )
 _OF_INFERENCE = attributes_by_key(
-    "lead log_weights is_penalised cov clusters middle gaps means", middle="meat"
+    "lead log_weights is_penalised cov clusters middle gaps means",
+    lead="n_ones",
+    middle="meat",
+    gaps="missing_counts",
 )
 _OF_DIAGNOSIS = attributes_by_key("verdict smoothness stable_rate condition_number")
 _LACKED_BY_VERSION_1 = {"notations": (), "gaps": NONE_MISSING, "means": None}
@@ -58,7 +61,7 @@ def read_model(path: str | PathLike[str], cls: type[Model]) -> Model:
         content = _LACKED_BY_VERSION_1 | saved | saved["statistics"]
         schema = content["terms"]
         b = np.array(content["intercept"], float)
-        coef = np.array(content["coef"], float).reshape(schema.count, *b.shape)
+        coef = np.array(content["coef"], float).reshape(schema.n_terms, *b.shape)
         diagnosis = None
         if content["diagnosis"]:
             diagnosis = Diagnosis(content["diagnosis"]["text"])

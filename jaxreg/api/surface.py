@@ -32,7 +32,7 @@ class Surface(NamedTuple):
 def cost_surface(fit: Fit, X: Any, y: Any, terms: Any, weights: Any, offset: Any) -> Surface:
     """Return the cost around the fit's path and the minimum, where the other parameters stay."""
     require_aligned(X=X, y=y, weights=weights, offset=offset)
-    has_intercept = bool(fit._inference.lead)
+    has_intercept = bool(fit._inference.n_ones)
     names = ["intercept", *fit.names] if has_intercept else fit.names
     if fit.coef.ndim > 1 or len(names) < 2:
         raise InputError("contours need a fit of one target with at least two parameters")

@@ -13,7 +13,7 @@ from jaxreg.api.inputs import FitInputs, array_inputs, open_inputs
 from jaxreg.api.path import check_lambdas, check_path_penalty
 from jaxreg.api.result import Fit
 from jaxreg.api.validation import Trial, Validator
-from jaxreg.data.arrays import in_order
+from jaxreg.data.arrays import select_columns
 from jaxreg.data.dataset import ArrayDataset, Dataset, make_dataset
 from jaxreg.data.labels import Order, as_labels, declared_order
 from jaxreg.data.matrices import StackedRows
@@ -21,6 +21,7 @@ from jaxreg.data.missing import count_missing, drop_incomplete_rows
 from jaxreg.data.schema import Missing
 from jaxreg.data.sources import Batch
 from jaxreg.data.splits import (
+    DEFAULT_FOLDS,
     MOST_FOLDS,
     MOST_STREAM_FOLDS,
     Folds,
@@ -34,8 +35,6 @@ from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import L1, ElasticNet, Penalty
 from jaxreg.model.scaling import Method
 from jaxreg.solvers.paths import PathSolver
-
-DEFAULT_FOLDS = 5
 
 _LASSO = L1()
 
@@ -244,7 +243,11 @@ def _with_one_delta(
     inputs: FitInputs, folds: Folds | None, maps: list[Any], penalty: Penalty | None
 ) -> FitInputs:
     """Fix Huber's δ at the least that any map estimates, so that the scores can be compared."""
-    seen = inputs.fold(folds.rows(folds.train[0])) if folds and len(folds.train) == 1 else inputs
+    seen = (
+        inputs.training_rows(folds.rows(folds.train[0]))
+        if folds and len(folds.train) == 1
+        else inputs
+    )
     losses: list[Any] = [PathSolver(seen.problem(penalty or _LASSO, each)).loss for each in maps]
     if np.ndim(losses[0].delta):
         raise InputError("with several targets, tune needs a delta for Huber")
@@ -259,7 +262,7 @@ def _with_validation(
         raise InputError("validation must be (X, y), (X, y, weights) or (X, y, weights, offset)")
     train = inputs.dataset.in_memory()
     given = Batch(*validation)
-    given = given._replace(y=in_order("y", given.y, train.target_names))
+    given = given._replace(y=select_columns("y", given.y, train.target_names))
     if train.has_offset != (given.offset is not None):
         raise InputError("an offset must be given for both the training and the validation rows")
     try:

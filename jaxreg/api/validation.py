@@ -92,7 +92,7 @@ class Validator:
         except NoMinimum as error:  # the unpenalised columns alone separate the classes
             self.failure = self.failure or error
             never = np.full(1, np.inf)
-            terms = self.design.dataset.schema.count
+            terms = self.design.dataset.schema.n_terms
             return Trial(
                 self._features, penalty, terms, np.ones(1), never, never, never, never[None]
             )
@@ -120,7 +120,7 @@ class Validator:
             figures = self._by_rows(whole, penalty, lambdas)
         else:
             figures = self._by_folds(self._folds, penalty, lambdas)
-        return Trial(self._features, penalty, self.design.dataset.schema.count, lambdas, *figures)
+        return Trial(self._features, penalty, self.design.dataset.schema.n_terms, lambdas, *figures)
 
     def _by_folds(self, folds: Folds, penalty: Penalty | None, lambdas: ndarray) -> _Figures:
         count = len(folds.train)
@@ -151,7 +151,7 @@ class Validator:
             thetas = PathSolver(Problem.of(design, self._loss, penalty)).solve(lambdas)
             held_out = mean_squared_losses(self._fold_designs.design(test), thetas)
             return np.array([held_out, np.nan * held_out, mean_squared_losses(design, thetas)])
-        problem = self._inputs.fold(folds.rows(train)).problem(penalty, self._features)
+        problem = self._inputs.training_rows(folds.rows(train)).problem(penalty, self._features)
         return self._score(problem, folds.rows(test), lambdas)
 
     def _score(self, problem: Problem, test: ndarray, lambdas: ndarray) -> ndarray:

@@ -19,7 +19,7 @@ from jaxreg.cli.report import FitOutcome
 from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.data.missing import MissingCounts
 from jaxreg.data.schema import Encoding
-from jaxreg.data.splits import MOST_STREAM_FOLDS, StreamFolds, equal_folds
+from jaxreg.data.splits import DEFAULT_FOLDS, MOST_STREAM_FOLDS, StreamFolds, equal_folds
 from jaxreg.errors import require_count
 from jaxreg.model.features import Polynomial
 
@@ -141,7 +141,7 @@ class _StreamedBatches:
 
 def _folds_as_in_memory(batches: Batches, model: ModelOptions, seed: int) -> StreamFolds:
     """Return the folds that `tune` would choose if it held the rows. This takes one pass."""
-    count = 5 if model.folds is None else model.folds
+    count = DEFAULT_FOLDS if model.folds is None else model.folds
     require_count("cv", count, least=2)
     require_count("seed", seed, least=0)
     if model.loss in CLASSIFIERS:
@@ -170,7 +170,7 @@ def record_file_details(outcome: FitOutcome, table: TrainingTable) -> FitOutcome
     schema = fit._schema
     if table.dropped and table.missing == "drop":  # the fit will then drop such rows to predict
         schema = replace(schema, encoding=Encoding(input_encodings(schema), "drop"))
-    gaps = fit._inference.gaps.merge(MissingCounts(table.dropped))
-    inference = replace(fit._inference, gaps=gaps)
+    counts = fit._inference.missing_counts.merge(MissingCounts(table.dropped))
+    inference = replace(fit._inference, missing_counts=counts)
     fit = replace(fit, _schema=schema, _inference=inference, _notations=table.notations)
     return outcome._replace(fit=fit)

@@ -147,7 +147,7 @@ def draw(outcome: FitOutcome, rows: FrameBatch, path: Path) -> None:
 
     fit = outcome.fit
     panels: list[Callable[..., object]] = []
-    is_curve = rows.X.shape[1] == 1 and rows.X.dtypes[0].is_numeric() and fit._schema.inputs == 1
+    is_curve = rows.X.shape[1] == 1 and rows.X.dtypes[0].is_numeric() and fit._schema.n_inputs == 1
     if is_curve and fit.coef.ndim == 1 and rows.offset is None:
         panels.append(partial(plot.fitted_curve, fit, rows.X, rows.y))
     if fit.classes is None:

@@ -1,6 +1,6 @@
 """Turning what the user passes into arrays of numbers without a copy, and refusing bad values."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ from numpy import ndarray
 
 from jaxreg.backend import is_jax, jnp
 from jaxreg.errors import InputError, NoRows, suggestion
+
+RowNumbers = range | ndarray  # where some rows stand in the input
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -81,7 +83,7 @@ def column_names(table: Any) -> tuple[str, ...] | None:
     return (name,) if name and isinstance(name, str) else None
 
 
-def in_order(name: str, table: Any, columns: tuple[str, ...] | None) -> Any:
+def select_columns(name: str, table: Any, columns: tuple[str, ...] | None) -> Any:
     """Select these columns of the table in this order, if both it and they have names."""
     given = column_names(table)
     if not columns or not given or given == columns:
@@ -147,7 +149,7 @@ def rounding_of(dtype: np.dtype) -> float:
 
 
 def refuse_bad_values(
-    name: str, values: ndarray, rows: Sequence[int], labels: Callable[[], list[str]] | None = None
+    name: str, values: ndarray, rows: RowNumbers, labels: Callable[[], list[str]] | None = None
 ) -> None:
     """Raise for the first NaN, infinity or value past the limit."""
     refuse_cells(name, values, ~np.isfinite(values), rows, "every value must be finite", labels)
@@ -160,7 +162,7 @@ def refuse_cells(
     name: str,
     values: ndarray,
     bad: ndarray,
-    rows: Sequence[int],
+    rows: RowNumbers,
     why: str,
     labels: Callable[[], list[str]] | None = None,
 ) -> None:

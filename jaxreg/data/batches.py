@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import check_weights, column_names, in_order
+from jaxreg.data.arrays import check_weights, column_names, select_columns
 from jaxreg.data.dataset import ArrayDataset, Chunk, column_extremes, make_dataset, merge_extremes
 from jaxreg.data.feature_maps import UserFunction
-from jaxreg.data.frames import RawColumns, positions, read_inputs
+from jaxreg.data.frames import RawColumns, categorical_positions, read_inputs
 from jaxreg.data.labels import (
     Order,
     argsort_classes,
@@ -119,7 +119,7 @@ class BatchSchema:
         )
         if features is None:
             return schema
-        corners = np.zeros((2, schema.inputs))
+        corners = np.zeros((2, schema.n_inputs))
         corners[:, ~encoding.is_indicator] = self.corners
         return schema.with_features(schema.beside_indicators(features), corners, None)
 
@@ -198,7 +198,7 @@ class BatchReader:
             self._remember(self._schema_of(raw))
             return column_sums(raw.columns.values, raw.weights)
 
-        if (found := source.fold(visit, np.add)) is not None:
+        if (found := source.reduce(visit, np.add)) is not None:
             sums, totals = found
             if not totals.all():
                 raise InputError(f"column {int(totals.argmin())} has no values to take a mean of")
@@ -227,7 +227,7 @@ class BatchReader:
             raise InputError(
                 "a features function needs numbers alone here; encode the categories in it"
             )
-        corners = dataset.fold(_extremes, merge_extremes)[:, ~own.encoding.is_indicator]
+        corners = dataset.reduce(_extremes, merge_extremes)[:, ~own.encoding.is_indicator]
         dataset = dataset.with_features(features)
         if corners.shape[1] == 1:  # only all the rows tell whether its powers need two floats
             exact = replace(dataset.schema, rounding=0.0, absolute_rounding=0.0)
@@ -239,7 +239,7 @@ class BatchReader:
         if _is_empty(batch):
             return None
         X = schema.match(batch.X)
-        y = in_order("y", batch.y, merged.target_names)
+        y = select_columns("y", batch.y, merged.target_names)
         try:
             y, weights, offset = drop_incomplete_rows(
                 schema.missing, X, y, batch.weights, batch.offset
@@ -280,14 +280,14 @@ class BatchReader:
     def _read_columns(self, X: Any) -> RawColumns:
         if seen := self.seen:
             return read_inputs(X, seen.encoding.categorical, seen.columns, self.missing)
-        return read_inputs(X, positions(self.categorical, X), None, self.missing)
+        return read_inputs(X, categorical_positions(self.categorical, X), None, self.missing)
 
     def _read_raw(self, batch: Batch) -> _RawBatch | None:
         if _is_empty(batch):
             return None
         require_aligned(**batch._asdict())
         columns = self._read_columns(batch.X)
-        y = in_order("y", batch.y, self.seen.target_names) if self.seen else batch.y
+        y = select_columns("y", batch.y, self.seen.target_names) if self.seen else batch.y
         try:
             complete, weights, offset = drop_incomplete_rows(
                 self.missing, columns.values, y, batch.weights, batch.offset
@@ -301,13 +301,15 @@ class BatchReader:
         columns = raw.columns
         width = columns.values.shape[1]
         orders: list[Order] = [None] * width
-        special = dict(columns.special)
-        for at, column in columns.special.items():
+        non_numeric = dict(columns.non_numeric)
+        for at, column in columns.non_numeric.items():
             if column.kind == "category":
                 orders[at] = tuple(column.labels)
             elif column.labels:  # whether text is fit to be categories shows only in all the rows
-                special[at] = column._replace(kind="category")
-        learnt = learn_encoding(columns._replace(special=special), raw.weights, "raise", True)
+                non_numeric[at] = column._replace(kind="category")
+        learnt = learn_encoding(
+            columns._replace(non_numeric=non_numeric), raw.weights, "raise", True
+        )
         inputs = learnt.inputs if learnt else tuple(map(ColumnEncoding, names_of(columns)))
         if self.fills is not None:
             pairs = zip(inputs, self.fills.tolist(), strict=False)

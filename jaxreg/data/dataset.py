@@ -1,4 +1,4 @@
-"""The rows of a fit. A dataset folds a function over them, one chunk at a time."""
+"""The rows of a fit. A dataset maps a function over chunks of them, and merges the results."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +10,14 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.caching import cached_property
-from jaxreg.data.arrays import as_columns, check_weights, per_row, refuse_bad_values, refuse_cells
+from jaxreg.data.arrays import (
+    RowNumbers,
+    as_columns,
+    check_weights,
+    per_row,
+    refuse_bad_values,
+    refuse_cells,
+)
 from jaxreg.data.device import DeviceMatrix, DeviceWindows, is_worth_a_device
 from jaxreg.data.feature_maps import as_feature_map
 from jaxreg.data.matrices import Index, LazyMatrix, Matrix, SelectedRows, block_ranges, is_compact
@@ -23,7 +30,6 @@ from jaxreg.model.features import FeatureMap
 from jaxreg.parallel import map_reduce
 
 Result = TypeVar("Result")
-RowNumbers = range | ndarray
 
 LARGEST_EXPANSION = 250_000_000  # cells that a fit may hold beyond what X itself does: 2 GB
 
@@ -62,7 +68,7 @@ class Dataset(ABC):
     missing_counts: MissingCounts
 
     @abstractmethod
-    def fold(
+    def reduce(
         self, function: Callable[[Chunk], Result], merge: Merge, on_device: bool = False
     ) -> Result:
         """Make one pass: apply `function` to every chunk, and merge the results pairwise.
@@ -147,15 +153,15 @@ class ArrayDataset(Dataset):
         self.n_targets = self.y.shape[1]
         self.has_offset = self.offset is not None
 
-        terms = self.schema.count
-        width = max(terms, self.schema.inputs) + self.n_targets
+        terms = self.schema.n_terms
+        width = max(terms, self.schema.n_inputs) + self.n_targets
         if isinstance(self.X, LazyMatrix):  # gathering holds Python's lock, so take more at once
             width //= 2
         # With fewer than 2d rows, merging d×d results would cost as much as making them.
         self._ranges = block_ranges(len(self.y), width, least=2 * terms)
         self.n_chunks = len(self._ranges)
 
-    def fold(
+    def reduce(
         self,
         function: Callable[[Chunk], Result],
         merge: Merge,
@@ -217,7 +223,11 @@ class ArrayDataset(Dataset):
     def subset(self, selection: ndarray) -> Self:
         numbers, _, y, weights, offset = self.select(selection)
         # A copy is quicker to read again, unless it would be far larger than X is as it stands.
-        X = SelectedRows(self.X, np.asarray(numbers)) if is_compact(self.X) else self.X[numbers]
+        X = (
+            SelectedRows(self.X, np.asarray(numbers))
+            if is_compact(self.X)
+            else self.X[as_index(numbers)]
+        )
         return replace(self, X=X, y=y, weights=weights, offset=offset)
 
     def reweighted(self, counts: ndarray) -> Self:
@@ -238,7 +248,7 @@ class ArrayDataset(Dataset):
             self._refuse_missing()
         self.schema.refuse_bad_values(X, chunk.numbers)
         # With fewer rows than terms, the answer is the smallest in the user's own terms.
-        may_centre &= self.n_obs > features.count(self.schema.inputs)
+        may_centre &= self.n_obs > features.count(self.schema.n_inputs)
         schema = self.schema.with_features(features, X, chunk.weights, may_centre)
         self._require_room(schema.features or features)  # a function's width is known only now
         return replace(self, schema=schema)
@@ -296,7 +306,7 @@ class ArrayDataset(Dataset):
             if chunk.offset is not None:
                 refuse_bad_values("offset", chunk.offset, chunk.numbers)
 
-        self.fold(check, lambda *_: None)
+        self.reduce(check, lambda *_: None)
 
     def refuse_negative_counts(self) -> None:
         y = self.y if self.weights is None else np.where(self.weights[:, None] > 0, self.y, 0)
@@ -315,8 +325,8 @@ class ArrayDataset(Dataset):
                 )
 
     def _require_room(self, features: FeatureMap) -> None:
-        features.require_room(self.schema.inputs)
-        terms = features.count(self.schema.inputs)
+        features.require_room(self.schema.n_inputs)
+        terms = features.count(self.schema.n_inputs)
         if (cells := min(self.n_obs, terms) * terms) > LARGEST_EXPANSION:
             raise InputError(
                 f"the features make too many terms: {terms:,} on {self.n_obs:,} rows would need "

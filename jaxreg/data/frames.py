@@ -20,9 +20,9 @@ from jaxreg.data.arrays import (
     as_columns,
     column_names,
     has_wide_integers,
-    in_order,
     is_missing,
     rounding_of,
+    select_columns,
 )
 from jaxreg.data.device import DeviceMatrix, is_on_accelerator
 from jaxreg.data.matrices import Matrix, SeparateColumns, SparseMatrix, join_pieces
@@ -55,7 +55,7 @@ class RawColumns(NamedTuple):
     values: Matrix  # with codes in place of labels
     names: Names
     rounding: ndarray | float  # the relative rounding error of each column's dtype
-    special: dict[int, Column]  # the columns that are not plain numbers, by position
+    non_numeric: dict[int, Column]  # the columns that are not plain numbers, by position
 
 
 def read_inputs(X: Any, categorical: Collection[int], names: Names, missing: str) -> RawColumns:
@@ -92,7 +92,7 @@ def read_inputs(X: Any, categorical: Collection[int], names: Names, missing: str
     return _from_columns(columns, None, categorical)
 
 
-def positions(categorical: Any, X: Any) -> list[int]:
+def categorical_positions(categorical: Any, X: Any) -> list[int]:
     """Return the positions of the columns that `categorical` gives by name or by number."""
     if categorical is None or (isinstance(categorical, tuple) and not categorical):
         return []
@@ -155,7 +155,7 @@ def _as_frame(X: Any, names: Names) -> "nw.DataFrame[Any] | None":
 
     if type(X).__name__ == "RecordBatch":  # which narwhals does not take
         X = import_module("pyarrow").table(X)
-    X = in_order("X", X, names)
+    X = select_columns("X", X, names)
     for name, count in Counter(column_names(X) or ()).items():
         if count > 1:
             raise InputError(f"X has {count} columns named {name!r}; give each its own name")
@@ -200,8 +200,10 @@ def _from_columns(columns: list[Column], names: Names, categorical: Collection[i
         if at < len(columns):
             columns[at] = _as_category(columns[at])
     rounding = np.array([rounding_of(each.pieces[0].dtype) for each in columns])
-    special = {at: each for at, each in enumerate(columns) if each.kind != "number"}
-    return RawColumns(SeparateColumns([each.pieces for each in columns]), names, rounding, special)
+    non_numeric = {at: each for at, each in enumerate(columns) if each.kind != "number"}
+    return RawColumns(
+        SeparateColumns([each.pieces for each in columns]), names, rounding, non_numeric
+    )
 
 
 def _from_series(series: "nw.Series[Any]", is_categorical: bool) -> Column:

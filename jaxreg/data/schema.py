@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.caching import cached_property
-from jaxreg.data.arrays import EPS, refuse_bad_values
+from jaxreg.data.arrays import EPS, RowNumbers, refuse_bad_values
 from jaxreg.data.feature_maps import BesideIndicators, UserFunction
 from jaxreg.data.frames import Column, Label, RawColumns, read_inputs
 from jaxreg.data.matrices import Index, LazyMatrix, Matrix, blocks_of, is_compact, join_pieces
@@ -38,7 +38,7 @@ _PLURALS = {
 class Schema:
     """The names, encoding and feature map of a fit's columns, and how precise its terms are."""
 
-    inputs: int  # the number of columns after encoding, and before the feature map
+    n_inputs: int  # the number of columns after encoding, and before the feature map
     columns: tuple[str, ...] | None  # a dataframe's names
     # The rounding errors of the terms, which decide when a column depends on the others.
     rounding: ndarray | float  # relative to their size
@@ -61,9 +61,9 @@ class Schema:
         return self.encoding.missing if self.encoding else "raise"
 
     @property
-    def count(self) -> int:
+    def n_terms(self) -> int:
         """The number of terms."""
-        return self.inputs if self.features is None else self.features.count(self.inputs)
+        return self.n_inputs if self.features is None else self.features.count(self.n_inputs)
 
     @property
     def needs_remainder(self) -> bool:
@@ -76,7 +76,7 @@ class Schema:
     def input_names(self) -> list[str]:
         if self.encoding:
             return self.encoding.names
-        return list(self.columns or (f"x{column}" for column in range(self.inputs)))
+        return list(self.columns or (f"x{column}" for column in range(self.n_inputs)))
 
     @property
     def names(self) -> list[str]:
@@ -97,7 +97,7 @@ class Schema:
         With `may_centre`, a polynomial of inputs far from zero is centred.
         """
         X = X.astype(np.float64)
-        eps = np.broadcast_to(self.rounding, self.inputs)
+        eps = np.broadcast_to(self.rounding, self.n_inputs)
         features = features.learn(X, weights)
         if may_centre and isinstance(features, BesideIndicators):
             is_number = ~features.is_indicator
@@ -128,7 +128,7 @@ class Schema:
         encoding = self.encoding
         raw = read_inputs(X, encoding.categorical if encoding else (), self.columns, self.missing)
         given = raw.values.shape[1]
-        wanted = len(encoding.inputs) if encoding else self.inputs
+        wanted = len(encoding.inputs) if encoding else self.n_inputs
         if given != wanted:
             raise InputError(
                 f"X has {given} column(s), but the fit has {wanted}. "
@@ -140,12 +140,12 @@ class Schema:
     def encode(self, raw: RawColumns) -> Matrix:
         return self.encoding.apply(raw) if self.encoding else raw.values
 
-    def expand(self, X: ndarray, numbers: Sequence[int]) -> ndarray:
+    def expand(self, X: ndarray, numbers: RowNumbers) -> ndarray:
         """Return the terms of some encoded rows. `numbers` are their row numbers, for errors."""
         if self.features is None:
             return X
         if not len(X):
-            return np.empty((0, self.count))
+            return np.empty((0, self.n_terms))
         X = X.astype(np.float64)  # a copy, which a user's function is free to change
         if not np.isfinite(X).all():  # the map might hide it
             self._refuse_bad_inputs(X, numbers)
@@ -158,7 +158,7 @@ class Schema:
             return None
         return self.features.remainder(X.astype(np.float64), terms)
 
-    def shifted(self, X: ndarray, numbers: Sequence[int], shift: ndarray) -> TwoFloat:
+    def shifted(self, X: ndarray, numbers: RowNumbers, shift: ndarray) -> TwoFloat:
         """Return the terms of X less `shift`, in extended precision. They must be finite."""
         terms = self.expand(X, numbers).astype(np.float64, copy=False)
         if not np.isfinite(terms).all():
@@ -167,12 +167,12 @@ class Schema:
         remainder = self.remainder(X, terms)
         return exact if remainder is None else exact + remainder
 
-    def refuse_bad_values(self, X: ndarray, numbers: Sequence[int]) -> None:
+    def refuse_bad_values(self, X: ndarray, numbers: RowNumbers) -> None:
         self._refuse_bad_inputs(X, numbers)
         if self.features is not None:
             refuse_bad_values("features(X)", self.expand(X, numbers), numbers, lambda: self.names)
 
-    def _refuse_bad_inputs(self, X: ndarray, numbers: Sequence[int]) -> None:
+    def _refuse_bad_inputs(self, X: ndarray, numbers: RowNumbers) -> None:
         refuse_bad_values("X", X, numbers, (lambda: self.input_names) if self.columns else None)
 
 
@@ -252,7 +252,7 @@ class Encoded(LazyMatrix):
         self._levels = {}  # for each code of a column, its level; −1 if the fit saw none such
         for at in encoding.categorical:
             known = {level: place for place, level in enumerate(encoding.inputs[at].levels)}
-            labels = raw.special[at].labels
+            labels = raw.non_numeric[at].labels
             self._levels[at] = np.array([known.get(label, -1) for label in labels], int)
 
     def __getitem__(self, rows: Index) -> ndarray:
@@ -267,7 +267,7 @@ class Encoded(LazyMatrix):
             levels = table[codes]
             # An unseen label is ignored in a row with a NaN, which is dropped or refused anyway.
             if levels.min(initial=0) < 0 and (new := (levels < 0) & ~np.isnan(raw).any(1)).any():
-                label = self._raw.special[at].labels[codes[new.argmax()]]
+                label = self._raw.non_numeric[at].labels[codes[new.argmax()]]
                 found = "a missing value" if label is None else repr(label)[:60]
                 raise InputError(
                     f"column {each.name!r} holds {found}, which the fit never saw; "
@@ -288,11 +288,11 @@ def learn_encoding(
     raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
 ) -> Encoding | None:
     """Learn levels and means from the rows of positive weight. Return None if none is needed."""
-    if not raw.special and missing == "raise":
+    if not raw.non_numeric and missing == "raise":
         return None
     inputs = [ColumnEncoding(name) for name in names_of(raw)]
     has_reference = intercept  # without an intercept, the first category keeps all its levels
-    for at, column in raw.special.items():
+    for at, column in raw.non_numeric.items():
         name = inputs[at].name
         if column.kind in ("date", "duration"):
             inputs[at] = ColumnEncoding(name, column.kind)  # type: ignore[arg-type]
@@ -313,8 +313,8 @@ def learn_encoding(
 def require_kinds(raw: RawColumns, encoding: Encoding | None) -> None:
     """Refuse a column that is not of the kind that the fit had, unless it is empty."""
     inputs = encoding.inputs if encoding else ()
-    for at in {*raw.special, *(at for at, each in enumerate(inputs) if each.kind != "number")}:
-        column = raw.special.get(at)
+    for at in {*raw.non_numeric, *(at for at, each in enumerate(inputs) if each.kind != "number")}:
+        column = raw.non_numeric.get(at)
         wanted = inputs[at].kind if inputs else "number"
         found = column.kind if column else "number"
         if found != wanted and (column or not _is_empty(raw.values, at)):

@@ -125,7 +125,7 @@ class Shards(Source):
         is_on_cpu = next(iter(X.devices())).platform == "cpu"
         self._workers = 1 if is_on_cpu else max(len(self._batches), 1)
 
-    def fold(self, visit: Visit, merge: Merge) -> Any:
+    def reduce(self, visit: Visit, merge: Merge) -> Any:
         def run(start: int) -> Any:
             name = f"the shard that starts at row {start}"
             return visit_named(visit, self._batches[start], start, name)

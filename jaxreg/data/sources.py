@@ -1,7 +1,7 @@
 """Sources of rows that no one array holds: a stream of batches, or a Dask collection.
 
-A source offers one operation, `fold`, which visits every batch and merges the results. A JAX array
-that is sharded over devices is a third kind of source, in `shards.py`.
+A source offers one operation, `reduce`, which visits every batch and merges the results. A JAX
+array that is sharded over devices is a third kind of source, in `shards.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -44,7 +44,7 @@ class Source(ABC):
     can_repeat = True  # whether it allows more than one pass
 
     @abstractmethod
-    def fold(self, visit: Visit, merge: Merge) -> Any:
+    def reduce(self, visit: Visit, merge: Merge) -> Any:
         """Make one pass: visit every batch and merge the results, skipping any that are None."""
 
     def require_repeat(self, what: str) -> None:
@@ -88,7 +88,7 @@ class Stream(Source):
         self._is_used = False
         self.can_repeat = not isinstance(batches, Iterator)
 
-    def fold(self, visit: Visit, merge: Merge) -> Any:
+    def reduce(self, visit: Visit, merge: Merge) -> Any:
         if self._is_used:
             self.require_repeat("this takes more than one pass")
         self._is_used = True
@@ -179,7 +179,7 @@ class Partitions(Source):
             require_aligned(X=X.index.compute().to_series(), **given)
         self._parts = [_partitions_of(name, each, X) for name, each in {"X": X, **given}.items()]
 
-    def fold(self, visit: Visit, merge: Merge) -> Any:
+    def reduce(self, visit: Visit, merge: Merge) -> Any:
         import dask
 
         # Each is one node of the graph, so that it travels to a worker once.

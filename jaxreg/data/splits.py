@@ -10,6 +10,7 @@ from numpy import ndarray
 from jaxreg.data.labels import as_labels
 from jaxreg.errors import InputError, require_aligned, require_count
 
+DEFAULT_FOLDS = 5
 MOST_FOLDS = 5_000
 MOST_STREAM_FOLDS = 100  # each fold of a stream keeps its own sufficient statistics
 

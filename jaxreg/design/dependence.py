@@ -159,5 +159,5 @@ def _holds_in_whole_numbers(
             return np.outer([-np.inf, np.inf], np.ones(len(dependent)))
         return column_extremes(left)
 
-    least, greatest = dataset.fold(extremes, merge_extremes)
+    least, greatest = dataset.reduce(extremes, merge_extremes)
     return bool((least == greatest).all() and (design.has_intercept or not greatest.any()))

@@ -15,7 +15,7 @@ from jaxreg.design.statistics import CrossProducts, SufficientStatistics
 from jaxreg.errors import InputError
 from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 from jaxreg.linalg.extended import TwoFloat, exact_sum
-from jaxreg.linalg.factors import cross_products, qr_factor, quick_order, sum_squares
+from jaxreg.linalg.factors import gram_matrix, qr_factor, quick_order, sum_squares
 from jaxreg.linalg.rank import column_noise
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import Penalty, PenaltyWeights
@@ -47,7 +47,7 @@ class Design:
         self.has_intercept = has_intercept
         self.scaling: Scaling | None = None
         self.first_term = int(has_intercept)  # the column where X starts; for this package alone
-        n_terms = dataset.schema.count
+        n_terms = dataset.schema.n_terms
         self.n_params = self.first_term + n_terms
         self.n_targets = dataset.n_targets
         self._check_size(n_terms)
@@ -219,7 +219,7 @@ class Design:
         if has_features or chunk.X.prefers_dense(self.term_part(self.shift), is_weighted):
             Z = weigh_rows(self.dense(chunk), chunk.weights)
             if self.n_targets <= _FEW_TARGETS:
-                full = cross_products(Z)
+                full = gram_matrix(Z)
                 return CrossProducts(full[:p, :p], full[:p, p:], full.diagonal()[p:])
             A, targets = Z[:, :p], Z[:, p:]
             return CrossProducts(A.T @ A, A.T @ targets, sum_squares(targets))
@@ -262,7 +262,7 @@ class Design:
 
     def triangular_factor(self, width: int) -> ndarray:
         """Return R of the QR factorisation of the first `width` weighted columns of Z."""
-        return self.fold_dense(
+        return self.reduce_dense(
             lambda Z, weights: qr_factor(weigh_rows(Z, weights)[:, :width]),
             lambda upper, lower: qr_factor(np.vstack([upper, lower])),
         )
@@ -278,19 +278,19 @@ class Design:
         if self.is_wide:
             return visit(self.statistics().R, None)
         rss, size = self.statistics().rss(theta)
-        return rss if (rss > resolved * size).all() else self.fold_dense(visit, np.add)
+        return rss if (rss > resolved * size).all() else self.reduce_dense(visit, np.add)
 
-    def fold_dense(
+    def reduce_dense(
         self, function: Callable[[ndarray, ndarray | None], Result], merge: Merge
     ) -> Result:
         """Make a pass of function(Z, weights). It may depend on the rows only through ZᵀWZ."""
-        return self.dataset.fold(lambda chunk: function(self.dense(chunk), chunk.weights), merge)
+        return self.dataset.reduce(lambda chunk: function(self.dense(chunk), chunk.weights), merge)
 
-    def fold_exact(
+    def reduce_exact(
         self, function: Callable[[TwoFloat, ndarray | None], Result], merge: Merge
     ) -> Result:
         """Make the same pass with Z in extended precision."""
-        return self.dataset.fold(lambda chunk: function(self.exact(chunk), chunk.weights), merge)
+        return self.dataset.reduce(lambda chunk: function(self.exact(chunk), chunk.weights), merge)
 
     def wrap(
         self, products: CrossProducts | None = None, factor: ndarray | None = None
@@ -313,7 +313,7 @@ class Design:
         if min(floats) >= 1 / LARGEST_VALUE:
             return
         (tiny,) = np.nonzero(sizes < 1 / LARGEST_VALUE)
-        is_used = self.dataset.fold(lambda c: self.dense(c)[:, tiny].any(axis=0), np.maximum)
+        is_used = self.dataset.reduce(lambda c: self.dense(c)[:, tiny].any(axis=0), np.maximum)
         if is_used.any():
             names = [*self.dataset.schema.names, *["y"] * self.n_targets]
             name = names[tiny[is_used.argmax()] - self.first_term]
@@ -331,7 +331,7 @@ class Design:
 
     def _gram_statistics(self) -> SufficientStatistics:
         with np.errstate(invalid="ignore", over="ignore"):
-            products = self.dataset.fold(self.cross_products, CrossProducts.merge, on_device=True)
+            products = self.dataset.reduce(self.cross_products, CrossProducts.merge, on_device=True)
         statistics = self.wrap(products)
         self.check_values(statistics.squares)
         return statistics

@@ -128,9 +128,11 @@ class TargetDesign:
     def whole(self) -> Chunk:
         return self.prepare(self.dataset.in_memory().whole())
 
-    def fold(self, function: Callable[[Chunk], Result], merge: Merge) -> Result:
+    def reduce(self, function: Callable[[Chunk], Result], merge: Merge) -> Result:
         """Make a pass of `function` over the prepared chunks."""
-        return self.dataset.fold(lambda chunk: function(self.prepare(chunk)), merge, self.on_device)
+        return self.dataset.reduce(
+            lambda chunk: function(self.prepare(chunk)), merge, self.on_device
+        )
 
     def predict(self, chunk: Chunk, theta: ndarray) -> ndarray:
         """Return a prepared chunk's predictions, (rows, classes)."""
@@ -188,7 +190,7 @@ class TargetDesign:
             return LossSums(np.array(scalars), chunk.X.rmatvec(weighted_scores).ravel(), hessian)
 
         with np.errstate(invalid="ignore", over="ignore"):
-            sums = self.dataset.fold(visit, partial(_merge, as_rows), self.on_device)
+            sums = self.dataset.reduce(visit, partial(_merge, as_rows), self.on_device)
         return self._means(loss, theta, sums, request, as_rows)
 
     def gradient(self, loss: Loss, theta: ndarray) -> ndarray:
@@ -199,7 +201,7 @@ class TargetDesign:
             return chunk.X.rmatvec(_weigh(chunk, scores)).ravel()
 
         with np.errstate(invalid="ignore", over="ignore"):
-            return self.fold(visit, np.add) / self.dataset.total_weight
+            return self.reduce(visit, np.add) / self.dataset.total_weight
 
     def magnitude(self, at: Evaluation) -> float:
         """Return the size of the terms that add up to a prediction."""

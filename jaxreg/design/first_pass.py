@@ -77,7 +77,7 @@ def make_first_pass(
         statistics = [_summarise(part, with_extremes) if part.n_obs else None for part in parts]
         return FirstPass(schema, tuple(statistics), reader.count_missing(batch, dataset))
 
-    result: FirstPass = source.fold(visit, FirstPass.merge) or no_rows
+    result: FirstPass = source.reduce(visit, FirstPass.merge) or no_rows
     columns = result.schema.encoding.inputs if result.schema else ()
     if late := [each.name for each in columns if each.levels and each.name in result.blank_columns]:
         source.require_repeat(f"{listed(late)} is all missing in a batch and not in categorical=")

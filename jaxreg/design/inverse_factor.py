@@ -85,12 +85,14 @@ def polish(design: Design, factor: InverseFactor) -> InverseFactor:
         return Q.T @ Q
 
     def exact_gram(Z: TwoFloat, weights: ndarray | None) -> ndarray:
-        return gram(SlicedMatrix(Z[:, :p], lost_bits).times(TwoFloat.of(B)).hi, weights)
+        return gram(SlicedMatrix(Z[:, :p], lost_bits).matvec(TwoFloat.of(B)).hi, weights)
 
     if lost_bits > 0:
-        almost_identity = design.fold_exact(exact_gram, np.add)
+        almost_identity = design.reduce_exact(exact_gram, np.add)
     else:
-        almost_identity = design.fold_dense(lambda Z, weights: gram(Z[:, :p] @ B, weights), np.add)
+        almost_identity = design.reduce_dense(
+            lambda Z, weights: gram(Z[:, :p] @ B, weights), np.add
+        )
     polished = B @ invert_upper(np.linalg.cholesky(almost_identity).T)
     return factor._replace(matrix=polished, error=min(4 * EPS * factor.condition, 1.0))
 
@@ -118,14 +120,14 @@ def refine(
 
     def visit(Z: TwoFloat, weights: ndarray | None) -> tuple[TwoFloat, ndarray]:
         A = SlicedMatrix(Z[:, columns], bits)
-        residual = Z[:, targets] - A.times(theta)
+        residual = Z[:, targets] - A.matvec(theta)
         weighted = residual if weights is None else residual * weights[:, None]
-        return A.transposed_times(weighted), np.einsum("ij,ij->j", weighted.hi, residual.hi)
+        return A.rmatvec(weighted), np.einsum("ij,ij->j", weighted.hi, residual.hi)
 
     theta = TwoFloat.of(start)
     previous = np.inf
     for _ in range(_MAX_PASSES):
-        descent, rss = design.fold_exact(visit, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        descent, rss = design.reduce_exact(visit, lambda a, b: (a[0] + b[0], a[1] + b[1]))
         whitened_step = B.T @ (descent - theta * ridge[:, None]).hi
         step = B @ whitened_step
         theta = theta + step

@@ -43,7 +43,7 @@ def measure_moments(design: Design, method: Method, among: ndarray | None = None
         return ColumnMoments(sums, weights @ np.square(Z, out=Z), extremes)
 
     with np.errstate(invalid="ignore", over="ignore"):
-        return design.dataset.in_memory().fold(visit, ColumnMoments.merge, among=among)
+        return design.dataset.in_memory().reduce(visit, ColumnMoments.merge, among=among)
 
 
 def learn_design_scaling(design: Design, method: Method) -> Scaling:

@@ -1,5 +1,8 @@
 """The dataset and the design of rows that no one array holds: a stream, shards or partitions."""
 
+# The attributes that every dataset has are worked out on first use here, which mypy objects to.
+# mypy: disable-error-code="override"
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -145,7 +148,7 @@ class StreamDataset(Dataset):
     def missing_counts(self) -> MissingCounts:
         return self.first_pass.missing_counts
 
-    def fold(
+    def reduce(
         self, function: Callable[[Chunk], Result], merge: Merge, on_device: bool = False
     ) -> Result:
         schema, batch_schema = self.schema, self.batch_schema
@@ -166,9 +169,9 @@ class StreamDataset(Dataset):
                 return None
             if self.kept_classes is not None:
                 dataset = dataset.with_classes(self.kept_classes)
-            return dataset.fold(visit_chunk, merge_both, on_device)
+            return dataset.reduce(visit_chunk, merge_both, on_device)
 
-        fingerprint, result = self.source.fold(visit, merge_both) or (np.zeros(5), None)
+        fingerprint, result = self.source.reduce(visit, merge_both) or (np.zeros(5), None)
         self._require_same_rows(fingerprint)
         return result  # type: ignore[return-value]
 
@@ -259,7 +262,7 @@ class StreamDataset(Dataset):
             return TargetSums(y, offset, weights.sum() * quartiles, (chunk.y > 0).sum(axis=0))
 
         needs_quartiles = self.reader.loss.follows_residual
-        return self.fold(visit, lambda a, b: TargetSums(*map(np.add, a, b)))
+        return self.reduce(visit, lambda a, b: TargetSums(*map(np.add, a, b)))
 
 
 def _fingerprint(chunk: Chunk, reads_x: bool) -> ndarray:
@@ -306,18 +309,18 @@ class StreamDesign(Design):
         other._rereads = True
         return other
 
-    def fold_dense(
+    def reduce_dense(
         self, function: Callable[[ndarray, ndarray | None], Result], merge: Merge
     ) -> Result:
         if self._rereads:
-            return super().fold_dense(function, merge)
+            return super().reduce_dense(function, merge)
         return function(self._factor(), None)
 
-    def fold_exact(
+    def reduce_exact(
         self, function: Callable[[TwoFloat, ndarray | None], Result], merge: Merge
     ) -> Result:
         if self._rereads:
-            return super().fold_exact(function, merge)
+            return super().reduce_exact(function, merge)
         return function(TwoFloat.of(self._factor()), None)
 
     def is_accurate(self, theta: ndarray, inverse_factor: ndarray, rss: ndarray) -> bool:

@@ -27,14 +27,14 @@ class Inference:
     """What the statistics need to know, with none of the rows. The intercept comes first."""
 
     estimate: Estimate
-    lead: int  # 1 with an intercept, and otherwise 0
+    n_ones: int  # 1 with an intercept, and otherwise 0
     n_obs: int
     log_weights: float  # their sum, for the likelihood
     is_penalised: bool
     cov: str
     meat: ndarray | None  # of the sandwich; None for classical errors
     clusters: int | None
-    gaps: MissingCounts = NONE_MISSING
+    missing_counts: MissingCounts = NONE_MISSING
     means: ndarray | None = None  # of the columns, if they span a constant with no intercept
     features: FeatureMap | None = None
 
@@ -52,14 +52,14 @@ class Inference:
             estimate, means = _about_any_constant(design.with_intercept(), estimate)
         return Inference(
             estimate=estimate,
-            lead=int(design.has_intercept),
+            n_ones=int(design.has_intercept),
             n_obs=dataset.n_obs,
             log_weights=dataset.log_weights(),
             is_penalised=is_penalised,
             cov=choice.kind,
             meat=meat,
             clusters=None if choice.clustering is None else len(choice.clustering.starts),
-            gaps=dataset.missing_counts,
+            missing_counts=dataset.missing_counts,
             means=means,
             features=dataset.schema.features,
         )
@@ -67,7 +67,7 @@ class Inference:
     @property
     def has_constant(self) -> bool:
         """Whether the model holds a constant, as an intercept or among its columns."""
-        return bool(self.lead) or self.means is not None
+        return bool(self.n_ones) or self.means is not None
 
     @property
     def covariance_factor(self) -> CovarianceFactor:
@@ -81,7 +81,7 @@ class Inference:
         if self.is_penalised or self.estimate.rank is None:
             return math.nan
         classes = len(self.estimate.b) - 1 if self.estimate.loss.is_joint else 1
-        return self.n_obs - (self.estimate.rank + self.lead) * classes
+        return self.n_obs - (self.estimate.rank + self.n_ones) * classes
 
     @property
     def df_test(self) -> float:
@@ -91,14 +91,14 @@ class Inference:
         return math.inf if self.estimate.loss.is_likelihood else self.df_resid
 
     @property
-    def lack(self) -> str | None:
+    def why_no_errors(self) -> str | None:
         return why_no_errors(self.estimate.loss, self.is_penalised, len(self.estimate.b))
 
     @property
     def has_errors(self) -> bool:
         if self.estimate.loss.is_likelihood:
             return self.estimate.covariance_factor is not None
-        return self.df_resid > 0 and not self.lack
+        return self.df_resid > 0 and not self.why_no_errors
 
     @property
     def variance(self) -> ndarray:
@@ -120,8 +120,8 @@ class Inference:
         factor = self.estimate.covariance_factor
         if self.is_penalised and errors:
             raise InputError(f"{what} would be wrong for a penalised fit; fit without the penalty")
-        if self.lack and not self.estimate.loss.is_quadratic:
-            raise InputError(f"{what} is not available for {self.lack}")
+        if self.why_no_errors and not self.estimate.loss.is_quadratic:
+            raise InputError(f"{what} is not available for {self.why_no_errors}")
         if factor is None and self.is_penalised:
             raise InputError(f"{what} needs a ridge on every column, and more rows than columns")
         if factor is None or (errors and not self.has_errors):
@@ -129,9 +129,9 @@ class Inference:
         return factor
 
     def require_measured(self, what: str) -> None:
-        if self.gaps.filled:
+        if filled := self.missing_counts.filled:
             raise InputError(
-                f"{what} would be wrong, since {self.gaps.filled:,} missing values were filled; "
+                f"{what} would be wrong, since {filled:,} missing values were filled; "
                 'fit with missing="drop"'
             )
 
@@ -144,7 +144,7 @@ class Inference:
         """Return L with LLᵀ = (XᵀWX)⁻¹ in the user's units."""
         factor = self.covariance_factor
         L = factor.inverse_factor.copy()
-        L[: self.lead] -= factor.shift @ factor.inverse_factor
+        L[: self.n_ones] -= factor.shift @ factor.inverse_factor
         if self.features is not None:
             self.features.uncentre(L)
         return L
@@ -201,16 +201,16 @@ class Inference:
         """Return whether the rows alone determine each parameter."""
         factor, w = self.estimate.covariance_factor, self.estimate.w
         if factor is None:
-            return np.full(self.lead + len(w), self.estimate.rank == len(w))
-        is_identified = np.ones(self.lead + len(w), bool)
+            return np.full(self.n_ones + len(w), self.estimate.rank == len(w))
+        is_identified = np.ones(self.n_ones + len(w), bool)
         if not (dependence := factor.dependence):
             return is_identified
         is_identified[dependence.dependent] = False
         is_identified[dependence.independent] = ~dependence.mix.any(axis=1)
         # Gradient descent may have given part of the intercept to a constant column.
-        constant = dependence.dependent[~dependence.mix[self.lead :].any(axis=0)]
-        is_shared = (factor.shift[constant, None] * w[constant - self.lead]).any()
-        is_identified[: self.lead] = not (dependence.involves_intercept or is_shared)
+        constant = dependence.dependent[~dependence.mix[self.n_ones :].any(axis=0)]
+        is_shared = (factor.shift[constant, None] * w[constant - self.n_ones]).any()
+        is_identified[: self.n_ones] = not (dependence.involves_intercept or is_shared)
         if self.features is None:
             return is_identified
         marks = np.where(is_identified, 0.0, np.nan)

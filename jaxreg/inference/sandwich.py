@@ -78,7 +78,7 @@ def sandwich_meat(design: Design, estimate: Estimate, choice: CovarianceChoice) 
             residuals /= slack[:, None] ** power
         return np.array([_gram(whitened * residual[:, None]) for residual in residuals.T])
 
-    return design.dataset.fold(visit, np.add) * (n / df_resid if choice.kind == "HC1" else 1)
+    return design.dataset.reduce(visit, np.add) * (n / df_resid if choice.kind == "HC1" else 1)
 
 
 def _group_rows(clusters: Any, dataset: ArrayDataset) -> Clustering:

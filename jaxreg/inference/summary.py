@@ -87,8 +87,8 @@ def summarise_fit(inference: Inference, schema: Schema, target: int, level: floa
     n_constants = int(inference.has_constant)
     df_model = n - n_constants * (len(fit.b) - 1 if loss.is_joint else 1) - df_resid
 
-    estimate = np.append(fit.b[target : target + inference.lead], fit.w[:, target])
-    has_errors = inference.has_errors and not inference.gaps.filled
+    estimate = np.append(fit.b[target : target + inference.n_ones], fit.w[:, target])
+    has_errors = inference.has_errors and not inference.missing_counts.filled
     std_error = inference.std_errors(target) if has_errors else np.full(len(estimate), np.nan)
     t_value = estimate / std_error
     margin = critical_t(level, df_test) * std_error
@@ -107,19 +107,19 @@ def summarise_fit(inference: Inference, schema: Schema, target: int, level: floa
     if schema.is_centred:
         notes.append(_CANCELLATION_NOTE)
     return FitSummary(
-        names=["(intercept)", *schema.names] if inference.lead else list(schema.names),
+        names=["(intercept)", *schema.names] if inference.n_ones else list(schema.names),
         estimate=estimate,
         std_error=std_error,
         t_value=t_value,
         p_value=2 * stdtr(df_test, -np.abs(t_value)),
         ci_lower=estimate - margin,
         ci_upper=estimate + margin,
-        identified=inference.identified() | bool(inference.lack),
+        identified=inference.identified() | bool(inference.why_no_errors),
         level=level,
         cov=inference.cov,
         n_obs=n,
-        n_dropped=inference.gaps.dropped,
-        n_filled=inference.gaps.filled,
+        n_dropped=inference.missing_counts.dropped,
+        n_filled=inference.missing_counts.filled,
         n_clusters=inference.clusters,
         df_model=df_model,
         df_resid=df_resid,
@@ -151,7 +151,7 @@ def _f_statistic(inference: Inference, target: int) -> float:
         explained = max(fit.tss[target] - fit.rss[target], 0)
         return explained / df_model / inference.variance[target]
     # The inverse factor's first column moves only the intercept, so the rest span the coefficients.
-    features = slice(inference.lead, None)
+    features = slice(inference.n_ones, None)
     B = inference.covariance_factor.inverse_factor[features, features]
     w = inference.covariance_factor.theta[features, target]
     scale = np.where(B.any(axis=1), norms(B.T), 1)

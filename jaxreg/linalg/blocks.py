@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.linalg.factors import cross_products, product, quick_order
+from jaxreg.linalg.factors import gram_matrix, product, quick_order
 
 _SMALL = 2**15  # cells; up to here, a copy costs less than the calls that avoiding it takes
 
@@ -66,7 +66,7 @@ class DenseBlock(Block):
         X = self.dense(columns)
         if weights is not None:
             X = np.multiply(np.sqrt(weights), X, order=quick_order(X))
-        return cross_products(X)
+        return gram_matrix(X)
 
     def dense(self, columns: ndarray | None = None) -> ndarray:
         if columns is None or len(columns) == self.shape[1]:

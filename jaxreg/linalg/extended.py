@@ -79,11 +79,11 @@ class SlicedMatrix:
         if count:
             self._rest += matrix.lo
 
-    def times(self, other: TwoFloat) -> TwoFloat:
+    def matvec(self, other: TwoFloat) -> TwoFloat:
         """Return matrix @ other."""
         return self._product(self._slices, self._rest, other, self._scale[:, None])
 
-    def transposed_times(self, other: TwoFloat) -> TwoFloat:
+    def rmatvec(self, other: TwoFloat) -> TwoFloat:
         """Return matrixᵀ @ other."""
         return self._product([part.T for part in self._slices], self._rest.T, other, 1.0)
 

@@ -19,7 +19,7 @@ def product(a: ndarray, b: ndarray) -> ndarray:
     return np.dot(a, b) if a.flags.forc and b.flags.forc else a @ b
 
 
-def cross_products(Z: ndarray) -> ndarray:
+def gram_matrix(Z: ndarray) -> ndarray:
     """Return the Gram matrix ZᵀZ."""
     if Z.shape[1] > 7 or len(Z) < 4096 or not Z.flags.f_contiguous:
         return product(Z.T, Z)

@@ -50,10 +50,10 @@ class Logistic(Loss):
         odds = xp.exp(xp.where(prediction < 0, prediction, -prediction))
         return xp.where(prediction < 0, odds, 1) / (1 + odds)
 
-    def link(self, inverse_link: AnyArray) -> AnyArray:
-        return _log(inverse_link) - _log(1 - inverse_link)
+    def link(self, mean: AnyArray) -> AnyArray:
+        return _log(mean) - _log(1 - mean)
 
-    def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
+    def growth_rate(self, direction: AnyArray, y: AnyArray) -> AnyArray:
         return direction * (1 - 2 * y)
 
 
@@ -91,10 +91,10 @@ class Softmax(Loss):
     def inverse_link(self, prediction: AnyArray) -> AnyArray:
         return _probabilities(prediction)[0]
 
-    def link(self, inverse_link: AnyArray) -> AnyArray:
-        return _log(inverse_link)
+    def link(self, mean: AnyArray) -> AnyArray:
+        return _log(mean)
 
-    def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
+    def growth_rate(self, direction: AnyArray, y: AnyArray) -> AnyArray:
         return y * (direction.max(axis=-1, keepdims=True) - direction)
 
 
@@ -134,10 +134,10 @@ class Poisson(Loss):
     def inverse_link(self, prediction: AnyArray) -> AnyArray:
         return namespace(prediction).exp(prediction)
 
-    def link(self, inverse_link: AnyArray) -> AnyArray:
-        return _log(inverse_link)
+    def link(self, mean: AnyArray) -> AnyArray:
+        return _log(mean)
 
-    def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
+    def growth_rate(self, direction: AnyArray, y: AnyArray) -> AnyArray:
         return namespace(direction).where(y > 0, abs(direction), direction)
 
 

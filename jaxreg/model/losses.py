@@ -29,11 +29,12 @@ class Loss:
 
     A new loss is a frozen dataclass under `@register`, so that JAX traces its parameters. It
     defines `value` and `derivative`, and `curvature` if it is smooth. A likelihood also defines
-    `link`, `inverse_link` and `rise`. The class attributes tell the solvers what they may assume.
+    `link`, `inverse_link` and `growth_rate`. The class attributes tell the solvers what they
+    may assume.
     """
 
     title: ClassVar[str]  # the model's name, as a summary shows it
-    rule: ClassVar[str] = ""  # the error message for parameters that fail `is_valid`
+    requirement: ClassVar[str] = ""  # the error message for parameters that fail `is_valid`
     domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # the range of y
     is_smooth: ClassVar[bool] = True  # the derivative has no jump
     max_curvature: ClassVar[float | None] = None  # None if unbounded or unknown; NaN at a kink
@@ -75,18 +76,18 @@ class Loss:
         """Return the mean of y for each prediction, such as a probability for the log-odds."""
         return prediction
 
-    def link(self, inverse_link: AnyArray) -> AnyArray:
+    def link(self, mean: AnyArray) -> AnyArray:
         """Return the prediction that gives this mean of y."""
-        return inverse_link
+        return mean
 
-    def rise(self, direction: AnyArray, y: AnyArray) -> AnyArray:
+    def growth_rate(self, direction: AnyArray, y: AnyArray) -> AnyArray:
         """Return a rate that is positive where the loss grows without bound along `direction`.
 
         If it is positive in no row, the minimum lies at infinity, as it does under separation.
         """
         return abs(direction)
 
-    def box(self) -> "Box | None":
+    def dual_form(self) -> "DualForm | None":
         """Return the loss in the form that the interior-point method takes, if it has one."""
         return None
 
@@ -95,7 +96,7 @@ class Loss:
         return True
 
 
-class Box(NamedTuple):
+class DualForm(NamedTuple):
     """A loss in the dual form that the interior-point method takes.
 
     For a residual r, the loss is the maximum of a·r − softness·a²/2 over low ≤ a ≤ high. Zero
@@ -142,7 +143,7 @@ class Huber(Loss):
 
     title = "Huber regression"
     max_curvature = 1.0
-    rule = "Huber's delta must be a positive number"
+    requirement = "Huber's delta must be a positive number"
     follows_residual = True
 
     @property
@@ -164,8 +165,8 @@ class Huber(Loss):
     def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         return (abs(prediction - y) <= like(prediction, self.delta)).astype(prediction.dtype)
 
-    def box(self) -> Box:
-        return Box(-float(self.delta), float(self.delta), 1.0)
+    def dual_form(self) -> DualForm:
+        return DualForm(-float(self.delta), float(self.delta), 1.0)
 
     def is_valid(self) -> bool | AnyArray:
         return self.delta is None or (self.delta > 0) & (self.delta < math.inf)
@@ -179,7 +180,7 @@ class Quantile(Loss):
     q: Any = 0.5
 
     title = "Quantile regression"
-    rule = "Quantile's q must be a number between 0 and 1, such as 0.9"
+    requirement = "Quantile's q must be a number between 0 and 1, such as 0.9"
     is_smooth = False
     max_curvature = math.nan
     follows_residual = True
@@ -192,8 +193,8 @@ class Quantile(Loss):
         q = like(prediction, self.q)
         return xp.where(prediction > y, 1 - q, xp.where(prediction < y, -q, 0 * (prediction - y)))
 
-    def box(self) -> Box:
-        return Box(float(self.q) - 1, float(self.q), 0.0)
+    def dual_form(self) -> DualForm:
+        return DualForm(float(self.q) - 1, float(self.q), 0.0)
 
     def is_valid(self) -> bool | AnyArray:
         return (self.q > 0) & (self.q < 1)
@@ -260,7 +261,7 @@ def as_loss(loss: Any) -> Loss:
     return CustomLoss(loss)
 
 
-def afresh(loss: Loss) -> Loss:
+def uncached(loss: Loss) -> Loss:
     """Return a copy of a custom loss that misses JAX's cache, as its globals may have changed."""
     if not isinstance(loss, CustomLoss):
         return loss
@@ -313,7 +314,7 @@ def require_solvable(loss: Loss | None = None, penalty: Penalty | None = None) -
             )
     if not _is_user_class(_defining_class(loss, "value")):
         return
-    for method in "derivative", "evaluate", "box":
+    for method in "derivative", "evaluate", "dual_form":
         if (owner := _defining_class(loss, method)) not in (None, Loss) and not _is_user_class(
             owner
         ):

@@ -59,7 +59,7 @@ def fitted_curve(
         "fit": ax.plot(grid, curve)[0],
     }
     inference = fit._inference
-    if not kind and fit.converged and inference.has_errors and not inference.gaps.filled:
+    if not kind and fit.converged and inference.has_errors and not inference.missing_counts.filled:
         kind = "confidence" if fit.loss.is_likelihood or inference.log_weights else "prediction"
     if kind:
         lower, upper = fit.interval(encoded, kind, level)

@@ -151,7 +151,7 @@ def working_set(
     return np.sort(np.argpartition(np.where(in_use, np.inf, priority), -size)[-size:])
 
 
-def outsiders(
+def violators(
     penalty: PenaltyWeights, gradient: ndarray, tolerance: ndarray, columns: ndarray
 ) -> ndarray:
     """Return a mask of the entries outside the working set `columns` that should leave zero."""
@@ -211,7 +211,7 @@ class ActiveSet:
             if is_all or not is_done:
                 return theta, gradient, bool(is_done)
             rounding = 8 * EPS * (self.norms * np.linalg.norm(self.norms * theta) + abs(gradient))
-            if not outsiders(penalty, gradient, tolerance + rounding, columns).any():
+            if not violators(penalty, gradient, tolerance + rounding, columns).any():
                 return theta, gradient, True
         return theta, gradient, False
 

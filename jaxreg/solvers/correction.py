@@ -80,7 +80,7 @@ def _shifted_sums(design: Design, theta: ndarray) -> ResidualSums:
         block = DenseBlock(Z[:, : design.n_params])
         return ResidualSums.of(block, Z[:, design.n_params :] - block.matvec(theta), weights)
 
-    return design.fold_dense(visit, ResidualSums.merge)
+    return design.reduce_dense(visit, ResidualSums.merge)
 
 
 def _unshifted_sums(design: Design, theta: ndarray) -> ResidualSums:
@@ -94,7 +94,7 @@ def _unshifted_sums(design: Design, theta: ndarray) -> ResidualSums:
         residuals -= terms.matvec(w)
         return ResidualSums.of(design.beside_ones(terms), residuals, chunk.weights)
 
-    sums = design.dataset.fold(visit, ResidualSums.merge)
+    sums = design.dataset.reduce(visit, ResidualSums.merge)
     residual_sum = design.intercept_part(sums.products).sum(axis=0)
     sums.products[:] -= design.shift[: design.n_params, None] * residual_sum
     return sums

@@ -45,8 +45,8 @@ def mean_losses(design: Design, loss: Loss, thetas: ndarray) -> ndarray:
 
     with np.errstate(over="ignore", invalid="ignore"):
         if loss.follows_residual:
-            return design.fold_dense(from_residuals, np.add) / design.dataset.total_weight
-        sums = design.dataset.fold(from_targets, np.add)
+            return design.reduce_dense(from_residuals, np.add) / design.dataset.total_weight
+        sums = design.dataset.reduce(from_targets, np.add)
         return sums[:2] / sums[2]
 
 
@@ -76,7 +76,7 @@ class FoldDesigns:
         groups = np.split(np.argsort(folds.group, kind="stable"), np.cumsum(sizes)[:-1])
         with np.errstate(invalid="ignore", over="ignore"):
             self._products = [
-                dataset.fold(design.cross_products, CrossProducts.merge, True, among=numbers)
+                dataset.reduce(design.cross_products, CrossProducts.merge, True, among=numbers)
                 for numbers in groups
             ]
             whole = design.wrap(reduce(CrossProducts.merge, self._products))

@@ -14,7 +14,7 @@ from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
 from jaxreg.linalg.factors import gram_root
 from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import PenaltyWeights
-from jaxreg.solvers.active_set import ActiveSet, outsiders, working_set
+from jaxreg.solvers.active_set import ActiveSet, violators, working_set
 
 ROUNDING = 32  # an error in the optimality conditions of up to this many units is all rounding
 
@@ -85,7 +85,7 @@ def lacks_entries(
     is_used = (at.theta != 0) | penalty.free
     tolerance = ROUNDING * design.gradient_noise(at)
     return bool(
-        is_used[~is_covered].any() or outsiders(penalty, at.gradient, tolerance, is_covered).any()
+        is_used[~is_covered].any() or violators(penalty, at.gradient, tolerance, is_covered).any()
     )
 
 

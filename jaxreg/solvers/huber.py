@@ -106,7 +106,7 @@ def _median_residual(design: TargetDesign, theta: ndarray) -> float:
         return abs(chunk.y - design.predict(chunk, theta))[:, 0]
 
     if dataset.is_in_memory and dataset.in_memory().weights is None:  # which needs no sort
-        values = np.concatenate(design.fold(lambda chunk: [sizes(chunk)], operator.add))
+        values = np.concatenate(design.reduce(lambda chunk: [sizes(chunk)], operator.add))
         return float(np.median(values, overwrite_input=True))
 
     def within(chunk: Chunk, low: int, bits: int) -> tuple[ndarray, ndarray]:
@@ -121,11 +121,11 @@ def _median_residual(design: TargetDesign, theta: ndarray) -> float:
             bins = (values.view(np.int64) - low) >> max(bits - _BITS, 0)
             return np.array([np.bincount(bins, each, 2**_BITS) for each in (weights, None)])
 
-        return design.fold(visit, np.add)
+        return design.reduce(visit, np.add)
 
     @cache
     def gathered(low: int, bits: int) -> tuple[ndarray, ndarray]:
-        parts = design.fold(lambda chunk: (within(chunk, low, bits),), operator.add)
+        parts = design.reduce(lambda chunk: (within(chunk, low, bits),), operator.add)
         values, weights = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(values)
         return values[order], np.cumsum(weights[order])

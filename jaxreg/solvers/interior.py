@@ -16,7 +16,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import EPS
 from jaxreg.errors import ConvergenceError
 from jaxreg.linalg.gram_schmidt import ActiveInverse, arithmetic_noise
-from jaxreg.model.losses import Box
+from jaxreg.model.losses import DualForm
 from jaxreg.model.penalties import PenaltyWeights
 
 _MAX_STEPS = 200  # besides some for the rows, since extreme quantiles need more on many rows
@@ -29,11 +29,11 @@ _TO_BOUNDARY = 0.97  # the fraction of the way to the boundary that a step may g
 _BARRIER_RANGE = 30  # around the median weight, since very unequal barriers slow the method
 
 
-def solve_program(
+def solve_interior_point(
     A: ndarray,
     y: ndarray,
     weights: ndarray,
-    box: Box,
+    dual_form: DualForm,
     penalty: PenaltyWeights,
     start: ndarray,
     rounding: float,
@@ -42,7 +42,7 @@ def solve_program(
 
     `rounding` is that of A's entries, relative to their size.
     """
-    program = _Program(A, y, weights, box, penalty, rounding)
+    program = _Program(A, y, weights, dual_form, penalty, rounding)
     point = program.start(start)
     first_gap = gap = program.duality_gap(point)
     side = np.zeros(0, np.int8)
@@ -111,7 +111,7 @@ class _Program:
         A: ndarray,
         y: ndarray,
         weights: ndarray,
-        box: Box,
+        dual_form: DualForm,
         penalty: PenaltyWeights,
         rounding: float,
     ) -> None:
@@ -124,11 +124,11 @@ class _Program:
         sizes = abs(y[y != 0])
         self.typical_y = float(np.median(sizes)) if len(sizes) else 1.0
 
-        max_gradient = max(-box.low, box.high)
+        max_gradient = max(-dual_form.low, dual_form.high)
         # Rounding tilts a flat set of optima, by a gradient that no step could remove.
         self.tolerance = max(_DUAL_TOLERANCE, rounding) * max_gradient
         self.ridge = penalty.l2 / self.scale**2
-        self.is_linear = not (box.softness or self.ridge.any())
+        self.is_linear = not (dual_form.softness or self.ridge.any())
         (self.kinked,) = np.nonzero(~penalty.free)  # indices into θ, like the next
         self.positive = self.kinked[penalty.positive[self.kinked]]
 
@@ -136,11 +136,11 @@ class _Program:
         l1 = np.minimum(penalty.l1, 2 * max_gradient * self.scale)
         l1 = l1[self.kinked] / self.scale[self.kinked]
         high = np.where(penalty.positive[self.kinked], 2 * max_gradient, l1)
-        width = box.high - box.low
-        self.y = np.append(y - box.softness * box.low, 0 * l1)
-        self.lows = np.append(fractions * box.low, -l1)
+        width = dual_form.high - dual_form.low
+        self.y = np.append(y - dual_form.softness * dual_form.low, 0 * l1)
+        self.lows = np.append(fractions * dual_form.low, -l1)
         self.widths = np.append(fractions * width, l1 + high)
-        self.softness = np.append(np.full(len(y), box.softness * width), 0 * l1)
+        self.softness = np.append(np.full(len(y), dual_form.softness * width), 0 * l1)
 
         # A barrier in proportion to the weights takes the same steps as on repeated rows, and so
         # finds the same one of several optima.

@@ -141,7 +141,7 @@ class TargetSolver:
         if self.loss.lacks_scale:
             return self._solve_with_scale(penalty, tolerance)
 
-        has_fallback = self.loss.box() is not None and self.design.dataset.is_in_memory
+        has_fallback = self.loss.dual_form() is not None and self.design.dataset.is_in_memory
         if self.loss.is_smooth:
             problem = NewtonProblem(
                 self.design, self._host_loss, penalty, tolerance, self._wants_hessian
@@ -208,7 +208,7 @@ class TargetSolver:
             weights = chunk.weights_or_ones()
             return np.array([weights @ loss.value(each, chunk.y)[:, 0] for each in predictions])
 
-        return design.fold(visit, np.add)
+        return design.reduce(visit, np.add)
 
     def _warm_up(self, penalty: PenaltyWeights) -> None:
         """Find a better start than the null model, where that is worth its cost."""

@@ -144,11 +144,11 @@ def _solve_in_row_space(design: Design, lam: float, scale: ndarray | None) -> Es
         rise = (step.sum(axis=0) + alpha_sum) / along_ones.sum(axis=0)[:, None]
         alpha = alpha + (step - along_ones @ rise)
         level = level + (rise - added * alpha_sum)
-        theta = A.transposed_times(alpha)
+        theta = A.rmatvec(alpha)
         alpha_sum = design.intercept_part(theta.hi).copy()
         design.intercept_part(theta)[:] = level
         design.term_part(theta)[:] = design.term_part(theta) * scale[:, None] ** -2
-        residual = (y - A.times(theta) - alpha * row_ridge).hi
+        residual = (y - A.matvec(theta) - alpha * row_ridge).hi
 
     w, b = design.coefficients(theta)
     rank = None if lam else n - design.has_intercept

@@ -84,7 +84,7 @@ def _fill_scores(
                 each -= y[:, None]
             scores[start + at : start + at + len(rows), columns] = _losses(fitted, slack, weights)
 
-    dataset.fold(visit, lambda *_: None)
+    dataset.reduce(visit, lambda *_: None)
 
 
 def _weights(chunk: Chunk, rows: slice) -> ndarray:

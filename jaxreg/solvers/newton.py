@@ -64,7 +64,9 @@ class NewtonProblem:
         if loss.follows_residual or loss.is_likelihood:
             return loss.follows_residual
         at_zero = loss.evaluate(np.zeros((1, 1)), np.zeros((1, 1)))[0]
-        return self.design.fold(lambda c: bool((loss.evaluate(c.y, c.y)[0] == at_zero).all()), min)
+        return self.design.reduce(
+            lambda c: bool((loss.evaluate(c.y, c.y)[0] == at_zero).all()), min
+        )
 
 
 class NewtonState(NamedTuple):
@@ -123,7 +125,7 @@ def run_newton(
             break  # θ has run so far that rounding hides the gradient
         state = _with_usable_hessian(problem, state)
         step = _propose_step(problem, state)
-        if not step.is_solved and loss.box():
+        if not step.is_solved and loss.dual_form():
             break  # the interior-point method will do better
         state = _count_step(problem, state, step)
         if (answer := _stopping_point(problem, state, step)) is not None:

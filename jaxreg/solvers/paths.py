@@ -168,7 +168,7 @@ class PathSolver:
                 return curvature
         if design.dataset.is_in_memory:
             design = design.sample(4096)
-        total_size = design.fold(lambda chunk: abs(chunk.y).sum(), np.add)
+        total_size = design.reduce(lambda chunk: abs(chunk.y).sum(), np.add)
         return 1 / (float(total_size) / design.dataset.n_obs or 1.0)
 
 

@@ -12,10 +12,10 @@ from numpy import ndarray
 from jaxreg.data.dataset import Chunk, as_index
 from jaxreg.design.evaluation import TargetDesign
 from jaxreg.linalg.factors import gram_root
-from jaxreg.model.losses import Box, Loss
+from jaxreg.model.losses import DualForm, Loss
 from jaxreg.model.penalties import PenaltyWeights
-from jaxreg.solvers.active_set import outsiders, working_set
-from jaxreg.solvers.interior import solve_program
+from jaxreg.solvers.active_set import violators, working_set
+from jaxreg.solvers.interior import solve_interior_point
 
 _MAX_REPAIRS = 8  # rounds of putting rows back, before a larger sample is tried
 
@@ -23,7 +23,7 @@ _MAX_REPAIRS = 8  # rounds of putting rows back, before a larger sample is tried
 def solve_piecewise(
     design: TargetDesign, loss: Loss, penalty: PenaltyWeights, start: ndarray
 ) -> tuple[ndarray, ndarray]:
-    """Return the minimiser for a loss that has a `box`, and the gradient that proves it."""
+    """Return the minimiser for a loss that has a `dual_form`, and the gradient that proves it."""
     solver = _PiecewiseSolver(design, loss, penalty, start)
     solver.solve()
     return solver.theta, solver.gradient
@@ -33,9 +33,9 @@ class _PiecewiseSolver:
     def __init__(
         self, design: TargetDesign, loss: Loss, penalty: PenaltyWeights, start: ndarray
     ) -> None:
-        box = loss.box()
-        assert box is not None
-        self._box = box
+        dual_form = loss.dual_form()
+        assert dual_form is not None
+        self._dual_form = dual_form
         self._design = replace(design, on_device=False)
         self._penalty = penalty
         self.theta = start
@@ -70,7 +70,7 @@ class _PiecewiseSolver:
             far = distance(chunk)
             sides[as_index(chunk.numbers)] = np.sign(far) * (abs(far) > band)
 
-        design.fold(mark, lambda *_: None)
+        design.reduce(mark, lambda *_: None)
         return sides
 
     def _solve_near_rows(self, sides: ndarray, size: int) -> bool:
@@ -88,7 +88,7 @@ class _PiecewiseSolver:
 
         for _ in range(_MAX_REPAIRS):
             self._solve_rows(*self._gather(sides))
-            wrong = self._design.fold(put_back, np.add)
+            wrong = self._design.reduce(put_back, np.add)
             if not wrong or wrong > size:
                 return not wrong
         return False
@@ -105,7 +105,7 @@ class _PiecewiseSolver:
             totals = shares.sum(axis=1, keepdims=True)
             return [rows], np.hstack([totals, chunk.X.rmatvec(shares.T).T, shares @ chunk.y])
 
-        parts, sums = self._design.fold(visit, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        parts, sums = self._design.reduce(visit, lambda a, b: (a[0] + b[0], a[1] + b[1]))
         sums = sums[sums[:, 0] > 0]
         sums[:, 1:] /= sums[:, :1]
         columns = np.ascontiguousarray(np.vstack([*parts, sums]).T)
@@ -114,7 +114,7 @@ class _PiecewiseSolver:
     def _beyond_kink(self, chunk: Chunk, side: ndarray | None = None) -> ndarray:
         """Return how far each residual is past the loss's quadratic part, on this side of it."""
         residual = (chunk.y - self._design.predict(chunk, self.theta))[:, 0]
-        low, high, softness = self._box
+        low, high, softness = self._dual_form
         if not softness:
             return residual
         edge = residual.clip(low, high) if side is None else np.where(side > 0, high, low)
@@ -122,20 +122,20 @@ class _PiecewiseSolver:
 
     def _solve_rows(self, A: ndarray, y: ndarray, weights: ndarray) -> None:
         """Solve on these rows, with a working set of columns that grows until it is enough."""
-        box, penalty, spread = self._box, self._penalty, self._design.spread
+        dual_form, penalty, spread = self._dual_form, self._penalty, self._design.spread
         A, y, weights = _merge_equal_rows(A, y, weights)
-        gradient = -A @ (weights * _dual(box, y - self.theta @ A)) / weights.sum()
+        gradient = -A @ (weights * _dual(dual_form, y - self.theta @ A)) / weights.sum()
         columns = working_set(penalty, self.theta, gradient, spread)
-        tolerance = 1e-12 * spread * (box.high - box.low)
+        tolerance = 1e-12 * spread * (dual_form.high - dual_form.low)
         while True:
             used = A if len(columns) == len(A) else A[columns]
             start = self.theta[columns]
             self.theta = np.zeros(len(A))
-            self.theta[columns], scores = solve_program(
-                used, y, weights, box, penalty.take(columns), start, self._design.rounding
+            self.theta[columns], scores = solve_interior_point(
+                used, y, weights, dual_form, penalty.take(columns), start, self._design.rounding
             )
             self.gradient = A @ scores
-            enters = outsiders(penalty, self.gradient, tolerance, columns)
+            enters = violators(penalty, self.gradient, tolerance, columns)
             if not enters.any():
                 return
             wanted = working_set(penalty, self.theta, np.where(enters, self.gradient, 0), spread)
@@ -161,8 +161,8 @@ def _merge_equal_rows(A: ndarray, y: ndarray, weights: ndarray) -> tuple[ndarray
     return A.take(kept, axis=1), y[kept], np.add.reduceat(weights[order], starts)
 
 
-def _dual(box: Box, residual: ndarray) -> ndarray:
+def _dual(dual_form: DualForm, residual: ndarray) -> ndarray:
     """Return the derivative of the loss in each residual."""
-    if box.softness:
-        return (residual / box.softness).clip(box.low, box.high)
-    return np.where(residual > 0, box.high, box.low)
+    if dual_form.softness:
+        return (residual / dual_form.softness).clip(dual_form.low, dual_form.high)
+    return np.where(residual > 0, dual_form.high, dual_form.low)

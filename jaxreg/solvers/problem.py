@@ -82,7 +82,7 @@ class ShiftedModel(NamedTuple):
     def coefficients(self) -> TwoFloat:
         """Return b in the first row, and w below it."""
         shift = SlicedMatrix(TwoFloat.of(self.x_shift[None]), extra_bits=53)
-        b = self.level - shift.times(self.w)
+        b = self.level - shift.matvec(self.w)
         return TwoFloat(np.vstack([b.hi, self.w.hi]), np.vstack([b.lo, self.w.lo]))
 
 

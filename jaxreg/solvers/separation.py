@@ -22,10 +22,10 @@ def refuse_separation(
 
     def visit(chunk: Chunk) -> ndarray:
         moves = [_moves(design, chunk, ray) for ray in rays]
-        rises = [loss.rise(move, chunk.y).max(initial=0) for move in moves]
+        rises = [loss.growth_rate(move, chunk.y).max(initial=0) for move in moves]
         return np.array([rises, [abs(move).max(initial=0) for move in moves]])
 
-    rise, size = design.fold(visit, np.maximum)
+    rise, size = design.reduce(visit, np.maximum)
     if ((size > 0) & (rise <= _OVERLAP * size)).any():
         raise NoMinimum(f"separation: {_cause(loss)}, {_REMEDY}")
 
@@ -54,7 +54,7 @@ def is_drifting(design: TargetDesign, loss: Loss, penalty: PenaltyWeights, step:
 
 def largest_move(design: TargetDesign, step: ndarray) -> float:
     """Return the most by which a step changes any prediction."""
-    return float(design.fold(lambda chunk: abs(_moves(design, chunk, step)).max(initial=0), max))
+    return float(design.reduce(lambda chunk: abs(_moves(design, chunk, step)).max(initial=0), max))
 
 
 def not_converged(loss: Loss, penalty: PenaltyWeights) -> ConvergenceError:

@@ -17,7 +17,7 @@ from jaxreg.design.basis import standard_basis, users_basis
 from jaxreg.design.design import Design
 from jaxreg.design.statistics import trimmed
 from jaxreg.linalg.factors import norms, sum_squares
-from jaxreg.model.losses import Loss, afresh, on_host
+from jaxreg.model.losses import Loss, on_host, uncached
 from jaxreg.model.penalties import L2, Penalty, PenaltyWeights
 from jaxreg.solvers.problem import Problem
 from jaxreg.traced.diagnosis import Conditioning
@@ -171,7 +171,7 @@ class GeneralDescent(RidgeDescent):
         weights = self.basis.penalty
         self._penalty = PenaltyWeights(*(each[:, None] for each in weights))
         traced = L2(weights.l2) if weights.is_smooth else _PerParameter(self._penalty)
-        self.cost = TracedCost(afresh(loss), traced, offset)
+        self.cost = TracedCost(uncached(loss), traced, offset)
         self._offset = 0.0 if offset is None else offset
         self._host_loss = on_host(loss)
         self._is_adaptive = solver.is_automatic or solver.steps is None

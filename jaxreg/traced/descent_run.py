@@ -172,7 +172,7 @@ def _resume(descent: RidgeDescent, solver: GradientDescent, run: Run, earlier: R
 
 
 def _checked_start(design: Design, init: Params) -> tuple[ndarray, ndarray]:
-    d, k = design.dataset.schema.count, design.n_targets
+    d, k = design.dataset.schema.n_terms, design.n_targets
     w = np.asarray(init.w, float)
     b = np.asarray(0.0 if init.b is None else init.b, float)
     if (w.shape != (d, k) and (k > 1 or w.size != d)) or b.size not in (1, k):

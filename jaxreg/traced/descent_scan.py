@@ -15,7 +15,7 @@ from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import L2
 from jaxreg.traced.descent_problem import RidgeDescent, TracedCost
 from jaxreg.traced.options import GradientDescent
-from jaxreg.traced.train import Optax, Plain, descend
+from jaxreg.traced.train import Optax, PlainRate, descend
 
 _KEPT_PROGRAMS = 32
 
@@ -31,10 +31,10 @@ class ScanPlan(NamedTuple):
     has_intercept: bool
     keeps_path: bool = False
 
-    def rule(self, rate: Any) -> Plain | Optax:
+    def rule(self, rate: Any) -> PlainRate | Optax:
         rate = rate if self.has_rate else None
         if self.optimizer is None:
-            return Plain(rate)
+            return PlainRate(rate)
         return (_WithIntercept if self.has_intercept else Optax)(self.optimizer, rate)
 
 

@@ -235,7 +235,7 @@ def _is_separated(problem: TracedProblem, theta: Array, step: Array) -> Array:
         if problem.loss.is_joint:
             move = move - move[:, :1]
         size = problem.max_over_rows(abs(move))
-        rise = problem.max_over_rows(problem.loss.rise(move, problem.y))
+        rise = problem.max_over_rows(problem.loss.growth_rate(move, problem.y))
         return (size > 0.1) & (rise <= 1e3 * _eps(theta) * size)
 
     unpenalised = jnp.where(problem.penalty.penalised, 0, theta)

@@ -55,7 +55,7 @@ def train(
     loss = as_loss(loss)
     require_solvable(loss, penalty)
     require_aligned(X=X, y=y, weights=weights, offset=offset)
-    rule = Optax(optimizer) if is_optimizer(optimizer) else Plain(optimizer)
+    rule = Optax(optimizer) if is_optimizer(optimizer) else PlainRate(optimizer)
     data = tuple(map(for_jax, (X, y, weights, offset)))
     return _train(params, rule, data, loss, penalty, key, steps, batch_size)
 
@@ -64,7 +64,7 @@ def train(
 @on_any_mesh
 def _train(
     params: Params,
-    rule: "Plain | Optax",
+    rule: "PlainRate | Optax",
     data: _Data,
     loss: Loss,
     penalty: Penalty | None,
@@ -78,7 +78,7 @@ def _train(
 
 @register
 @dataclass(frozen=True)
-class Plain:
+class PlainRate:
     """The textbook step θ ← θ − α∇J."""
 
     rate: Any
@@ -137,7 +137,7 @@ class Trace(NamedTuple):
 def descend(
     params: Params,
     state: Any,
-    rule: Plain | Optax,
+    rule: PlainRate | Optax,
     data: _Data,
     loss: Loss,
     penalty: Penalty | None,
@@ -197,7 +197,7 @@ def descend(
 
 
 def _proximal_step(
-    objective: Objective, rule: Plain | Optax, params: Params
+    objective: Objective, rule: PlainRate | Optax, params: Params
 ) -> tuple[Params, Array]:
     """Take one proximal gradient step. Return the new parameters, and the cost before it."""
     penalty, w = objective.penalty, params.w

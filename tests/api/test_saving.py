@@ -105,7 +105,7 @@ def test_the_files_of_every_version_open_whole(path):
     inputs, y, options = ALL_KINDS[path.stem]
     fresh = jaxreg.fit(inputs, y, **options)
     if path.parent == FIXTURES:  # which did not count filled values, and so has standard errors
-        fresh = replace(fresh, _inference=replace(fresh._inference, gaps=MissingCounts()))
+        fresh = replace(fresh, _inference=replace(fresh._inference, missing_counts=MissingCounts()))
     for found, right in zip(
         *(figures(f, inputs, options) for f in (jaxreg.load(path), fresh)), strict=True
     ):

@@ -15,7 +15,8 @@ import jaxreg
 from jaxreg.cli import fitting
 from jaxreg.cli.app import app
 from jaxreg.cli.files import delimited, training_table
-from jaxreg.cli.files.training_table import TableOptions, TrainingTable
+from jaxreg.cli.files.training_table import TrainingTable
+from jaxreg.cli.options import TableOptions
 
 CLEAN = "a,b,y\n1.5,2,9\n2,1000.5,3004.5\n4,3,16\n0.25,7,20.5\n"
 

@@ -32,6 +32,6 @@ def test_sliced_products_have_the_bits_asked_for(rng, bits):
     matrix = random_pairs(rng, (30, 5), units)
     right, left = random_pairs(rng, (5, 2), 1 / units[:, None]), random_pairs(rng, (30, 2), 1.0)
     sliced, bound = SlicedMatrix(matrix, bits), 200 * 2.0 ** (-53 - bits)
-    assert abs(rational(sliced.times(right)) - rational(matrix) @ rational(right)).max() < bound
-    error = rational(sliced.transposed_times(left)) - rational(matrix).T @ rational(left)
+    assert abs(rational(sliced.matvec(right)) - rational(matrix) @ rational(right)).max() < bound
+    error = rational(sliced.rmatvec(left)) - rational(matrix).T @ rational(left)
     assert abs(error / units[:, None]).max() < bound
