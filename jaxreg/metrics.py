@@ -6,14 +6,17 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import (
+    Order,
+    argsort_classes,
     as_columns,
+    as_labels,
     check_weights,
     column_names,
+    declared_order,
     refuse_bad_values,
     refuse_cells,
     select_columns,
 )
-from jaxreg.data.labels import Order, argsort_classes, as_labels, declared_order
 from jaxreg.errors import InputError, require_aligned
 
 

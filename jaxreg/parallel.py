@@ -14,6 +14,11 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# A block is small enough for a cache (0.5 to 2 MB), and where it can be, a small part of X.
+_WANTED_BLOCKS = 64
+_MIN_BLOCK_CELLS = 2**16
+_MAX_BLOCK_CELLS = 2**18
+
 _TASKS = 32  # enough to keep the workers evenly busy
 _BLOCKS_PER_WORKER = 10  # at least; this keeps the workers' scratch a small part of X
 _FEW_COEFFICIENTS = 300  # with more, factoring the Hessian is worth all of BLAS's threads
@@ -29,6 +34,13 @@ _loans: list[tuple[int, Any]] = []
 # Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
 # returning it to the system and faulting it in again for every block.
 np.empty(2**21)
+
+
+def block_ranges(n: int, width: int, least: int = 1) -> list[range]:
+    """Divide n rows of this width into cache-sized ranges, of `least` rows or more."""
+    cells = min(max(n * width // _WANTED_BLOCKS, _MIN_BLOCK_CELLS), _MAX_BLOCK_CELLS)
+    size = max(cells // (width + 1), least, 1)
+    return [range(start, min(start + size, n)) for start in range(0, n, size)]
 
 
 def map_reduce(

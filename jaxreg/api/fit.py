@@ -9,8 +9,13 @@ from jaxreg.api.result import Fit
 from jaxreg.data.schema import Missing
 from jaxreg.design.design import Design
 from jaxreg.errors import InputError, require_aligned
-from jaxreg.inference.covariance import Inference, why_no_errors
-from jaxreg.inference.sandwich import CLASSICAL, CovarianceChoice, check_covariance
+from jaxreg.inference.covariance import (
+    CLASSICAL,
+    CovarianceChoice,
+    Inference,
+    check_covariance,
+    why_no_errors,
+)
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty
 from jaxreg.model.scaling import Method

@@ -1,7 +1,7 @@
 """From the user's arguments to a checked dataset, and from that to a design."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy import ndarray
@@ -9,12 +9,11 @@ from numpy import ndarray
 from jaxreg.api.records import decode, encode
 from jaxreg.api.row_summary import RowSummary
 from jaxreg.backend import find_device
-from jaxreg.data.arrays import check_weights, column_names
+from jaxreg.data.arrays import Order, check_weights, column_names, declared_order, encode_labels
 from jaxreg.data.batches import BatchReader
 from jaxreg.data.dataset import Dataset, make_dataset
 from jaxreg.data.frames import categorical_positions, read_inputs
-from jaxreg.data.labels import Order, declared_order, encode_labels
-from jaxreg.data.missing import count_missing, drop_incomplete_rows, require_policy
+from jaxreg.data.missing import count_missing, drop_incomplete_rows
 from jaxreg.data.schema import Missing, Schema
 from jaxreg.data.shards import Codec, Shards, is_sharded
 from jaxreg.data.sources import Batch, Partitions, Source, Stream, is_dask
@@ -218,7 +217,8 @@ def _check_options(loss: Any, intercept: bool, scale: Method | None, missing: Mi
         raise InputError(f"intercept must be True or False, not {intercept!r}")
     if scale is not None:
         require_method(scale)
-    require_policy(missing)
+    if not isinstance(missing, str) or missing not in get_args(Missing):
+        raise InputError(f"missing must be one of {get_args(Missing)}, not {missing!r}")
     loss = as_loss(loss)
     require_solvable(loss)
     if not loss.requirement:

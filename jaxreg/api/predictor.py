@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import RowNumbers, check_weights, per_row, refuse_bad_values, select_columns
+from jaxreg.data.arrays import (
+    RowNumbers,
+    as_labels,
+    check_weights,
+    per_row,
+    refuse_bad_values,
+    select_columns,
+)
 from jaxreg.data.dataset import ArrayDataset, Chunk, make_dataset
-from jaxreg.data.labels import as_labels
 from jaxreg.data.matrices import Matrix, SelectedRows, blocks_of
 from jaxreg.data.missing import drop_incomplete_rows
 from jaxreg.data.schema import Schema

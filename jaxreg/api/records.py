@@ -25,11 +25,11 @@ from jaxreg.data.missing import MissingCounts
 from jaxreg.data.schema import ColumnEncoding, Encoding, Schema
 from jaxreg.design.evaluation import LossSums
 from jaxreg.design.first_pass import FirstPass
-from jaxreg.design.inverse_factor import Dependence
 from jaxreg.design.statistics import SufficientStatistics
 from jaxreg.design.streaming import TargetSums
 from jaxreg.errors import InputError
 from jaxreg.linalg.extended import TwoFloat
+from jaxreg.linalg.factors import Dependence
 from jaxreg.model.families import Logistic, Poisson, Softmax
 from jaxreg.model.features import CentredPolynomial, Fourier, Polynomial, RadialBasis
 from jaxreg.model.losses import Huber, Quantile, Squared

@@ -13,9 +13,8 @@ from jaxreg.api.inputs import FitInputs, array_inputs, open_inputs
 from jaxreg.api.path import check_lambdas, check_path_penalty
 from jaxreg.api.result import Fit
 from jaxreg.api.validation import Trial, Validator
-from jaxreg.data.arrays import select_columns
+from jaxreg.data.arrays import Order, as_labels, declared_order, select_columns
 from jaxreg.data.dataset import ArrayDataset, Dataset, make_dataset
-from jaxreg.data.labels import Order, as_labels, declared_order
 from jaxreg.data.matrices import StackedRows
 from jaxreg.data.missing import count_missing, drop_incomplete_rows
 from jaxreg.data.schema import Missing

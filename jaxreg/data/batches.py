@@ -11,19 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.arrays import check_weights, column_names, select_columns
-from jaxreg.data.dataset import ArrayDataset, Chunk, column_extremes, make_dataset, merge_extremes
-from jaxreg.data.feature_maps import UserFunction
-from jaxreg.data.frames import RawColumns, categorical_positions, read_inputs
-from jaxreg.data.labels import (
+from jaxreg.data.arrays import (
     Order,
     argsort_classes,
     as_flags,
     as_labels,
+    check_weights,
+    column_names,
     declared_order,
     distinct,
     require_few_classes,
+    select_columns,
 )
+from jaxreg.data.dataset import ArrayDataset, Chunk, column_extremes, make_dataset, merge_extremes
+from jaxreg.data.feature_maps import UserFunction
+from jaxreg.data.frames import RawColumns, categorical_positions, read_inputs
 from jaxreg.data.matrices import Matrix
 from jaxreg.data.missing import (
     NONE_MISSING,

@@ -20,14 +20,14 @@ from jaxreg.data.arrays import (
 )
 from jaxreg.data.device import DeviceMatrix, DeviceWindows, is_worth_a_device
 from jaxreg.data.feature_maps import as_feature_map
-from jaxreg.data.matrices import Index, LazyMatrix, Matrix, SelectedRows, block_ranges, is_compact
+from jaxreg.data.matrices import Index, LazyMatrix, Matrix, SelectedRows, is_compact
 from jaxreg.data.missing import NONE_MISSING, MissingCounts, describe_missing
 from jaxreg.data.schema import Schema
 from jaxreg.data.sources import Merge
 from jaxreg.errors import InputError
 from jaxreg.linalg.blocks import Block, DenseBlock
 from jaxreg.model.features import FeatureMap
-from jaxreg.parallel import map_reduce
+from jaxreg.parallel import block_ranges, map_reduce
 
 Result = TypeVar("Result")
 
@@ -186,7 +186,7 @@ class ArrayDataset(Dataset):
     def take(self, numbers: RowNumbers) -> Chunk:
         """Return these rows, less those of weight zero."""
         numbers, index, y, weights, offset = self.select(numbers)
-        X = DenseBlock(self.X[index], is_copy=isinstance(self.X, LazyMatrix))
+        X = self.X.block(index) if isinstance(self.X, LazyMatrix) else DenseBlock(self.X[index])
         return Chunk(numbers, X, y, weights, offset)
 
     def select(

@@ -7,13 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.linalg.blocks import Block, DenseBlock
+from jaxreg.parallel import block_ranges
+
 Index: TypeAlias = slice | ndarray
 _Places: TypeAlias = list[tuple[int, Index]]  # pairs of a piece's number and rows within it
-
-# A block is small enough for a cache (0.5 to 2 MB), and where it can be, a small part of X.
-_MIN_BLOCK_CELLS = 2**16
-_MAX_BLOCK_CELLS = 2**18
-_WANTED_BLOCKS = 64
 
 
 class LazyMatrix(ABC):
@@ -27,6 +25,10 @@ class LazyMatrix(ABC):
 
     @abstractmethod
     def __getitem__(self, rows: Index) -> ndarray: ...
+
+    def block(self, rows: Index) -> Block:
+        """Return these rows for a pass. A matrix with its own kind of block overrides this."""
+        return DenseBlock(self[rows], is_copy=True)
 
 
 Matrix: TypeAlias = ndarray | LazyMatrix
@@ -105,13 +107,6 @@ def is_compact(X: Matrix) -> bool:
 
 def join_pieces(pieces: Sequence[ndarray]) -> ndarray:
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-
-def block_ranges(n: int, width: int, least: int = 1) -> list[range]:
-    """Divide n rows of this width into cache-sized ranges, of `least` rows or more."""
-    cells = min(max(n * width // _WANTED_BLOCKS, _MIN_BLOCK_CELLS), _MAX_BLOCK_CELLS)
-    size = max(cells // (width + 1), least, 1)
-    return [range(start, min(start + size, n)) for start in range(0, n, size)]
 
 
 def blocks_of(X: Matrix, width: int = 0) -> Iterator[tuple[slice, ndarray]]:

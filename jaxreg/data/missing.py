@@ -1,7 +1,7 @@
 """Missing values: dropping incomplete rows by giving them zero weight, and counting the gaps."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -9,7 +9,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import as_array, check_weights, is_missing, per_row
 from jaxreg.data.matrices import Matrix, blocks_of
 from jaxreg.data.schema import Encoded, Missing, count_nans
-from jaxreg.errors import InputError, NoRows, listed
+from jaxreg.errors import NoRows, listed
 
 
 class MissingCounts(NamedTuple):
@@ -23,11 +23,6 @@ class MissingCounts(NamedTuple):
 
 
 NONE_MISSING = MissingCounts()
-
-
-def require_policy(missing: object) -> None:
-    if not isinstance(missing, str) or missing not in get_args(Missing):
-        raise InputError(f"missing must be one of {get_args(Missing)}, not {missing!r}")
 
 
 def drop_incomplete_rows(

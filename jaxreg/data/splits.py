@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.labels import as_labels
+from jaxreg.data.arrays import as_labels
 from jaxreg.errors import InputError, require_aligned, require_count
 
 DEFAULT_FOLDS = 5

@@ -1,4 +1,4 @@
-"""Changes of basis: the coordinates that a solver steps in."""
+"""Changes of basis: one that makes the columns orthonormal, and those that solvers step in."""
 
 import math
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.data.arrays import EPS
 from jaxreg.design.dependence import factor_by_qr, factor_past_dependence
 from jaxreg.design.design import Design
-from jaxreg.design.inverse_factor import Dependence, InverseFactor, factor_by_cholesky
-from jaxreg.linalg.factors import norms
+from jaxreg.linalg.factors import LARGEST_ERROR, Dependence, InverseFactor, inverse_cholesky, norms
 from jaxreg.model.penalties import PenaltyWeights
 
 _PLAIN_CONDITION = 1e3  # up to here, unpenalised columns need no orthogonalising
@@ -21,6 +21,36 @@ def find_inverse_factor(design: Design, ridge: ndarray, scale: ndarray | None) -
     if not design.is_wide:
         factor = factor_by_cholesky(design, ridge) or factor_past_dependence(design, ridge, scale)
     return factor or factor_by_qr(design, ridge, scale)
+
+
+def factor_by_cholesky(design: Design, ridge: ndarray) -> InverseFactor | None:
+    """Return the inverse Cholesky factor, unless it is inaccurate or a direction may be null."""
+    gram = design.statistics().gram
+    squares = gram.diagonal()
+    is_constant = squares == 0
+    scale = (squares + ridge + is_constant) ** -0.5
+    scaled = gram * scale
+    scaled *= scale[:, None]
+    scaled.flat[:: len(gram) + 1] = 1  # what adding the ridge comes to, in these units
+    inverse = inverse_cholesky(scaled)
+    if inverse is None:
+        return None
+    error = 4 * EPS * float(np.vdot(inverse, inverse))
+    if not error < LARGEST_ERROR:
+        return None
+    inverse *= scale[:, None]
+
+    dependence = None
+    if np.count_nonzero(is_constant):
+        inverse = inverse[:, ~is_constant]
+        (constant,) = np.nonzero(is_constant)
+        tolerance = np.abs(design.shift[constant]) * EPS
+        no_mix = np.zeros((0, len(constant)))
+        dependence = Dependence(constant[:0], constant, no_mix, tolerance, False)
+    column_norms = np.sqrt(squares)
+    if (design.noise(column_norms) ** 2 @ inverse**2).max(initial=0) >= 1:
+        return None
+    return InverseFactor(inverse, column_norms, error, dependence, is_cholesky=True)
 
 
 class Basis(NamedTuple):

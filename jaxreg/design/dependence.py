@@ -11,8 +11,15 @@ from numpy import ndarray
 from jaxreg.data.arrays import EPS
 from jaxreg.data.dataset import Chunk, column_extremes, merge_extremes
 from jaxreg.design.design import Design
-from jaxreg.design.inverse_factor import LARGEST_ERROR, Dependence, InverseFactor, refine
-from jaxreg.linalg.factors import invert_upper, norms, qr_factor
+from jaxreg.design.refinement import refine
+from jaxreg.linalg.factors import (
+    LARGEST_ERROR,
+    Dependence,
+    InverseFactor,
+    invert_upper,
+    norms,
+    qr_factor,
+)
 from jaxreg.linalg.rank import (
     IndependentColumns,
     clean_mix,

@@ -15,8 +15,7 @@ from jaxreg.design.statistics import CrossProducts, SufficientStatistics
 from jaxreg.errors import InputError
 from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 from jaxreg.linalg.extended import TwoFloat, exact_sum
-from jaxreg.linalg.factors import gram_matrix, qr_factor, quick_order, sum_squares
-from jaxreg.linalg.rank import column_noise
+from jaxreg.linalg.factors import column_noise, gram_matrix, qr_factor, quick_order, sum_squares
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import Penalty, PenaltyWeights
 from jaxreg.model.scaling import Scaling

@@ -197,11 +197,12 @@ class TargetDesign:
         """Make a lighter pass, for the gradient of the mean loss alone."""
 
         def visit(chunk: Chunk) -> ndarray:
+            chunk = self.prepare(chunk)
             scores = loss.derivative(self.predict(chunk, theta), chunk.y)
             return chunk.X.rmatvec(_weigh(chunk, scores)).ravel()
 
         with np.errstate(invalid="ignore", over="ignore"):
-            return self.reduce(visit, np.add) / self.dataset.total_weight
+            return self.dataset.reduce(visit, np.add, self.on_device) / self.dataset.total_weight
 
     def magnitude(self, at: Evaluation) -> float:
         """Return the size of the terms that add up to a prediction."""

@@ -13,11 +13,10 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.caching import cached_property
-from jaxreg.data.arrays import EPS
+from jaxreg.data.arrays import EPS, require_classes
 from jaxreg.data.batches import BatchReader, BatchSchema
 from jaxreg.data.dataset import ArrayDataset, Chunk, Dataset
 from jaxreg.data.feature_maps import BesideIndicators, as_feature_map
-from jaxreg.data.labels import require_classes
 from jaxreg.data.missing import MissingCounts
 from jaxreg.data.schema import Schema
 from jaxreg.data.sources import Batch, Merge, Source

@@ -17,7 +17,7 @@ from jaxreg.api.fit import fit, fit_batches, fit_design
 from jaxreg.api.inputs import array_inputs, check_penalty
 from jaxreg.api.result import Fit
 from jaxreg.api.row_summary import RowSummary, summary_from_gram
-from jaxreg.data.labels import as_labels, distinct
+from jaxreg.data.arrays import as_labels, distinct
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor, total_weight
 from jaxreg.model import penalties

@@ -3,23 +3,55 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.data.dataset import Dataset
 from jaxreg.data.missing import NONE_MISSING, MissingCounts
 from jaxreg.design.basis import find_inverse_factor
 from jaxreg.design.design import Design
-from jaxreg.design.inverse_factor import Dependence
 from jaxreg.errors import ConvergenceError, InputError
-from jaxreg.inference.sandwich import CovarianceChoice, sandwich_meat
-from jaxreg.linalg.factors import invert_upper, norms, sum_squares
+from jaxreg.inference.sandwich import LEVERAGE_POWERS, Clustering, group_rows, sandwich_meat
+from jaxreg.linalg.factors import Dependence, invert_upper, norms, sum_squares
 from jaxreg.model.features import FeatureMap
 from jaxreg.model.losses import Loss
 from jaxreg.solvers.problem import CovarianceFactor, Estimate
 
 _ZERO_VARIANCE = 1e-12  # relative to a usual one; rounding leaves about 1e-16 of an exact zero
 _CLEARLY_INDEPENDENT = 1e-2  # a column's part outside the earlier ones, relative to its length
+
+
+KINDS = ("classical", *LEVERAGE_POWERS, "cluster")
+_SPELLINGS = {kind.lower(): kind for kind in KINDS} | {"clustered": "cluster"}
+
+
+class CovarianceChoice(NamedTuple):
+    """The user's `cov` and `clusters`, checked."""
+
+    kind: str
+    clustering: Clustering | None = None
+
+
+CLASSICAL = CovarianceChoice("classical")
+
+
+def check_covariance(cov: Any, clusters: Any, dataset: Dataset) -> CovarianceChoice:
+    kind = _SPELLINGS.get(cov.lower()) if isinstance(cov, str) else None
+    if kind is None:
+        raise InputError(f"cov must be one of {KINDS}, not {cov!r}")
+    if clusters is None:
+        if kind == "cluster":
+            raise InputError('cov="cluster" needs clusters=, a label for each row')
+        if kind != "classical":
+            dataset.require_repeat("robust errors take a second pass")
+        return CovarianceChoice(kind)
+    if not dataset.is_in_memory:
+        raise InputError("clustered errors need all the rows in one array")
+    if kind in LEVERAGE_POWERS:
+        raise InputError(f'clusters= goes with cov="cluster", not with cov="{kind}"')
+    return CovarianceChoice("cluster", group_rows(clusters, dataset.in_memory()))
 
 
 @dataclass(frozen=True)
@@ -45,7 +77,7 @@ class Inference:
         dataset, factor = design.dataset, estimate.covariance_factor
         meat = None
         if choice.kind != "classical" and factor and factor.inverse_factor.shape[1] < dataset.n_obs:
-            meat = sandwich_meat(design, estimate, choice)
+            meat = sandwich_meat(design, estimate, choice.kind, choice.clustering)
         means = None
         has_statistics = estimate.converged and (estimate.loss.is_quadratic or not is_penalised)
         if has_statistics and not design.has_intercept:

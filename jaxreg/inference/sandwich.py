@@ -9,17 +9,14 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import as_array, is_missing
-from jaxreg.data.dataset import ArrayDataset, Chunk, Dataset
-from jaxreg.data.matrices import block_ranges
+from jaxreg.data.dataset import ArrayDataset, Chunk
 from jaxreg.design.design import Design, weigh_rows
 from jaxreg.errors import InputError
 from jaxreg.linalg.factors import sum_squares
-from jaxreg.parallel import map_reduce
+from jaxreg.parallel import block_ranges, map_reduce
 from jaxreg.solvers.problem import Estimate
 
-_LEVERAGE_POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0}
-KINDS = ("classical", *_LEVERAGE_POWERS, "cluster")
-_SPELLINGS = {kind.lower(): kind for kind in KINDS} | {"clustered": "cluster"}
+LEVERAGE_POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0}
 
 
 class Clustering(NamedTuple):
@@ -27,61 +24,36 @@ class Clustering(NamedTuple):
     starts: ndarray  # where each cluster begins in that order
 
 
-class CovarianceChoice(NamedTuple):
-    """The user's `cov` and `clusters`, checked."""
-
-    kind: str
-    clustering: Clustering | None = None
-
-
-CLASSICAL = CovarianceChoice("classical")
-
-
-def check_covariance(cov: Any, clusters: Any, dataset: Dataset) -> CovarianceChoice:
-    kind = _SPELLINGS.get(cov.lower()) if isinstance(cov, str) else None
-    if kind is None:
-        raise InputError(f"cov must be one of {KINDS}, not {cov!r}")
-    if clusters is None:
-        if kind == "cluster":
-            raise InputError('cov="cluster" needs clusters=, a label for each row')
-        if kind != "classical":
-            dataset.require_repeat("robust errors take a second pass")
-        return CovarianceChoice(kind)
-    if not dataset.is_in_memory:
-        raise InputError("clustered errors need all the rows in one array")
-    if kind in _LEVERAGE_POWERS:
-        raise InputError(f'clusters= goes with cov="cluster", not with cov="{kind}"')
-    return CovarianceChoice("cluster", _group_rows(clusters, dataset.in_memory()))
-
-
-def sandwich_meat(design: Design, estimate: Estimate, choice: CovarianceChoice) -> ndarray:
+def sandwich_meat(
+    design: Design, estimate: Estimate, kind: str, clustering: Clustering | None
+) -> ndarray:
     """Return M for each target, (targets, rank, rank), with the usual small-sample corrections."""
     assert estimate.covariance_factor is not None
     B = estimate.covariance_factor.inverse_factor
     n = design.dataset.n_obs
     df_resid = n - B.shape[1]
-    if choice.clustering is not None:
-        count = len(choice.clustering.starts)
-        meat = _sum_over_clusters(design, estimate, B, choice.clustering)
+    if clustering is not None:
+        count = len(clustering.starts)
+        meat = _sum_over_clusters(design, estimate, B, clustering)
         return meat * count / (count - 1) * (n - 1) / df_resid
 
     def visit(chunk: Chunk) -> ndarray:
         A, residuals = _working_rows(design, estimate, chunk)
         whitened = A @ B
-        if power := _LEVERAGE_POWERS[choice.kind]:
+        if power := LEVERAGE_POWERS[kind]:
             slack = 1 - sum_squares(whitened.T)
             if (slack < 1e-10).any():
                 raise InputError(
                     f"row {chunk.numbers[int(slack.argmin())]} has leverage 1, so "
-                    f'{choice.kind} is undefined; use cov="HC1", or drop the row'
+                    f'{kind} is undefined; use cov="HC1", or drop the row'
                 )
             residuals /= slack[:, None] ** power
         return np.array([_gram(whitened * residual[:, None]) for residual in residuals.T])
 
-    return design.dataset.reduce(visit, np.add) * (n / df_resid if choice.kind == "HC1" else 1)
+    return design.dataset.reduce(visit, np.add) * (n / df_resid if kind == "HC1" else 1)
 
 
-def _group_rows(clusters: Any, dataset: ArrayDataset) -> Clustering:
+def group_rows(clusters: Any, dataset: ArrayDataset) -> Clustering:
     labels = as_array(clusters)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if labels.shape != (len(dataset.y),):

@@ -108,7 +108,8 @@ class InterceptBlock(Block):
         return np.concatenate([v.sum(axis=0, keepdims=True), self._terms.rmatvec(v)])
 
     def gram(self, weights: ndarray | None = None, columns: ndarray | None = None) -> ndarray:
-        sums = self.rmatvec(np.ones((self.shape[0], 1)) if weights is None else weights)[:, 0]
+        column = np.ones((self.shape[0], 1)) if weights is None else weights
+        sums = np.append(column.sum(), self._terms.rmatvec(column))
         if columns is not None:
             sums = sums[columns]
             columns = columns[1:] - 1

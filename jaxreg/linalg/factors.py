@@ -1,16 +1,50 @@
-"""Matrix products, QR and Cholesky factors. Functions of `AnyArray` take NumPy or JAX arrays."""
+"""Matrix products, QR and Cholesky factors, and the rounding in them.
+
+Functions of `AnyArray` take NumPy or JAX arrays.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.backend import AnyArray, is_jax, jax_linalg, jnp, namespace
 
+LARGEST_ERROR = 1e-5  # of an inverse factor; beyond it, a QR pass is cheaper than more refinement
+
 _DAMPING = 1e-10  # of a singular Gram matrix, relative to its diagonal
+_ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed one by a few times it
 _MAX_UNSPLIT = 48  # a larger triangle is halved, since NumPy's solver does not skip its zeros
+
+
+class Dependence(NamedTuple):
+    """A matrix's dependent columns: A[:, dependent] = A[:, independent] @ mix, up to rounding."""
+
+    independent: ndarray
+    dependent: ndarray
+    mix: ndarray
+    tolerance: ndarray  # how far a row may be from each relation by rounding alone
+    involves_intercept: bool
+
+
+class InverseFactor(NamedTuple):
+    """B with BᵀHB ≈ I, where H is a Gram matrix AᵀA plus any ridge.
+
+    So BBᵀ inverts H on the directions that the rows determine, and A @ B has orthonormal columns.
+    """
+
+    matrix: ndarray  # (parameters, rank)
+    norms: ndarray  # of A's columns
+    error: float  # an estimate of ‖BᵀHB − I‖
+    dependence: Dependence | None = None
+    is_cholesky: bool = False  # whether it comes from the unpivoted factor of the Gram matrix
+
+    @property
+    def condition(self) -> float:
+        """Roughly the condition number of the columns, once each has length 1."""
+        return float(np.linalg.norm(self.norms[:, None] * self.matrix))
 
 
 def product(a: ndarray, b: ndarray) -> ndarray:
@@ -51,7 +85,7 @@ def qr_factor(Z: AnyArray, factor_each: Callable[[AnyArray], AnyArray] | None = 
     xp = namespace(Z)
     factor_each = factor_each or partial(xp.linalg.qr, mode="r")
     width = Z.shape[1]
-    leaf = leaf_rows(width)
+    leaf = _leaf_rows(width)
     # Short leaves keep the rounding error from growing with the row count.
     while len(Z) > leaf:
         whole = len(Z) // leaf * leaf
@@ -60,7 +94,7 @@ def qr_factor(Z: AnyArray, factor_each: Callable[[AnyArray], AnyArray] | None = 
     return xp.linalg.qr(Z, mode="r")
 
 
-def leaf_rows(width: int) -> int:
+def _leaf_rows(width: int) -> int:
     """Return the number of rows in a leaf, which TSQR factors by one Householder QR."""
     return max(256, 4 * width)
 
@@ -125,3 +159,15 @@ def gram_root(gram: ndarray) -> tuple[ndarray, ndarray]:
         if extra or (A.diagonal() ** 2 > _DAMPING * squares).all():
             return A, damping + extra * squares
     raise FloatingPointError("the Hessian holds NaN or infinity")
+
+
+def column_noise(rounding: AnyArray, shifted_norms: AnyArray, size: int) -> AnyArray:
+    """Return each column's noise, which decides the rank: v is null when ‖Xv‖ ≤ ‖noise∘v‖.
+
+    The noise is a few times the input's own `rounding`, which is its eps times the uncentred
+    norms, plus the rounding of a factorisation of `size` columns.
+    """
+    xp = namespace(rounding)
+    arithmetic_eps = float(xp.finfo(rounding.dtype).eps) * _leaf_rows(size) / 8
+    noise = _ROUNDING_MARGIN * rounding + arithmetic_eps * shifted_norms
+    return xp.where(noise > 0, noise, 1)

@@ -10,12 +10,38 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.backend import AnyArray, namespace
-from jaxreg.linalg.factors import inverse_cholesky
-from jaxreg.linalg.rank import column_noise
+from jaxreg.linalg.factors import column_noise, inverse_cholesky
 
 _DEPENDENT_RIDGE = 100  # times a dependent column's noise and norm, to stand clear of rounding
 _REORTHOGONALISE_BELOW = 1e-2  # of a column's squared norm; with less left, digits have cancelled
 _MAX_REFACTOR_COST = 2**17  # multiplications; up to here a new factor is quicker than an update
+
+
+class HessianRoot:
+    """A with AAᵀ a Hessian, and the inverse of that plus the last ridge that was asked for.
+
+    Row j of A is the problem's column j. `noise` is each column's rounding, which decides whether
+    an unpenalised one depends on others.
+    """
+
+    def __init__(self, A: ndarray, noise: ndarray) -> None:
+        self.A = A
+        self.noise = noise
+        self.norms = np.sqrt(np.vecdot(A, A))
+        self.inverse: ActiveInverse | None = None
+
+    def inverse_for(self, ridge: ndarray, is_penalised: ndarray) -> "ActiveInverse":
+        """Return the inverse, which starts afresh whenever the ridge changes."""
+        if self.inverse is None or not np.array_equal(self.inverse.ridge, ridge):
+            noise = arithmetic_noise(self.norms)
+            noise = np.where(is_penalised, noise, np.maximum(noise, self.noise))
+            noise *= self.norms > 0
+            self.inverse = ActiveInverse(self.A, self.norms, ridge, noise)
+        return self.inverse
+
+    def condition(self) -> float:
+        """Estimate the condition number of the columns that were last solved for."""
+        return 1.0 if self.inverse is None else self.inverse.condition()
 
 
 class ActiveInverse:

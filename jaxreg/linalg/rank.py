@@ -7,21 +7,7 @@ therefore never depend on values: what lies beyond the rank is masked.
 from typing import NamedTuple
 
 from jaxreg.backend import AnyArray, namespace
-from jaxreg.linalg.factors import invert_upper, leaf_rows, norms, pivoted_qr, solve_upper
-
-_ROUNDING_MARGIN = 3  # a stored number is off by up to eps/2, and a computed one by a few times it
-
-
-def column_noise(rounding: AnyArray, shifted_norms: AnyArray, size: int) -> AnyArray:
-    """Return each column's noise, which decides the rank: v is null when ‖Xv‖ ≤ ‖noise∘v‖.
-
-    The noise is a few times the input's own `rounding`, which is its eps times the uncentred
-    norms, plus the rounding of a factorisation of `size` columns.
-    """
-    xp = namespace(rounding)
-    arithmetic_eps = float(xp.finfo(rounding.dtype).eps) * leaf_rows(size) / 8
-    noise = _ROUNDING_MARGIN * rounding + arithmetic_eps * shifted_norms
-    return xp.where(noise > 0, noise, 1)
+from jaxreg.linalg.factors import invert_upper, norms, pivoted_qr, solve_upper
 
 
 class IndependentColumns(NamedTuple):

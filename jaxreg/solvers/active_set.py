@@ -13,7 +13,7 @@ from numpy import ndarray
 
 from jaxreg.backend import AnyArray, apply_if, namespace, repeat_while
 from jaxreg.data.arrays import EPS
-from jaxreg.linalg.gram_schmidt import ActiveInverse, arithmetic_noise
+from jaxreg.linalg.gram_schmidt import HessianRoot
 from jaxreg.model.penalties import PenaltyWeights
 
 _MAX_IDLE_ROUNDS = 40  # a usable factor needs only two or three to refine its answer
@@ -163,17 +163,15 @@ def violators(
 class ActiveSet:
     """Minimises ½‖θ·A − target‖² + linear·θ − ½Σ damping·θ² + a penalty.
 
-    Row j of A is the problem's column j. `damping` takes out what was added to a singular Hessian
-    to factor it as AAᵀ. `noise` is each column's rounding, which decides whether an unpenalised one
-    depends on others. The inverse factor is kept from one problem to the next.
+    A is the Hessian's root, whose inverse is kept from one problem to the next. `damping` takes out
+    what was added to a singular Hessian to factor it as AAᵀ.
     """
 
-    def __init__(self, A: ndarray, damping: ndarray | None, noise: ndarray) -> None:
-        self.A = A
-        self.norms = np.sqrt(np.vecdot(A, A))
-        self.inverse: ActiveInverse | None = None
+    def __init__(self, root: HessianRoot, damping: ndarray | None = None) -> None:
+        self.root = root
+        self.A = root.A
+        self.norms = root.norms
         self._damping = damping
-        self._noise = noise
 
     def minimise(
         self,
@@ -190,8 +188,8 @@ class ActiveSet:
         `residual_norm` scales the noise in the gradient. `is_solved` is as in `minimise_by_signs`.
         """
         tolerance = 8 * EPS * (self.norms * np.linalg.norm(target) + abs(linear))
-        tolerance += ~penalty.penalised * self._noise * residual_norm
-        self._inverse_for(penalty)
+        tolerance += ~penalty.penalised * self.root.noise * residual_norm
+        self.root.inverse_for(penalty.l2, penalty.penalised)
 
         for _ in range(100):
             columns = working_set(penalty, theta, gradient, self.norms)
@@ -219,9 +217,6 @@ class ActiveSet:
         self, penalty: PenaltyWeights, theta: ndarray, gradient: ndarray, residual_norm: float
     ) -> tuple[ndarray, bool]:
         """Return the proximal Newton step for the Hessian AAᵀ, and whether it was found."""
-        if penalty.is_smooth:
-            inverse = self._inverse_for(penalty)
-            return -inverse.solve(np.arange(len(theta)), gradient + penalty.l2 * theta), True
         if (step := self._step_keeping_signs(penalty, theta, gradient)) is not None:
             return step, True
         target = theta @ self.A
@@ -234,7 +229,7 @@ class ActiveSet:
         self, penalty: PenaltyWeights, theta: ndarray, gradient: ndarray
     ) -> ndarray | None:
         """Return the step if it changes no sign, as is usual once Newton's method is under way."""
-        inverse = self._inverse_for(penalty)
+        inverse = self.root.inverse_for(penalty.l2, penalty.penalised)
         sign = np.sign(theta)
         is_active = (sign != 0) | penalty.free
         (active,) = np.nonzero(is_active)
@@ -263,7 +258,7 @@ class ActiveSet:
         Return θ and its gradient at the first few `lambdas`, and how many of those are optimal.
         One more may follow, which is solved for its signs but needs another column to enter.
         """
-        inverse = self._inverse_for(penalty)
+        inverse = self.root.inverse_for(penalty.l2, penalty.penalised)
         (active,) = np.nonzero((theta != 0) | penalty.free)
         l1_gradient = penalty.l1 * np.sign(theta)
         d_theta = np.zeros(len(theta))  # as λ falls by 1, like the next
@@ -284,20 +279,11 @@ class ActiveSet:
         end = count + int(keeps_signs[count : count + 1].sum())
         return thetas[:end], gradients[:end], count
 
-    def _inverse_for(self, penalty: PenaltyWeights) -> ActiveInverse:
-        """Return the inverse Hessian, which starts afresh whenever the ridge changes."""
-        if self.inverse is None or not np.array_equal(self.inverse.ridge, penalty.l2):
-            noise = arithmetic_noise(self.norms)
-            noise = np.where(penalty.penalised, noise, np.maximum(noise, self._noise))
-            noise *= self.norms > 0
-            self.inverse = ActiveInverse(self.A, self.norms, penalty.l2, noise)
-        return self.inverse
-
     def _quadratic(
         self, rows: ndarray, columns: ndarray, target: ndarray, linear: ndarray, noise: ndarray
     ) -> Quadratic:
         """Return the quadratic on the working set `columns`, whose rows of A are `rows`."""
-        inverse = self.inverse
+        inverse = self.root.inverse
         assert inverse is not None
         damping = 0 if self._damping is None else self._damping[columns]
 

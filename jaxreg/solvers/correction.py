@@ -14,10 +14,9 @@ from numpy import ndarray
 from jaxreg.data.arrays import EPS
 from jaxreg.data.dataset import Chunk
 from jaxreg.design.design import Design
-from jaxreg.design.inverse_factor import InverseFactor
 from jaxreg.linalg.blocks import Block, DenseBlock
 from jaxreg.linalg.extended import TwoFloat, exact_sum
-from jaxreg.linalg.factors import sum_squares
+from jaxreg.linalg.factors import InverseFactor, sum_squares
 
 STATISTICS_ERROR = 1e-10  # allowed in the variances and in the residual sum of squares
 

@@ -12,6 +12,7 @@ from numpy import ndarray
 
 from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
 from jaxreg.linalg.factors import gram_root
+from jaxreg.linalg.gram_schmidt import HessianRoot
 from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import PenaltyWeights
 from jaxreg.solvers.active_set import ActiveSet, violators, working_set
@@ -25,19 +26,18 @@ class Hessian(NamedTuple):
     """A factored Hessian, and the request that it answered."""
 
     request: HessianRequest
-    quadratic: ActiveSet
+    root: HessianRoot
 
     @staticmethod
     def of(
         design: TargetDesign, request: HessianRequest, root: ndarray, mean_curvature: float
     ) -> "Hessian":
         noise = design.noise[request.entries] * math.sqrt(mean_curvature)
-        return Hessian(request, ActiveSet(root, None, noise))
+        return Hessian(request, HessianRoot(root, noise))
 
     @property
     def is_ill_conditioned(self) -> bool:
-        inverse = self.quadratic.inverse
-        return inverse is not None and inverse.condition() > _GRAM_CONDITION
+        return self.root.condition() > _GRAM_CONDITION
 
     @property
     def is_damped(self) -> bool:
@@ -52,11 +52,15 @@ def newton_step(
     The second result is false if the active-set method stopped short of that minimum.
     """
     entries = hessian.request.entries
-    residual_size = at.score_size / math.sqrt(at.mean_curvature) if at.mean_curvature else 0.0
+    theta, gradient, own = at.theta[entries], at.gradient[entries], penalty.take(entries)
     step = np.zeros(len(at.theta))
-    step[entries], is_solved = hessian.quadratic.step(
-        penalty.take(entries), at.theta[entries], at.gradient[entries], residual_size
-    )
+    is_solved = True
+    if own.is_smooth:
+        inverse = hessian.root.inverse_for(own.l2, own.penalised)
+        step[entries] = -inverse.solve(np.arange(len(entries)), gradient + own.l2 * theta)
+    else:
+        residual_size = at.score_size / math.sqrt(at.mean_curvature) if at.mean_curvature else 0.0
+        step[entries], is_solved = ActiveSet(hessian.root).step(own, theta, gradient, residual_size)
     if (k := design.n_classes) > 1:  # a ridge, however faint, keeps the classes' mean at zero
         mean = np.repeat((at.theta + step).reshape(-1, k).mean(axis=1), k)
         step -= mean * (penalty.free & penalty.penalised)
@@ -67,7 +71,7 @@ def wanted_entries(
     design: TargetDesign, penalty: PenaltyWeights, theta: ndarray, gradient: ndarray | None
 ) -> ndarray:
     """Return the entries of θ for the next Hessian to cover: all, until a gradient is known."""
-    if gradient is None:
+    if gradient is None or penalty.is_smooth:
         entries = np.arange(len(theta))
     else:
         entries = working_set(penalty, theta, gradient, design.spread)
@@ -134,7 +138,7 @@ def correct_sample_hessian(
     assert sample_root is not None
     if sample_root.shape != whole_root.shape:
         return hessian
-    root = whole_root @ np.linalg.solve(sample_root, hessian.quadratic.A)
+    root = whole_root @ np.linalg.solve(sample_root, hessian.root.A)
     return Hessian.of(design, hessian.request, root, 0.0)
 
 

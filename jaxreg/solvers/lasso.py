@@ -14,9 +14,10 @@ from numpy import ndarray
 
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS
-from jaxreg.design.inverse_factor import factor_by_cholesky
+from jaxreg.design.basis import factor_by_cholesky
 from jaxreg.errors import ConvergenceError
 from jaxreg.linalg.factors import gram_root
+from jaxreg.linalg.gram_schmidt import HessianRoot
 from jaxreg.model.penalties import PenaltyWeights
 from jaxreg.solvers.active_set import ActiveSet
 from jaxreg.solvers.problem import Problem
@@ -124,8 +125,7 @@ class _LassoTarget:
         if self._is_exact and penalty.l2.any():  # a faint ridge magnifies the first rounding
             theta, gradient, is_solved = active_set.minimise(penalty, theta, gradient, *quadratic)
 
-        assert active_set.inverse is not None
-        if not (self._is_exact or (is_solved and active_set.inverse.condition() < _GRAM_CONDITION)):
+        if not (self._is_exact or (is_solved and active_set.root.condition() < _GRAM_CONDITION)):
             self._is_exact = True
             self._active_set = None
             return self.solve(shared, penalty)
@@ -154,7 +154,7 @@ class _LassoTarget:
             self._y = np.zeros(p)
             self._linear = -statistics.cross[:, self._target] / total
         self.gradient = A @ (self.theta @ A - self._y) + self._linear
-        self._active_set = ActiveSet(A, damping, shared.noise)
+        self._active_set = ActiveSet(HessianRoot(A, shared.noise), damping)
         return self._active_set
 
     def _look_ahead(self, penalty: PenaltyWeights, lam: float, lambdas: ndarray) -> ndarray:

@@ -9,7 +9,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import EPS
 from jaxreg.design.basis import find_inverse_factor
 from jaxreg.design.design import Design
-from jaxreg.design.inverse_factor import polish, refine
+from jaxreg.design.refinement import polish, refine
 from jaxreg.errors import ConvergenceError
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat
 from jaxreg.linalg.factors import inverse_cholesky, sum_squares

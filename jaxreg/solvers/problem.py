@@ -7,8 +7,8 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.design.design import Design
-from jaxreg.design.inverse_factor import Dependence
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat
+from jaxreg.linalg.factors import Dependence
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty, PenaltyWeights
 

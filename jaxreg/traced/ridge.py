@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxreg.linalg.factors import invert_upper, norms, qr_factor, solve_upper
-from jaxreg.linalg.rank import clean_mix, column_noise, find_independent_columns, row_space
+from jaxreg.linalg.factors import column_noise, invert_upper, norms, qr_factor, solve_upper
+from jaxreg.linalg.rank import clean_mix, find_independent_columns, row_space
 from jaxreg.model.compiled import mesh_of, shard_triangles
 from jaxreg.model.linear import full_precision, matmul
 

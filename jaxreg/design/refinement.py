@@ -1,7 +1,6 @@
-"""An inverse factor of the Gram matrix, and iterative refinement with it."""
+"""Passes that win back the digits which an inverse factor of the Gram matrix has lost."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -10,69 +9,9 @@ from jaxreg.data.arrays import EPS
 from jaxreg.design.design import Design, weigh_rows
 from jaxreg.errors import ConvergenceError
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat
-from jaxreg.linalg.factors import inverse_cholesky, invert_upper, norms, sum_squares
-
-LARGEST_ERROR = 1e-5  # of a factor; beyond this, a QR pass is cheaper than the extra refinement
+from jaxreg.linalg.factors import InverseFactor, invert_upper, norms, sum_squares
 
 _MAX_PASSES = 40
-
-
-class Dependence(NamedTuple):
-    """The design's dependent columns: A[:, dependent] = A[:, independent] @ mix, up to rounding."""
-
-    independent: ndarray
-    dependent: ndarray
-    mix: ndarray
-    tolerance: ndarray  # how far a row may be from each relation by rounding alone
-    involves_intercept: bool
-
-
-class InverseFactor(NamedTuple):
-    """B with BᵀHB ≈ I, where H is the Gram matrix plus any ridge.
-
-    So BBᵀ inverts H on the directions that the rows determine, and A @ B has orthonormal columns.
-    """
-
-    matrix: ndarray  # (parameters, rank)
-    norms: ndarray  # of the design's columns
-    error: float  # an estimate of ‖BᵀHB − I‖
-    dependence: Dependence | None = None
-    is_cholesky: bool = False  # whether it comes from the unpivoted factor of the Gram matrix
-
-    @property
-    def condition(self) -> float:
-        """Roughly the condition number of the columns, once each has length 1."""
-        return float(np.linalg.norm(self.norms[:, None] * self.matrix))
-
-
-def factor_by_cholesky(design: Design, ridge: ndarray) -> InverseFactor | None:
-    """Return the inverse Cholesky factor, unless it is inaccurate or a direction may be null."""
-    gram = design.statistics().gram
-    squares = gram.diagonal()
-    is_constant = squares == 0
-    scale = (squares + ridge + is_constant) ** -0.5
-    scaled = gram * scale
-    scaled *= scale[:, None]
-    scaled.flat[:: len(gram) + 1] = 1  # what adding the ridge comes to, in these units
-    inverse = inverse_cholesky(scaled)
-    if inverse is None:
-        return None
-    error = 4 * EPS * float(np.vdot(inverse, inverse))
-    if not error < LARGEST_ERROR:
-        return None
-    inverse *= scale[:, None]
-
-    dependence = None
-    if np.count_nonzero(is_constant):
-        inverse = inverse[:, ~is_constant]
-        (constant,) = np.nonzero(is_constant)
-        tolerance = np.abs(design.shift[constant]) * EPS
-        no_mix = np.zeros((0, len(constant)))
-        dependence = Dependence(constant[:0], constant, no_mix, tolerance, False)
-    column_norms = np.sqrt(squares)
-    if (design.noise(column_norms) ** 2 @ inverse**2).max(initial=0) >= 1:
-        return None
-    return InverseFactor(inverse, column_norms, error, dependence, is_cholesky=True)
 
 
 def polish(design: Design, factor: InverseFactor) -> InverseFactor:
