@@ -13,7 +13,7 @@ from harness import Case, Contender
 
 import jaxreg
 from jaxreg.api.inputs import array_inputs
-from jaxreg.traced.descent_problem import descent_problem
+from jaxreg.traced.descent_problem import RidgeDescent
 
 ROWS, SUMMARY = "JAX on the rows", "JAX on the summary"
 SAME, BETTER = "same algorithm", "better algorithm"
@@ -69,7 +69,7 @@ def _at_a_point(case: Case, in_python, in_numpy, in_jax, fetch):
     w, b = np.linspace(-1, 1, case.columns), np.float64(-2)
     rows = jax.device_put((jaxreg.Params(w, b), X, y))
     problem = array_inputs(X, y).problem(None)
-    few = descent_problem(problem, jaxreg.GradientDescent(1.0)).rows
+    few = RidgeDescent(problem, jaxreg.GradientDescent(1.0), is_exact=False).rows
     summary = jax.device_put((jaxreg.Params(np.append(b, w), None), few[:, :-1], few[:, -1]))
     return in_numpy(w, b, X, y), [
         _python(case, X.size, in_python, w, b, X, y),

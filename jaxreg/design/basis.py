@@ -13,6 +13,7 @@ from jaxreg.linalg.factors import LARGEST_ERROR, Dependence, InverseFactor, inve
 from jaxreg.model.penalties import PenaltyWeights
 
 _PLAIN_CONDITION = 1e3  # up to here, unpenalised columns need no orthogonalising
+_UNSCALED = np.ones((1, 1))
 
 
 def find_inverse_factor(design: Design, ridge: ndarray, scale: ndarray | None) -> InverseFactor:
@@ -62,7 +63,7 @@ class Basis(NamedTuple):
     design: Design
     penalty: PenaltyWeights  # on φ
     matrix: ndarray | None = None
-    scale: ndarray = np.ones((1, 1))  # (parameters, 1)
+    scale: ndarray = _UNSCALED  # (parameters, 1)
     rank: int | None = None  # of the terms, if choosing the basis has shown it
     dependence: Dependence | None = None
 
@@ -80,7 +81,8 @@ class Basis(NamedTuple):
     def rows(self, Z: ndarray, shift: ndarray) -> ndarray:
         """Return rows of Z, or of its factor, in a scaled basis. They are now under `shift`."""
         Z = Z + Z[:, :1] * (shift - self.design.shift)
-        Z[:, : len(self.scale)] /= self.scale.T
+        if self.scale is not _UNSCALED:
+            Z[:, : len(self.scale)] /= self.scale.T
         return Z
 
 
@@ -110,10 +112,11 @@ def newton_basis(design: Design, penalty: PenaltyWeights) -> Basis:
 def users_basis(design: Design, penalty: PenaltyWeights) -> Basis:
     """Return the coordinates of the columns as they were given, or under the user's scaling."""
     shift = np.zeros(len(design.shift))
+    if design.scaling is None:
+        return Basis(design.with_shift(shift), penalty)
     scale = np.ones(design.n_params)
-    if design.scaling is not None:
-        design.term_part(shift)[:] = design.scaling.centre
-        design.term_part(scale)[:] = design.scaling.unit
+    design.term_part(shift)[:] = design.scaling.centre
+    design.term_part(scale)[:] = design.scaling.unit
     return _scaled_basis(design.with_shift(shift), penalty, scale)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from copy import copy
 from typing import Self, TypeVar
 
 import numpy as np
@@ -71,7 +70,7 @@ class Design:
 
     def on(self, dataset: Dataset, statistics: SufficientStatistics | None = None) -> Self:
         """Return the design of other rows, with the same terms and the same shift."""
-        other = copy(self)
+        other = self._copy()
         other.dataset = dataset
         other._statistics = statistics
         other._factored = other._with_intercept = None
@@ -83,7 +82,7 @@ class Design:
         return other
 
     def with_scaling(self, scaling: Scaling | None) -> Self:
-        other = copy(self)
+        other = self._copy()
         other.scaling = scaling
         return other
 
@@ -334,6 +333,11 @@ class Design:
         statistics = self.wrap(products)
         self.check_values(statistics.squares)
         return statistics
+
+    def _copy(self) -> Self:
+        other = object.__new__(type(self))  # `copy.copy` would be a fortieth of a tiny fit
+        other.__dict__ = self.__dict__.copy()
+        return other
 
     def _check_size(self, n_terms: int) -> None:
         n_obs = self.dataset.n_obs

@@ -39,15 +39,18 @@ def leave_one_out(design: Design, l2: ndarray, lambdas: ndarray) -> tuple[ndarra
 
     NaN marks a loss that has to come from a fit of its own.
     """
-    scores = np.full((design.dataset.n_obs, len(lambdas)), np.nan)
+    scores = np.empty((design.dataset.n_obs, len(lambdas)))
     training = np.full(len(lambdas), np.nan)
     is_ridge = (lambdas > 0) & l2.any()
     if design.is_wide:
+        scores[:] = np.nan
         if found := _in_row_space(design, l2, lambdas[is_ridge]):
             scores[:, is_ridge], training[is_ridge] = found
         return scores, training
     if is_ridge.any() and (spectrum := _ridge_spectrum(design, l2)):
         _fill_scores(design, spectrum, lambdas, is_ridge, scores)
+    else:
+        scores[:, is_ridge] = np.nan
     if not is_ridge.all():
         _fill_scores(design, _unpenalised_spectrum(design), lambdas, ~is_ridge, scores)
     return scores, training

@@ -7,7 +7,7 @@ from jaxreg.errors import ConvergenceError, InputError
 from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.iterative import centre_classes
 from jaxreg.solvers.problem import Estimate, Problem
-from jaxreg.traced.descent_problem import descent_problem
+from jaxreg.traced.descent_problem import GeneralDescent, RidgeDescent
 from jaxreg.traced.descent_run import run_steps
 from jaxreg.traced.descent_scan import scan_rates
 from jaxreg.traced.options import GradientDescent
@@ -31,7 +31,7 @@ def solve_by_descent(problem: Problem, solver: GradientDescent) -> Estimate:
     if loss.lacks_scale or (solver.steps is None and loss.is_likelihood):
         exact = solve_problem(problem)
         problem = problem._replace(loss=exact.loss)
-    found = run_steps(descent_problem(problem, solver), solver)
+    found = run_steps(GeneralDescent(problem, solver, is_exact=False), solver)
     if not found.converged:
         return found._replace(loss=problem.loss)
     if loss.is_joint:
@@ -43,12 +43,12 @@ def solve_by_descent(problem: Problem, solver: GradientDescent) -> Estimate:
 
 def _descend_ridge(problem: Problem, solver: GradientDescent) -> Estimate:
     design = problem.design
-    descent = descent_problem(problem, solver)
+    descent = RidgeDescent(problem, solver, is_exact=False)
     found = run_steps(descent, solver)
     assert found.history is not None
     first_cost = found.history[0]
     if descent.is_from_gram and found.history.min() < _RESOLVED * descent.cost_size(found.w):
-        descent = descent_problem(problem, solver, is_exact=True)
+        descent = RidgeDescent(problem, solver, is_exact=True)
         found = run_steps(descent, solver)
     if not found.converged:
         return found
@@ -80,9 +80,10 @@ def try_rates(
     design, loss, _ = problem
     if loss.lacks_scale:
         problem = problem._replace(loss=solve_problem(problem).loss)
-    descent = descent_problem(problem, solver)
+    kind = RidgeDescent if problem.is_ridge else GeneralDescent
+    descent = kind(problem, solver, is_exact=False)
     if loss.is_quadratic and descent.is_from_gram:  # some runs may come near a perfect fit
-        descent = descent_problem(problem, solver, is_exact=True)
+        descent = kind(problem, solver, is_exact=True)
     theta = np.zeros((design.n_params, design.n_targets))
     limit = 2 / descent.conditioning(theta, None).figures.smoothness
     if rates is None and limit > 0 and solver.optimizer is None:

@@ -34,12 +34,6 @@ class TracedCost(NamedTuple):
     offset: ndarray | None
 
 
-def descent_problem(
-    problem: Problem, solver: GradientDescent, is_exact: bool = False
-) -> "RidgeDescent":
-    return (RidgeDescent if problem.is_ridge else GeneralDescent)(problem, solver, is_exact)
-
-
 class RidgeDescent:
     """Least squares and ridge. Full-batch steps run on a factor of the Gram matrix.
 
@@ -284,7 +278,7 @@ def _equivalent_rows(design: Design, is_exact: bool) -> tuple[ndarray, bool]:
     dataset, p = design.dataset, design.n_params
     is_short = dataset.is_in_memory and dataset.n_obs <= p + 1
     if is_short:
-        R = (design.statistics() if design.is_wide else design.row_statistics()).R
+        R = design.row_statistics().R
     elif is_exact:
         R = trimmed(design.factored_statistics().R, p)
     else:

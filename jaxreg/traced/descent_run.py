@@ -152,7 +152,7 @@ def _begin(descent: RidgeDescent, solver: GradientDescent) -> Run:
 
 def _resume(descent: RidgeDescent, solver: GradientDescent, run: Run, earlier: Run) -> None:
     """Go on from exactly where an earlier run stopped, if it stepped in the same basis."""
-    if not (np.array_equal(earlier.scale, run.scale) and np.array_equal(earlier.shift, run.shift)):
+    if not (np.array_equal(earlier.shift, run.shift) and (earlier.scale == run.scale).all()):
         return
     run.theta = earlier.theta
     run.steps = earlier.steps
