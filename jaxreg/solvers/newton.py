@@ -265,8 +265,9 @@ def _should_renew(problem: NewtonProblem, state: NewtonState, step: _Step) -> bo
     goal = problem.trusted_step / 2 if problem.wants_hessian else TOLERANCE / max(contraction, EPS)
     if step.size * contraction > goal:
         return is_worth_renewing(problem.design, step.hessian, step.size, contraction, goal)
-    # The next step will be the last. But a damped one may be short though the minimum is far.
-    return problem.wants_hessian or (contraction > 0.5 and bool(step.hessian.request.reweighting))
+    # The next step should be the last. If the steps are not shrinking, though, they are short only
+    # because the Hessian overstates the curvature, as a damped one does.
+    return problem.wants_hessian or contraction > 0.5
 
 
 def _line_search(
@@ -335,7 +336,7 @@ def _adjust_damping(
         return state._replace(reweighting=min(state.reweighting / (share if share < 1 else 5), 1.0))
     state = state._replace(radius=10 * state.radius)
     if share < 0.1:
-        radius = share * (largest_move(problem.design, step.move) or math.inf)
+        radius = float(share) * (largest_move(problem.design, step.move) or math.inf)
         return _start_damping(problem, state, radius)
     return state
 

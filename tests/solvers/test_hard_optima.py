@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from optimality import LOSSES, violations
 from scipy.optimize import linprog
 
 import jaxreg
@@ -126,3 +127,19 @@ class Halved(jaxreg.Logistic):
 def test_a_subclass_is_not_fitted_as_its_parent(job, own):
     with pytest.raises(jaxreg.InputError, match="has its own value"):
         job(np.arange(12.0), np.arange(12) % 2, **own)
+
+
+@pytest.mark.parametrize("seed", [6, 8, 13, 15, 36, 40, 50, 57, 59])
+@pytest.mark.parametrize("name", ["poisson", "logistic"])
+def test_a_lasso_path_goes_on_past_duplicated_columns(name, seed):
+    """One λ may end with a heavily damped Hessian, whose steps are too short for the next."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((270, 6))
+    linear = X @ rng.standard_normal(6) / 2.5
+    X[:, 2] = X[:, 2] > 0
+    X[:, 3], X[:, 5] = 1 - X[:, 2], X[:, 0]
+    targets = {"poisson": rng.poisson(np.exp(linear)), "logistic": linear > rng.logistic(size=270)}
+    y = targets[name].astype(float)
+    path = jaxreg.path(X, y, loss=LOSSES[name][0], lambdas=np.geomspace(0.5, 5e-4, 5))
+    for lam, w, b in zip(path.lambdas, path.coef, path.intercept, strict=True):
+        assert violations(name, X, y, (w, b), jaxreg.L1(lam)).max() < 1e-8 * lam
