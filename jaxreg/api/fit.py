@@ -127,8 +127,8 @@ def _make_fit(
 ) -> Fit:
     dataset = design.dataset
     schema = dataset.schema
-    if estimate.shifted and schema.features and schema.is_centred:
-        theta = estimate.shifted.coefficients()
+    if estimate.shifted_model and schema.features and schema.is_centred:
+        theta = estimate.shifted_model.coefficients()
         schema.features.uncentre(theta)
         estimate = estimate._replace(w=theta.hi[1:], b=theta.hi[0])
     has_one_target = design.n_targets == 1

@@ -202,7 +202,7 @@ class Predictor:
         return results
 
     def _predict(self, X: ndarray, offset: ndarray | None, numbers: RowNumbers) -> ndarray:
-        if shifted := self._inference.estimate.shifted:
+        if shifted := self._inference.estimate.shifted_model:
             exact = SlicedMatrix(self._schema.shifted(X, numbers, shifted.x_shift), extra_bits=36)
             predictions = (exact.matvec(shifted.w) + shifted.level).hi
         else:

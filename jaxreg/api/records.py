@@ -114,6 +114,7 @@ _RECORDS = [
         CovarianceFactor,
         "whitener theta shift spread dependence floor",
         whitener="inverse_factor",
+        spread="centred_squares",
     ),
     _record(
         "Dependence",

@@ -159,7 +159,7 @@ class Fit(Predictor):
         """1/(1 − R²) of each term on the others; infinite where it is not identified."""
         inference, n_ones = self._inference, self._inference.n_ones
         inference.require_squares("variance inflation")
-        inflation = sum_squares(inference.root().T) * inference.spread()
+        inflation = sum_squares(inference.root().T) * inference.centred_squares()
         return np.where(inference.identified(), inflation, np.inf)[n_ones:]
 
     def save(self, path: str | PathLike[str]) -> None:

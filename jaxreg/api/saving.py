@@ -25,7 +25,9 @@ _OF_MODEL = attributes_by_key(
     notations="_notations",
 )
 _OF_ESTIMATE = attributes_by_key(
-    "rank rss tss likelihood geometry shifted", geometry="covariance_factor"
+    "rank rss tss likelihood geometry shifted",
+    geometry="covariance_factor",
+    shifted="shifted_model",
 )
 _OF_INFERENCE = attributes_by_key(
     "lead log_weights is_penalised cov clusters middle gaps means",

@@ -59,7 +59,7 @@ class Evaluation(NamedTuple):
 class LossSums(NamedTuple):
     """What a pass finds in each chunk."""
 
-    scalars: ndarray
+    scalars: ndarray  # weighted sums of loss, loss², score², curvature and prediction²
     gradient: ndarray
     hessian: ndarray | None  # or rows whose Gram matrix it is
 
@@ -68,13 +68,14 @@ class LossSums(NamedTuple):
 class TargetDesign:
     """The design for one target, in a solver's basis. The prediction is A @ θ + offset.
 
+    θ stands for the basis's coordinates φ, here and in the solvers that take this design.
     Under softmax the target is all the classes, and θ is (columns, classes) flattened by rows.
     """
 
     dataset: Dataset
     has_intercept: bool
     n_classes: int  # 1 unless the loss is softmax
-    spread: ndarray  # for each entry of θ, the root mean square of its column
+    column_rms: ndarray  # for each entry of θ, the root mean square of its column
     noise: ndarray  # the rounding in that column, in the same units
     # Turns a chunk into float64 terms and this target. None if the dataset holds those already.
     read: Callable[[Chunk], Chunk] | None = None
@@ -90,22 +91,22 @@ class TargetDesign:
         statistics = design.statistics()
         root_weight = math.sqrt(dataset.total_weight)
         lengths = np.sqrt(statistics.squares[:p])
-        spread = lengths / root_weight
+        column_rms = lengths / root_weight
         if basis.matrix is None:
             noise = design.noise(lengths) / root_weight
             gram = None if design.is_wide else statistics.gram / dataset.total_weight
             rounding = EPS
         else:
-            rounding = EPS * (spread @ abs(basis.matrix)).max(initial=1)
-            spread = np.ones(basis.matrix.shape[1])
-            noise = 0 * spread
+            rounding = EPS * (column_rms @ abs(basis.matrix)).max(initial=1)
+            column_rms = np.ones(basis.matrix.shape[1])
+            noise = 0 * column_rms
             gram = None
         k = targets.stop - targets.start
         found = TargetDesign(
             dataset,
             design.has_intercept,
             n_classes=k,
-            spread=np.repeat(spread, k),
+            column_rms=np.repeat(column_rms, k),
             noise=np.repeat(noise, k),
             read=partial(_read, basis, loss.follows_residual, targets),
             targets=targets,
@@ -114,14 +115,16 @@ class TargetDesign:
             rounding=rounding,
         )
         is_small = dataset.is_in_memory and dataset.n_obs * p <= _HELD_CELLS
-        return found._holding(dataset.in_memory().whole()) if design.is_wide or is_small else found
+        if design.is_wide or is_small:
+            return found._with_dense_copy(dataset.in_memory().whole())
+        return found
 
     def sample(self, size: int) -> "TargetDesign":
         """Return the design of about `size` rows from all over the dataset."""
-        return replace(self._holding(self.dataset.in_memory().sample(size)), gram=None)
+        return replace(self._with_dense_copy(self.dataset.in_memory().sample(size)), gram=None)
 
     def prepare(self, chunk: Chunk) -> Chunk:
-        """Return the chunk with its rows of A as the block, and with this target alone."""
+        """Return the chunk with this target alone, and with rows of A in place of those of X."""
         numbers, X, y, weights, offset = self.read(chunk) if self.read else chunk
         return Chunk(numbers, InterceptBlock(X) if self.has_intercept else X, y, weights, offset)
 
@@ -143,11 +146,11 @@ class TargetDesign:
 
     def length(self, theta: ndarray) -> float:
         """Return the norm of θ, or of a step, with each column in units of its spread."""
-        return float(np.linalg.norm(self.spread * theta))
+        return float(np.linalg.norm(self.column_rms * theta))
 
     def null_model(self, loss: Loss) -> ndarray:
         """Return a θ with only an intercept, which is about right for a likelihood."""
-        theta = np.zeros(len(self.spread))
+        theta = np.zeros(len(self.column_rms))
         if self.has_intercept and loss.is_likelihood:
             mean, offset = self.dataset.target_means()
             theta[: self.n_classes] = (loss.link(mean) - offset)[self.targets or slice(None)]
@@ -210,7 +213,7 @@ class TargetDesign:
 
     def gradient_noise(self, at: Evaluation) -> ndarray:
         """Return what rounding adds to each entry of the gradient."""
-        return EPS * (at.score_size + at.mean_curvature * self.magnitude(at)) * self.spread
+        return EPS * (at.score_size + at.mean_curvature * self.magnitude(at)) * self.column_rms
 
     def optimality_error(self, at: Evaluation, penalty: PenaltyWeights) -> float:
         """Return the largest violation of the optimality conditions, in units of rounding."""
@@ -246,10 +249,10 @@ class TargetDesign:
         else:
             diagonal = sums.hessian.diagonal() / total
             root = gram_root(sums.hessian / total)[0]
-        is_flat = diagonal * (size + 1) < 1e-30 * score_size * self.spread[request.entries] ** 2
+        is_flat = diagonal * (size + 1) < 1e-30 * score_size * self.column_rms[request.entries] ** 2
         return found._replace(hessian_root=root, flat_entries=request.entries[is_flat])
 
-    def _holding(self, chunk: Chunk) -> "TargetDesign":
+    def _with_dense_copy(self, chunk: Chunk) -> "TargetDesign":
         """Return the design of this chunk alone, read once and for all."""
         _, block, y, weights, offset = self.read(chunk) if self.read else chunk
         X = block.dense()

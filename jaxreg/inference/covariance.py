@@ -181,12 +181,12 @@ class Inference:
             self.features.uncentre(L)
         return L
 
-    def spread(self) -> ndarray:
+    def centred_squares(self) -> ndarray:
         """Return the sum of squares of each of the user's own terms, about its mean."""
         factor = self.covariance_factor
         if self.features is None or not self.features.is_centred:
-            return factor.spread
-        conversion = np.eye(len(factor.spread))
+            return factor.centred_squares
+        conversion = np.eye(len(factor.centred_squares))
         self.features.uncentre(conversion)
         # A root of the centred terms' Gram matrix, turned into one of the user's terms.
         B = factor.inverse_factor[1:]
@@ -288,10 +288,10 @@ def _about_any_constant(design: Design, estimate: Estimate) -> tuple[Estimate, n
     so then only the first two count. The second result is the terms' means, if there is a constant.
     """
     statistics, p = design.statistics(), design.n_params
-    means, spread = statistics.means()[:p], statistics.centred_squares()
+    means, squares = statistics.means()[:p], statistics.centred_squares()
     noise = design.noise(np.sqrt(statistics.squares[:p]))
     is_large = abs(means) * math.sqrt(statistics.total_weight) > 10 * noise
-    is_constant = ((spread[:p] <= noise**2) & is_large) | ((spread[:p] == 0) & (means != 0))
+    is_constant = ((squares[:p] <= noise**2) & is_large) | ((squares[:p] == 0) & (means != 0))
     dependence = None if design.is_wide else _find_dependence(design)
     encoding = design.dataset.schema.encoding
     has_all_levels = design.is_wide and encoding is not None and bool(encoding.categorical)
@@ -304,9 +304,11 @@ def _about_any_constant(design: Design, estimate: Estimate) -> tuple[Estimate, n
         if dependence:
             is_involved[dependence.dependent] = True
             is_involved[dependence.independent] = dependence.mix.any(axis=1)
-        own = np.where(design.term_part(is_involved), factor.spread, design.term_part(spread))
-        factor = factor._replace(spread=own)
-    return estimate._replace(tss=spread[p:], covariance_factor=factor), design.term_part(means)
+        own = np.where(
+            design.term_part(is_involved), factor.centred_squares, design.term_part(squares)
+        )
+        factor = factor._replace(centred_squares=own)
+    return estimate._replace(tss=squares[p:], covariance_factor=factor), design.term_part(means)
 
 
 def _find_dependence(design: Design) -> Dependence | None:

@@ -34,12 +34,18 @@ class Block(ABC):
 
     @abstractmethod
     def dense(self, columns: ndarray | None = None) -> ndarray:
-        """Return these columns as a NumPy array, which the caller must not change."""
+        """Return these columns, less any shift, as a NumPy array that the caller must not change.
+
+        It is asked for by samples, scalings, QR, softmax's Hessian and robust errors, and once
+        for all of X by an iterative fit of up to a million cells.
+        """
 
     @abstractmethod
     def shifted(self, shift: ndarray) -> "Block":
         """Return the block of X − shift, where `shift` has a number for each column.
 
+        Its products must be as accurate as if the shift were subtracted first. Correcting them
+        afterwards cancels, so that will do only for a column whose shift is within its spread.
         The result may take over this block's memory, so this block must not be used again.
         """
 

@@ -41,8 +41,8 @@ def _estimate(problem: Problem, theta: ndarray) -> Estimate:
     signal = norms(design.term_part(column_norms[:, None] * theta))
     shifted = None
     if signal.all() or design.dataset.schema.is_centred:
-        spread = np.sqrt(tss) if problem.loss.is_quadratic else signal
-        shifted = ShiftedModel.if_needed(design, theta, column_norms, spread)
+        y_norms = np.sqrt(tss) if problem.loss.is_quadratic else signal
+        shifted = ShiftedModel.if_needed(design, theta, column_norms, y_norms)
     w, b = design.coefficients(theta)
     no_rss = np.full(len(b), np.nan)
-    return Estimate(w, b, None, no_rss, tss, shifted=shifted, loss=problem.loss)
+    return Estimate(w, b, None, no_rss, tss, shifted_model=shifted, loss=problem.loss)

@@ -74,7 +74,7 @@ def wanted_entries(
     if gradient is None or penalty.is_smooth:
         entries = np.arange(len(theta))
     else:
-        entries = working_set(penalty, theta, gradient, design.spread)
+        entries = working_set(penalty, theta, gradient, design.column_rms)
     return entries[~_is_pinned(design, penalty)[entries]]
 
 
@@ -118,7 +118,7 @@ def is_worth_renewing(
     size = len(hessian.request.entries)
     # The cost of a pass with and without a Hessian, about in nanoseconds.
     with_hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5
-    without = 0.45 * n * (len(design.spread) // k + 60 * k) + 3e5
+    without = 0.45 * n * (len(design.column_rms) // k + 60 * k) + 3e5
     steps_left = math.log(goal / step_size) / math.log(contraction)
     return steps_left > 3.5 + with_hessian / without
 

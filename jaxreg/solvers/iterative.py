@@ -72,7 +72,7 @@ class IterativeSolver:
         with many_passes(design.dataset.n_chunks, len(penalty.l1)):
             for each in self.targets:
                 phi = each.solve(penalty) if len(each.theta) else each.theta
-                columns.append(phi.reshape(-1, each.design.n_classes))
+                columns.append(phi.reshape(-1, each.target_design.n_classes))
         theta = self.basis.theta(np.hstack(columns))
         if self._problem.loss.is_joint:
             theta = centre_classes(self._problem.penalty, theta)
@@ -116,7 +116,7 @@ class TargetSolver:
     def __init__(
         self, design: TargetDesign, loss: Loss, wants_hessian: bool, host_loss: Loss | None = None
     ) -> None:
-        self.design = design
+        self.target_design = design
         self.loss = loss
         self._host_loss = host_loss or on_host(loss)
         self._wants_hessian = wants_hessian
@@ -141,10 +141,10 @@ class TargetSolver:
         if self.loss.lacks_scale:
             return self._solve_with_scale(penalty, tolerance)
 
-        has_fallback = self.loss.dual_form() is not None and self.design.dataset.is_in_memory
+        has_fallback = self.loss.dual_form() is not None and self.target_design.dataset.is_in_memory
         if self.loss.is_smooth:
             problem = NewtonProblem(
-                self.design, self._host_loss, penalty, tolerance, self._wants_hessian
+                self.target_design, self._host_loss, penalty, tolerance, self._wants_hessian
             )
             max_steps = _STEPS_BEFORE_INTERIOR if has_fallback else MAX_NEWTON_STEPS
             try:
@@ -154,7 +154,9 @@ class TargetSolver:
             except ConvergenceError:
                 if not has_fallback:
                     raise
-        theta, self._dual_gradient = solve_piecewise(self.design, self.loss, penalty, self.theta)
+        theta, self._dual_gradient = solve_piecewise(
+            self.target_design, self.loss, penalty, self.theta
+        )
         self._state = NewtonState(theta)
         return theta
 
@@ -165,7 +167,7 @@ class TargetSolver:
         self._state = self._state.restarted(theta)
 
     def evaluate(self, theta: ndarray, request: HessianRequest | None = None) -> Evaluation:
-        return self.design.evaluate(self._host_loss, theta, request)
+        return self.target_design.evaluate(self._host_loss, theta, request)
 
     def gradient(self) -> ndarray:
         """Return the loss's gradient at the answer. At a kink, it is the one that proves it."""
@@ -186,7 +188,7 @@ class TargetSolver:
 
     def total_losses(self) -> ndarray:
         """Return the weighted sum of the losses at the answer, and that of the saturated model."""
-        design, loss, dataset = self.design, self._host_loss, self.design.dataset
+        design, loss, dataset = self.target_design, self._host_loss, self.target_design.dataset
         point = self._state.point
         if point is None or point.value is None:
             point = self.evaluate(self.theta)
@@ -212,7 +214,7 @@ class TargetSolver:
 
     def _warm_up(self, penalty: PenaltyWeights) -> None:
         """Find a better start than the null model, where that is worth its cost."""
-        dataset, loss = self.design.dataset, self.loss
+        dataset, loss = self.target_design.dataset, self.loss
         if not loss.is_smooth:
             return
         size = max(dataset.n_obs // 16, 100 * len(self.theta), 2000)
@@ -220,19 +222,19 @@ class TargetSolver:
         if (is_large and self._start_from_sample(penalty, size)) or loss.is_likelihood:
             return
         # A robust loss is flat far from the data, so least squares is the better start.
-        squares = NewtonProblem(self.design, SQUARED, penalty, tolerance=1e-8)
+        squares = NewtonProblem(self.target_design, SQUARED, penalty, tolerance=1e-8)
         theta = run_newton(squares, NewtonState(self.theta)).theta
         if loss.follows_residual or self._cost(penalty, theta) < self._cost(penalty, self.theta):
             self._state = NewtonState(theta)
 
     def _start_from_sample(self, penalty: PenaltyWeights, size: int) -> bool:
         """Take the answer and the Hessian of some of the rows. Return whether they had one."""
-        sample = TargetSolver(self.design.sample(size), self.loss, True, self._host_loss)
+        sample = TargetSolver(self.target_design.sample(size), self.loss, True, self._host_loss)
         try:
             sample.solve(penalty, _SAMPLE_TOLERANCE)
         except ConvergenceError:  # a sample may be separable where the whole is not
             return False
-        self._state = sample._state.beyond_sample(sample.design, self.design)
+        self._state = sample._state.start_for_all_rows(sample.target_design, self.target_design)
         return True
 
     def _cost(self, penalty: PenaltyWeights, theta: ndarray) -> float:
@@ -248,7 +250,7 @@ class TargetSolver:
             self.restart(replace(template, delta=delta), start)
             return self.solve(penalty, precision)
 
-        precision = settle_delta(self.design, penalty, self.theta, tolerance, solve_at)
+        precision = settle_delta(self.target_design, penalty, self.theta, tolerance, solve_at)
         return self.theta if precision == tolerance else self.solve(penalty, tolerance)
 
 

@@ -65,7 +65,7 @@ def _solve(design: Design, l2: ndarray) -> Estimate:
         found = refine(design, factor, start, ridge, slice(p), slice(p, None), y_norms)
     solution, rss = found
 
-    spread = statistics.centred_squares()
+    squares = statistics.centred_squares()
     rank: int | None = B.shape[1] - design.has_intercept
     floor = None
     if lam and factor.is_cholesky:  # which then succeeds whatever the rank of X
@@ -75,10 +75,10 @@ def _solve(design: Design, l2: ndarray) -> Estimate:
     if has_errors or not design.is_wide:  # a wide B is as large as X, so keep it only if needed
         theta = solution if isinstance(solution, ndarray) else solution.hi
         shift = design.shift[:p]
-        covariance = CovarianceFactor(B, theta, shift, spread[:p], factor.dependence, floor)
-    shifted = ShiftedModel.if_needed(design, solution, factor.norms, np.sqrt(spread[p:]))
+        covariance = CovarianceFactor(B, theta, shift, squares[:p], factor.dependence, floor)
+    shifted = ShiftedModel.if_needed(design, solution, factor.norms, np.sqrt(squares[p:]))
     w, b = design.coefficients(solution)
-    return Estimate(w, b, rank, rss, spread[p:], covariance, shifted=shifted)
+    return Estimate(w, b, rank, rss, squares[p:], covariance, shifted_model=shifted)
 
 
 def _solve_in_row_space(design: Design, lam: float, scale: ndarray | None) -> Estimate | None:

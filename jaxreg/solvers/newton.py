@@ -75,11 +75,11 @@ class NewtonState(NamedTuple):
     theta: ndarray
     point: Evaluation | None = None  # at θ or, once solved, one short step before it
     hessian: Hessian | None = None
-    contraction: float = 1.0  # by how much this Hessian shrinks each step
+    contraction: float = 1.0  # forecast of the next step's length, as a share of this one's
     needs_qr: bool = False  # whether a Hessian from a Gram matrix has failed
 
     # The rest starts afresh for each problem.
-    is_stale: bool = False  # whether the Hessian's last step went nowhere
+    last_step_failed: bool = False  # whether no part of it lowered the cost
     radius: float = math.inf  # this and the next damp the Hessian; see `HessianRequest`
     reweighting: float = 0.0
     last_length: float = math.inf  # of the last step, if it was taken whole
@@ -90,7 +90,7 @@ class NewtonState(NamedTuple):
         """Return a start at θ for a similar loss, which keeps the Hessian."""
         return NewtonState(theta, None, self.hessian, max(self.contraction, 1e-3), self.needs_qr)
 
-    def beyond_sample(self, sample: TargetDesign, design: TargetDesign) -> "NewtonState":
+    def start_for_all_rows(self, sample: TargetDesign, design: TargetDesign) -> "NewtonState":
         """Return a start for all the rows, from the answer and the Hessian of a sample."""
         hessian = self.hessian and correct_sample_hessian(sample, design, self.hessian, self.theta)
         return NewtonState(self.theta, None, hessian, 0.02, self.needs_qr)
@@ -103,9 +103,9 @@ class _Step(NamedTuple):
     hessian: Hessian
     move: ndarray
     is_solved: bool  # whether it reaches the minimum of its quadratic model
-    length: float
-    size: float  # the length, relative to a change in the predictions that matters
-    error: float  # in the optimality conditions at the start, in units of rounding
+    length: float  # with each column scaled to a root mean square of 1
+    relative_length: float  # to the distance over which the rows' scores change (`_reach`)
+    optimality_error: float  # at the start, in units of rounding
     is_slow: bool
 
     @property
@@ -139,11 +139,13 @@ def run_newton(
         moved = _take_step(problem, state, step)
         if moved is None and step.is_fresh and step.hessian.request.by_qr:
             # The best Hessian gives no step that lowers the cost, so θ is as good as it gets.
-            if step.error <= 30 * ROUNDING and not is_drifting(design, loss, penalty, step.move):
+            if step.optimality_error <= 30 * ROUNDING and not is_drifting(
+                design, loss, penalty, step.move
+            ):
                 return state
             break
         needs_qr = state.needs_qr or (step.is_fresh and (moved is None or not step.is_solved))
-        state = (moved or state)._replace(is_stale=moved is None, needs_qr=needs_qr)
+        state = (moved or state)._replace(last_step_failed=moved is None, needs_qr=needs_qr)
     raise not_converged(loss, penalty)
 
 
@@ -152,7 +154,12 @@ def _stopping_point(problem: NewtonProblem, state: NewtonState, step: _Step) -> 
     if step.is_solved and _ends_within_tolerance(problem, state, step):
         return state.theta + step.move
     # With ill-conditioned columns, the steps never shrink below what rounding makes them.
-    is_stuck = step.is_slow and step.error <= ROUNDING and state.stuck_steps > 1 and step.is_fresh
+    is_stuck = (
+        step.is_slow
+        and step.optimality_error <= ROUNDING
+        and state.stuck_steps > 1
+        and step.is_fresh
+    )
     if is_stuck and not is_drifting(problem.design, problem.loss, problem.penalty, step.move):
         return state.theta
     return None
@@ -162,16 +169,16 @@ def _ends_within_tolerance(problem: NewtonProblem, state: NewtonState, step: _St
     """Whether all the steps after this one would add up to less than the tolerance."""
     if problem.wants_hessian and not step.is_fresh:
         return False
-    remaining = step.size * state.contraction / max(1 - state.contraction, 0.03)
-    if remaining > problem.tolerance or step.size > problem.trusted_step:
+    remaining = step.relative_length * state.contraction / max(1 - state.contraction, 0.03)
+    if remaining > problem.tolerance or step.relative_length > problem.trusted_step:
         return False
     # That forecast holds only for an undamped step, and for a curvature that has no jumps.
     # Otherwise the optimality conditions must all but hold already.
     at = step.start
     is_undamped = at.score_size <= 0.1 * at.mean_curvature * step.hessian.request.radius
     if problem.loss.is_likelihood and is_undamped:
-        return step.error * EPS <= 10 * problem.trusted_step
-    return step.error * EPS <= 30 * problem.tolerance
+        return step.optimality_error * EPS <= 10 * problem.trusted_step
+    return step.optimality_error * EPS <= 30 * problem.tolerance
 
 
 def _begin(problem: NewtonProblem, earlier: NewtonState) -> NewtonState:
@@ -193,11 +200,11 @@ def _begin(problem: NewtonProblem, earlier: NewtonState) -> NewtonState:
 
 
 def _with_usable_hessian(problem: NewtonProblem, state: NewtonState) -> NewtonState:
-    """Renew the Hessian if it is stale, lacks entries that matter, or needs damping."""
+    """Renew the Hessian if its step failed, it lacks entries that matter, or it needs damping."""
     design, penalty = problem.design, problem.penalty
     at, hessian = state.point, state.hessian
     assert at is not None
-    if hessian is None or state.is_stale or lacks_entries(design, penalty, hessian, at):
+    if hessian is None or state.last_step_failed or lacks_entries(design, penalty, hessian, at):
         state = _with_new_hessian(problem, state, at.theta, at.gradient)
     at, hessian = state.point, state.hessian
     assert at is not None
@@ -227,20 +234,20 @@ def _count_step(problem: NewtonProblem, state: NewtonState, step: _Step) -> Newt
     ratio = step.length / state.last_length if state.last_length else 1.0
     contraction = state.contraction
     if step.is_fresh and problem.loss.is_convex and ratio < 0.5:
-        contraction = min(2 * step.size, 1.0)  # Newton's method squares the error
+        contraction = min(2 * step.relative_length, 1.0)  # Newton's method squares the error
     elif ratio or step.is_fresh:
         contraction = ratio or 1.0
     return state._replace(
         contraction=contraction,
         slow_steps=state.slow_steps + step.is_slow,
-        stuck_steps=state.stuck_steps + (step.is_slow and step.error <= ROUNDING),
+        stuck_steps=state.stuck_steps + (step.is_slow and step.optimality_error <= ROUNDING),
     )
 
 
 def _take_step(problem: NewtonProblem, state: NewtonState, step: _Step) -> NewtonState | None:
     """Return the state after the step or a part of it, or None if no part lowers the cost."""
     end, gradient = state.theta + step.move, step.start.gradient
-    is_rounding = step.error <= ROUNDING
+    is_rounding = step.optimality_error <= ROUNDING
     if is_rounding and problem.loss.is_likelihood and step.length < 0.1:
         # The cost is too blurred to judge by, but rows of little weight may still need this step.
         return _with_new_hessian(problem, state, end, gradient)._replace(last_length=step.length)
@@ -263,8 +270,10 @@ def _should_renew(problem: NewtonProblem, state: NewtonState, step: _Step) -> bo
     """Whether the pass at the end of this step should make a Hessian too."""
     contraction = state.contraction
     goal = problem.trusted_step / 2 if problem.wants_hessian else TOLERANCE / max(contraction, EPS)
-    if step.size * contraction > goal:
-        return is_worth_renewing(problem.design, step.hessian, step.size, contraction, goal)
+    if step.relative_length * contraction > goal:
+        return is_worth_renewing(
+            problem.design, step.hessian, step.relative_length, contraction, goal
+        )
     # The next step should be the last. If the steps are not shrinking, though, they are short only
     # because the Hessian overstates the curvature, as a damped one does.
     return problem.wants_hessian or contraction > 0.5

@@ -96,9 +96,11 @@ class PathSolver:
         found = solve_problem(self.problem.times(lam))
         if found.covariance_factor is not None:
             return found.covariance_factor.theta
-        if found.shifted is None:
+        if found.shifted_model is None:
             return design.parameters(found.w, found.b)
-        return design.join((found.shifted.level - design.shift[design.n_params :]).hi, found.w)
+        return design.join(
+            (found.shifted_model.level - design.shift[design.n_params :]).hi, found.w
+        )
 
     def _solve_unpenalised(self) -> ndarray:
         if isinstance(self._solver, LassoSolver):
@@ -141,18 +143,18 @@ class PathSolver:
         """Return how much smaller a λ the column of least spread needs to enter, if much."""
         design, _, penalty = self.problem
         statistics, p = design.statistics(), design.n_params
-        spread = statistics.centred_squares()[:p]
-        varies = (penalty.l1 > 0) & (spread > design.noise(np.sqrt(statistics.squares[:p])) ** 2)
-        sizes = np.sqrt(spread[varies]) / penalty.l1[varies]
+        squares = statistics.centred_squares()[:p]
+        varies = (penalty.l1 > 0) & (squares > design.noise(np.sqrt(statistics.squares[:p])) ** 2)
+        sizes = np.sqrt(squares[varies]) / penalty.l1[varies]
         ratio = float(sizes.max() / sizes.min()) if len(sizes) else 1.0
         return ratio if ratio > _UNEQUAL else 1.0
 
     def _ridge_ends(self) -> tuple[float, float]:
         """Return a λ that dwarfs the loss's curvature, and one that every column's dwarfs."""
         design, _, penalty = self.problem
-        spread = design.statistics().centred_squares()[: design.n_params]
+        squares = design.statistics().centred_squares()[: design.n_params]
         held = penalty.penalised
-        variances = spread[held] / design.dataset.total_weight / penalty.l2[held]
+        variances = squares[held] / design.dataset.total_weight / penalty.l2[held]
         variances = self._typical_curvature() * variances[variances > 0]
         return (100 * variances.sum(), 1e-4 * variances.min()) if len(variances) else (0.0, 0.0)
 
@@ -161,7 +163,7 @@ class PathSolver:
         if isinstance(self._solver, LassoSolver):
             return 1.0
         target = self._solver.targets[0]
-        design = target.design
+        design = target.target_design
         if self.loss.is_smooth:
             self._solver.solve(math.inf)
             if curvature := target.evaluate(target.theta).mean_curvature / design.n_classes:

@@ -122,11 +122,11 @@ class _PiecewiseSolver:
 
     def _solve_rows(self, A: ndarray, y: ndarray, weights: ndarray) -> None:
         """Solve on these rows, with a working set of columns that grows until it is enough."""
-        dual_form, penalty, spread = self._dual_form, self._penalty, self._design.spread
+        dual_form, penalty, column_rms = self._dual_form, self._penalty, self._design.column_rms
         A, y, weights = _merge_equal_rows(A, y, weights)
         gradient = -A @ (weights * _dual(dual_form, y - self.theta @ A)) / weights.sum()
-        columns = working_set(penalty, self.theta, gradient, spread)
-        tolerance = 1e-12 * spread * (dual_form.high - dual_form.low)
+        columns = working_set(penalty, self.theta, gradient, column_rms)
+        tolerance = 1e-12 * column_rms * (dual_form.high - dual_form.low)
         while True:
             used = A if len(columns) == len(A) else A[columns]
             start = self.theta[columns]
@@ -138,7 +138,9 @@ class _PiecewiseSolver:
             enters = violators(penalty, self.gradient, tolerance, columns)
             if not enters.any():
                 return
-            wanted = working_set(penalty, self.theta, np.where(enters, self.gradient, 0), spread)
+            wanted = working_set(
+                penalty, self.theta, np.where(enters, self.gradient, 0), column_rms
+            )
             columns = np.union1d(columns, np.append(wanted, enters.argmax()))
 
 

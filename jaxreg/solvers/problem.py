@@ -37,12 +37,13 @@ class Problem(NamedTuple):
 
 
 class CovarianceFactor(NamedTuple):
-    """How well the rows determine θ. The intercept comes first, and the columns are shifted."""
+    """How well the rows determine θ. It is in the terms of the design, and under its shift."""
 
     inverse_factor: ndarray  # B, with BBᵀ the inverse Hessian on the directions that count
     theta: ndarray
     shift: ndarray
-    spread: ndarray  # each column's sum of squares, about its mean if there is an intercept
+    # Each column's sum of squares, about its mean if there is an intercept. Zeros for a likelihood.
+    centred_squares: ndarray
     dependence: Dependence | None
     floor: ndarray | None  # ridge + noise² for each column, if a ridge has hidden the rank
 
@@ -65,13 +66,13 @@ class ShiftedModel(NamedTuple):
 
     @staticmethod
     def if_needed(
-        design: Design, solution: ndarray | TwoFloat, column_norms: ndarray, spread: ndarray
+        design: Design, solution: ndarray | TwoFloat, column_norms: ndarray, y_norms: ndarray
     ) -> "ShiftedModel | None":
-        """Return the model if the terms of x·w + b dwarf the `spread` of what they predict."""
+        """Return the model if the terms of x·w + b dwarf the norms of what they predict."""
         p, dataset = design.n_params, design.dataset
         theta = solution if isinstance(solution, ndarray) else solution.hi
         sizes = np.abs(design.shift[:p]) * math.sqrt(dataset.total_weight) + column_norms
-        if not (dataset.schema.is_centred or any(sizes @ np.abs(theta) > _CANCELLATION * spread)):
+        if not (dataset.schema.is_centred or any(sizes @ np.abs(theta) > _CANCELLATION * y_norms)):
             return None
         exact = TwoFloat.of(solution) if isinstance(solution, ndarray) else solution
         level = TwoFloat.of(design.shift[p:])
@@ -104,7 +105,7 @@ class Estimate(NamedTuple):
     covariance_factor: CovarianceFactor | None = None
     converged: bool = True
     history: ndarray | None = None
-    shifted: ShiftedModel | None = None
+    shifted_model: ShiftedModel | None = None
     loss: Loss = SQUARED  # with any scale that was estimated
     likelihood: LikelihoodSums | None = None
     run: Any = None  # gradient descent's record, which only the layers above can read

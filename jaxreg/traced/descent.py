@@ -70,7 +70,9 @@ def _descend_ridge(problem: Problem, solver: GradientDescent) -> Estimate:
 
 
 def _with_statistics(found: Estimate, exact: Estimate) -> Estimate:
-    return exact._replace(w=found.w, b=found.b, history=found.history, shifted=None, run=found.run)
+    return exact._replace(
+        w=found.w, b=found.b, history=found.history, shifted_model=None, run=found.run
+    )
 
 
 def try_rates(

@@ -16,7 +16,7 @@ from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 
 
 class ShiftedSparseBlock(Block):
-    """Written from the contract alone. It takes the shift off after each product."""
+    """It takes the shift off after each product, which will do for columns near zero."""
 
     def __init__(self, matrix, shift=None):
         self.matrix, self.shape = matrix, matrix.shape
