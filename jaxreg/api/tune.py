@@ -142,6 +142,8 @@ def _run_trials(
             shared[may_centre] = Validator(inputs._replace(may_centre=may_centre), features, folds)
         validator = shared[may_centre]
         trials[validator.run(penalty, 1 if penalty is None else grid)] = validator
+    for validator in shared.values():
+        validator.release()
     return trials
 
 

@@ -77,6 +77,12 @@ class Validator:
         """Return a solver for all the rows."""
         return PathSolver(Problem.of(self.design, self._loss, penalty))
 
+    def release(self) -> None:
+        """Let go of what only scoring needs, so that the next feature map has its memory."""
+        self._fold_designs = None
+        if self.design.is_wide:  # whose statistics are a copy of its rows
+            self.design = self.design.on(self.design.dataset)
+
     def refit(self, penalty: Penalty | None, lam: float) -> Fit:
         """Fit all the rows, with the penalty at this λ."""
         chosen = None if penalty is None else replace(penalty, lam=np.asarray(lam))

@@ -123,8 +123,8 @@ class Dataset(ABC):
         """Return the median of y − offset, for each target."""
 
     @abstractmethod
-    def target_spread(self) -> ndarray:
-        """Return how far y − offset typically lies from its median, or 1 if it is constant."""
+    def target_spread(self, centre: ndarray | float) -> ndarray:
+        """Return how far y − offset typically lies from this centre, or 1 if it never does."""
 
 
 @dataclass(eq=False)
@@ -283,8 +283,8 @@ class ArrayDataset(Dataset):
         y = self._sample_targets(64).y_less_offset()
         return np.sort(y, axis=0)[len(y) // 2].astype(np.float64)
 
-    def target_spread(self) -> ndarray:
-        distances = abs(self._sample_targets(256).y_less_offset() - self.target_median())
+    def target_spread(self, centre: ndarray | float) -> ndarray:
+        distances = abs(self._sample_targets(256).y_less_offset() - centre)
         return np.array([np.median(each[each > 0]) if each.any() else 1.0 for each in distances.T])
 
     def require_room_for_all(self) -> None:

@@ -157,7 +157,9 @@ class TargetDesign:
         return theta
 
     def target_spread(self) -> float:
-        return float(self.dataset.target_spread()[self.targets or slice(None)][0])
+        """Return the typical size of y, beyond what an intercept would take up."""
+        centre = self.dataset.target_median() if self.has_intercept else 0.0
+        return float(self.dataset.target_spread(centre)[self.targets or slice(None)][0])
 
     def evaluate(
         self, loss: Loss, theta: ndarray, request: HessianRequest | None = None

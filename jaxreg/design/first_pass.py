@@ -4,6 +4,7 @@ Each batch gives a triangular factor about its own mean. Gram matrices would do 
 but their rounding cannot be undone once the rows are gone.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -70,10 +71,10 @@ def make_first_pass(
                 missing_counts=counts, blank_columns=reader.blank_columns(batch)
             )
         dataset, schema = found
-        parts = [dataset]
+        parts: Iterable[ArrayDataset] = [dataset]
         if folds.size > 1:
             assigned = folds.folds(start, len(dataset.y))
-            parts = [dataset.reweighted(assigned == fold) for fold in range(folds.size)]
+            parts = (dataset.reweighted(assigned == fold) for fold in range(folds.size))
         statistics = [_summarise(part, with_extremes) if part.n_obs else None for part in parts]
         return FirstPass(schema, tuple(statistics), reader.count_missing(batch, dataset))
 

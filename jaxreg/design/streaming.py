@@ -212,9 +212,9 @@ class StreamDataset(Dataset):
     def target_median(self) -> ndarray:
         return self._target_sums.quartiles[1] / self.total_weight
 
-    def target_spread(self) -> ndarray:
-        lower, _, upper = self._target_sums.quartiles / self.total_weight
-        return np.where(upper > lower, upper - lower, 1.0)
+    def target_spread(self, centre: ndarray | float) -> ndarray:
+        distances = abs(self._target_sums.quartiles / self.total_weight - centre).max(axis=0)
+        return np.where(distances > 0, distances, 1.0)
 
     @cached_property
     def _known_sums(self) -> ndarray:

@@ -306,7 +306,7 @@ def require_solvable(loss: Loss | None = None, penalty: Penalty | None = None) -
     """
     if not (_is_user_class(type(loss)) or _is_user_class(type(penalty))):
         return
-    for method in "value", "gradient", "prox":
+    for method in "value", "gradient", "prox", "shrink":
         if _is_user_class(_defining_class(penalty, method)):
             raise InputError(
                 f"{type(penalty).__name__} has its own {method}, which the solvers cannot use; "

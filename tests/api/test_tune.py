@@ -360,3 +360,14 @@ def test_a_long_ridge_path_takes_little_more_than_its_result(rng):
     X, y = rng.standard_normal((20, 5000)), rng.standard_normal(20)
     path, peak = peak_bytes(lambda: jaxreg.path(X, y, penalty=jaxreg.L2(), lambdas=4000))
     assert peak < 1.5 * path.coef.nbytes
+
+
+@pytest.mark.parametrize(("n", "d"), [(600, 300), (100, 3000)])
+def test_each_feature_map_gives_its_memory_back(rng, n, d):
+    X, y = problem(rng, n, d)
+    maps = [lambda X, k=k: k * X for k in range(1, 11)]
+    one, ten = (
+        peak_bytes(lambda f=f: jaxreg.tune(X, y, penalty=L2(), lambdas=[0.3], features=f))[1]
+        for f in (maps[:1], maps)
+    )
+    assert ten < 2 * one

@@ -143,3 +143,10 @@ def test_a_lasso_path_goes_on_past_duplicated_columns(name, seed):
     path = jaxreg.path(X, y, loss=LOSSES[name][0], lambdas=np.geomspace(0.5, 5e-4, 5))
     for lam, w, b in zip(path.lambdas, path.coef, path.intercept, strict=True):
         assert violations(name, X, y, (w, b), jaxreg.L1(lam)).max() < 1e-8 * lam
+
+
+@pytest.mark.parametrize("method", ["prox", "shrink"])
+def test_a_proximal_map_of_ones_own_is_not_passed_over(method):
+    penalty = type("Own", (jaxreg.L1,), {method: lambda self, w, rate: 0 * w})(0.1)
+    with pytest.raises(jaxreg.InputError, match=f"has its own {method}"):
+        jaxreg.fit(np.arange(12.0), np.arange(12) % 2, penalty=penalty)

@@ -103,3 +103,10 @@ def test_a_quantile_path_on_ties_starts_where_the_first_column_enters():
             data.exog, data.endog, loss=Quantile(), penalty=L1(share * path.lambdas[0])
         )
         assert fit.coef.any() != is_zero
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e20])
+def test_hubers_delta_follows_the_size_of_a_constant_y_with_no_intercept(rng, size):
+    X, y = rng.standard_normal((30, 2)) + 1, np.ones(30)
+    plain, scaled = (jaxreg.fit(X, s * y, loss=jaxreg.Huber(), intercept=False) for s in (1, size))
+    assert_allclose(scaled.loss.delta, size * plain.loss.delta, rtol=1e-9)
