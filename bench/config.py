@@ -8,6 +8,7 @@ import jax
 import ladder
 import least_squares
 import models
+import sparse_data
 import tables
 import tuning
 from harness import BenchError, Case
@@ -26,6 +27,11 @@ JOBS = {
     "poisson": models.poisson,
     "huber": models.huber,
     "median": models.median,
+    "flights": sparse_data.flights,
+    "factor poisson": sparse_data.factor_poisson,
+    "text logistic": sparse_data.text_logistic,
+    "text ridge": sparse_data.text_ridge,
+    "probe": sparse_data.probe,
     "batched": models.batched,
     "frames": tables.frames,
     "csv": tables.csv_file,

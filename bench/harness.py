@@ -52,6 +52,8 @@ class Case:
     tolerance: float = 1e-9
     true_columns: int = 20  # of a path's data, with a weight that is not zero
     problems: int = 1000  # of this size, for batched fits
+    words: int = 30  # in each row of text
+    classes: int = 20  # of a softmax probe
     loop_limit: int = 20_000_000  # multiplications; Python loops sit out beyond this
     skip: list[str] = field(default_factory=list)
     subject: str = ""  # ratios are to this contender; by default to the last one

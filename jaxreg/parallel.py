@@ -47,8 +47,13 @@ def map_reduce(
     function: Callable[[Item], Result],
     merge: Callable[..., Any],
     items: Sequence[Item],
+    is_sparse: bool = False,
 ) -> Result:
-    """Merge function(item) over the items, in a tree that does not depend on the core count."""
+    """Merge function(item) over the items, in a tree that does not depend on the core count.
+
+    Sparse items need little scratch memory and get no help from BLAS, so even two share the cores.
+    """
+    per_worker = 1 if is_sparse else _BLOCKS_PER_WORKER
     if len(items) == 1:
         return function(items[0])
 
@@ -58,28 +63,30 @@ def map_reduce(
         return merge_pairwise(merge, map(function, items[start : start + size]))
 
     tasks = range(0, len(items), size)
-    if len(items) < 2 * _BLOCKS_PER_WORKER:
+    if len(items) < 2 * per_worker:
         return merge_pairwise(merge, map(run, tasks))
 
     # BLAS shares one narrow product between cores badly, so each core gets its own blocks.
     with borrowed_cores() as cores:
         if cores == 1:
             return merge_pairwise(merge, map(run, tasks))
-        workers = min(cores, len(items) // _BLOCKS_PER_WORKER)
+        workers = min(cores, len(items) // per_worker)
         share = cores // workers
         pool = ThreadPoolExecutor(workers, initializer=limit_blas, initargs=(share,))
         with limit_blas(share), pool:
             return merge_pairwise(merge, pool.map(run, tasks))
 
 
-def many_passes(blocks: int, coefficients: int) -> AbstractContextManager[Any]:
+def many_passes(
+    blocks: int, coefficients: int, is_sparse: bool = False
+) -> AbstractContextManager[Any]:
     """Return a context that keeps BLAS to one thread during many passes over this many blocks.
 
     After any product that they share, BLAS's own threads spin for long enough to slow the next
     few passes by half. So the small products between the passes do without them.
     """
     is_worthwhile = blocks >= 2 * _BLOCKS_PER_WORKER and coefficients <= _FEW_COEFFICIENTS
-    return borrowed_cores() if is_worthwhile else nullcontext()
+    return borrowed_cores() if is_worthwhile or is_sparse else nullcontext()
 
 
 def merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[Result]) -> Result:

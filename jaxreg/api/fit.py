@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxreg.api.inputs import adopt_summary, check_penalty, open_inputs
 from jaxreg.api.result import Fit
-from jaxreg.data.schema import Missing
+from jaxreg.data.encoding import Missing
 from jaxreg.design.design import Design
 from jaxreg.errors import InputError, require_aligned
 from jaxreg.inference.covariance import (

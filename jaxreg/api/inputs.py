@@ -12,9 +12,10 @@ from jaxreg.backend import find_device
 from jaxreg.data.arrays import Order, check_weights, column_names, declared_order, encode_labels
 from jaxreg.data.batches import BatchReader
 from jaxreg.data.dataset import Dataset, make_dataset
+from jaxreg.data.encoding import Missing
 from jaxreg.data.frames import categorical_positions, read_inputs
 from jaxreg.data.missing import count_missing, drop_incomplete_rows
-from jaxreg.data.schema import Missing, Schema
+from jaxreg.data.schema import Schema
 from jaxreg.data.shards import Codec, Shards, is_sharded
 from jaxreg.data.sources import Batch, Partitions, Source, Stream, is_dask
 from jaxreg.design.design import Design

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from jaxreg.api.inputs import adopt_summary, check_penalty, check_strength, open_inputs
 from jaxreg.data.dataset import Dataset
-from jaxreg.data.schema import Missing
+from jaxreg.data.encoding import Missing
 from jaxreg.errors import InputError, require_count
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import L1, Penalty

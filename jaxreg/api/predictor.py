@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import (
+    LARGEST_VALUE,
     RowNumbers,
     as_labels,
     check_weights,
@@ -16,7 +17,7 @@ from jaxreg.data.arrays import (
     select_columns,
 )
 from jaxreg.data.dataset import ArrayDataset, Chunk, make_dataset
-from jaxreg.data.matrices import Matrix, SelectedRows, blocks_of
+from jaxreg.data.matrices import LazyMatrix, Matrix, SelectedRows, blocks_of
 from jaxreg.data.missing import drop_incomplete_rows
 from jaxreg.data.schema import Schema
 from jaxreg.errors import InputError, require_aligned
@@ -28,6 +29,8 @@ from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import Penalty
 from jaxreg.model.scaling import Scaling
 from jaxreg.text import Notation
+
+_SPARSE_CELLS = 2**20  # stored values that are predicted from at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +117,9 @@ class Predictor:
         X = self._schema.match(X)
         offset = self._check_offset(offset, len(X))
 
+        if (predictions := self._predict_sparse(X)) is not None and _is_finite(offset):
+            return self._shaped(predictions if offset is None else predictions + offset)
+
         def predict(block: ndarray, numbers: Any) -> ndarray:
             return self._predict(block, None if offset is None else offset[numbers], numbers)
 
@@ -134,7 +140,11 @@ class Predictor:
             return chunk.weights_or_ones() @ values
 
         def squares(chunk: Chunk) -> ndarray:
-            linear = self._predict(chunk.X.dense(), chunk.offset, chunk.numbers)
+            if rows.stored_per_row:
+                X = SelectedRows(rows.X, np.asarray(chunk.numbers))
+                linear = self.linear_predictor(X, chunk.offset).reshape(chunk.y.shape)
+            else:
+                linear = self._predict(chunk.X.dense(), chunk.offset, chunk.numbers)
             residual = chunk.y - self.loss.inverse_link(linear)
             return total(chunk, np.hstack([residual, chunk.y - origin - mean]) ** 2)
 
@@ -201,6 +211,29 @@ class Predictor:
                 results[part] = function(block, numbers)
         return results
 
+    def _predict_sparse(self, X: Matrix) -> ndarray | None:
+        """Return X·w + b from sparse blocks, unless X has none or needs a closer look."""
+        is_plain = self._schema.features is None and self._inference.estimate.shifted_model is None
+        if not (is_plain and isinstance(X, LazyMatrix) and X.stored_per_row and len(X)):
+            return None
+        w = self.coef.reshape(len(self.coef), self._targets)
+        if not w.all():  # BLAS may skip a column whose coefficient is zero, and any NaN in it
+            w = np.column_stack([w, np.ones(len(w))])
+        results = np.empty((len(X), w.shape[1]))
+        size = max(int(_SPARSE_CELLS / (X.stored_per_row + w.shape[1])), 1)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for at in range(0, len(X), size):
+                results[at : at + size] = X.block(slice(at, at + size)).matvec(w)
+        predictions = results[:, : self._targets] + self.intercept
+        # The dense route says what is wrong with a row, or gives NaN for a missing value.
+        for row in np.flatnonzero(~np.isfinite(results).all(axis=1)).tolist():
+            dense = X[row : row + 1]
+            is_dropped = self._schema.missing != "raise" and np.isnan(dense).any()
+            predictions[row] = (
+                np.nan if is_dropped else self._predict(dense, None, range(row, row + 1))
+            )
+        return predictions
+
     def _predict(self, X: ndarray, offset: ndarray | None, numbers: RowNumbers) -> ndarray:
         if shifted := self._inference.estimate.shifted_model:
             exact = SlicedMatrix(self._schema.shifted(X, numbers, shifted.x_shift), extra_bits=36)
@@ -216,6 +249,10 @@ class Predictor:
             return predictions
         refuse_bad_values("offset", offset, numbers)
         return predictions + offset
+
+
+def _is_finite(offset: ndarray | None) -> bool:
+    return offset is None or bool((abs(offset) <= LARGEST_VALUE).all())
 
 
 def weight_column(weights: Any, n: int) -> ndarray:

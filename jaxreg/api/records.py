@@ -20,9 +20,10 @@ from numpy import ndarray
 import jaxreg
 from jaxreg.atomic import replacing
 from jaxreg.data.batches import BatchSchema
+from jaxreg.data.encoding import ColumnEncoding, Encoding
 from jaxreg.data.feature_maps import BesideIndicators
 from jaxreg.data.missing import MissingCounts
-from jaxreg.data.schema import ColumnEncoding, Encoding, Schema
+from jaxreg.data.schema import Schema
 from jaxreg.design.evaluation import LossSums
 from jaxreg.design.first_pass import FirstPass
 from jaxreg.design.statistics import SufficientStatistics

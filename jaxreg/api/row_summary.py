@@ -12,8 +12,8 @@ from numpy import ndarray
 from jaxreg.api.records import SavedStatistics, read_document, write_document
 from jaxreg.backend import find_device
 from jaxreg.data.batches import BatchReader, BatchSchema
+from jaxreg.data.encoding import ColumnEncoding, Encoding
 from jaxreg.data.missing import MissingCounts
-from jaxreg.data.schema import ColumnEncoding, Encoding
 from jaxreg.data.sources import Batch, Merge, Source, Visit
 from jaxreg.data.splits import StreamFolds
 from jaxreg.design.first_pass import FirstPass, make_first_pass

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.api.inputs import array_inputs, check_penalty, check_strength
-from jaxreg.data.schema import Missing
+from jaxreg.data.encoding import Missing
 from jaxreg.errors import ConvergenceError, InputError, require_count
 from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import Penalty

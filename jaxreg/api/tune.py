@@ -15,9 +15,9 @@ from jaxreg.api.result import Fit
 from jaxreg.api.validation import Trial, Validator
 from jaxreg.data.arrays import Order, as_labels, declared_order, select_columns
 from jaxreg.data.dataset import ArrayDataset, Dataset, make_dataset
-from jaxreg.data.matrices import StackedRows
+from jaxreg.data.encoding import Missing
+from jaxreg.data.matrices import stack_rows
 from jaxreg.data.missing import count_missing, drop_incomplete_rows
-from jaxreg.data.schema import Missing
 from jaxreg.data.sources import Batch
 from jaxreg.data.splits import (
     DEFAULT_FOLDS,
@@ -283,7 +283,7 @@ def _with_validation(
         weights = np.concatenate(parts)
     offsets = [each.offset for each in (train, held) if each.offset is not None]
     both = array_inputs(
-        StackedRows(train.X, held.X),
+        stack_rows(train.X, held.X),
         np.concatenate([y, held_y]),
         inputs.loss,
         weights,

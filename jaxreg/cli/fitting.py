@@ -17,8 +17,8 @@ from jaxreg.cli.files.training_table import Batches, FrameBatch, TrainingTable, 
 from jaxreg.cli.options import CLASSIFIERS, ModelOptions, SolverOptions, TableOptions
 from jaxreg.cli.report import FitOutcome
 from jaxreg.cli.terminal import progress, require_writable, say
+from jaxreg.data.encoding import Encoding
 from jaxreg.data.missing import MissingCounts
-from jaxreg.data.schema import Encoding
 from jaxreg.data.splits import DEFAULT_FOLDS, MOST_STREAM_FOLDS, StreamFolds, equal_folds
 from jaxreg.errors import require_count
 from jaxreg.model.features import Polynomial

@@ -23,7 +23,7 @@ from jaxreg.cli.files.header import INDEX_NAME, ColumnFinder, unescape_name
 from jaxreg.cli.files.table import FileChunk, FileTable
 from jaxreg.cli.options import PredictOptions, split_names
 from jaxreg.cli.terminal import progress, require_writable, say
-from jaxreg.data.schema import ColumnEncoding
+from jaxreg.data.encoding import ColumnEncoding
 from jaxreg.errors import InputError, listed
 from jaxreg.text import Notation
 

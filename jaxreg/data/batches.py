@@ -23,7 +23,8 @@ from jaxreg.data.arrays import (
     require_few_classes,
     select_columns,
 )
-from jaxreg.data.dataset import ArrayDataset, Chunk, column_extremes, make_dataset, merge_extremes
+from jaxreg.data.dataset import ArrayDataset, make_dataset
+from jaxreg.data.encoding import ColumnEncoding, Encoding, Missing
 from jaxreg.data.feature_maps import UserFunction
 from jaxreg.data.frames import RawColumns, categorical_positions, read_inputs
 from jaxreg.data.matrices import Matrix
@@ -34,18 +35,10 @@ from jaxreg.data.missing import (
     count_wanted,
     drop_incomplete_rows,
 )
-from jaxreg.data.schema import (
-    ColumnEncoding,
-    Encoding,
-    Missing,
-    Schema,
-    column_sums,
-    learn_encoding,
-    names_of,
-    require_categories,
-)
+from jaxreg.data.schema import Schema, column_sums, learn_encoding, names_of, require_categories
 from jaxreg.data.sources import Batch, Source
 from jaxreg.errors import InputError, NoRows, listed, require_aligned
+from jaxreg.linalg.factors import merge_extremes
 from jaxreg.model.features import FeatureMap
 from jaxreg.model.losses import Loss
 
@@ -229,7 +222,8 @@ class BatchReader:
             raise InputError(
                 "a features function needs numbers alone here; encode the categories in it"
             )
-        corners = dataset.reduce(_extremes, merge_extremes)[:, ~own.encoding.is_indicator]
+        corners = dataset.reduce(lambda chunk: chunk.X.extremes(), merge_extremes)
+        corners = corners[:, ~own.encoding.is_indicator]
         dataset = dataset.with_features(features)
         if corners.shape[1] == 1:  # only all the rows tell whether its powers need two floats
             exact = replace(dataset.schema, rounding=0.0, absolute_rounding=0.0)
@@ -332,7 +326,3 @@ class BatchReader:
 
 def _is_empty(batch: Batch) -> bool:
     return not len(batch.y) and not np.shape(batch.X)[0]
-
-
-def _extremes(chunk: Chunk) -> ndarray:
-    return column_extremes(chunk.X.dense().astype(np.float64, copy=False))

@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import (
+    LARGEST_VALUE,
     RowNumbers,
     as_columns,
     check_weights,
@@ -20,7 +21,16 @@ from jaxreg.data.arrays import (
 )
 from jaxreg.data.device import DeviceMatrix, DeviceWindows, is_worth_a_device
 from jaxreg.data.feature_maps import as_feature_map
-from jaxreg.data.matrices import Index, LazyMatrix, Matrix, SelectedRows, is_compact
+from jaxreg.data.matrices import (
+    Index,
+    LazyMatrix,
+    Matrix,
+    SelectedRows,
+    SparseMatrix,
+    is_compact,
+    rows_with_nan,
+    stored_per_row,
+)
 from jaxreg.data.missing import NONE_MISSING, MissingCounts, describe_missing
 from jaxreg.data.schema import Schema
 from jaxreg.data.sources import Merge
@@ -32,6 +42,8 @@ from jaxreg.parallel import block_ranges, map_reduce
 Result = TypeVar("Result")
 
 LARGEST_EXPANSION = 250_000_000  # cells that a fit may hold beyond what X itself does: 2 GB
+
+_SPARSE_WORK = 2**18  # stored values in a chunk, at least
 
 
 class Chunk(NamedTuple):
@@ -50,6 +62,16 @@ class Chunk(NamedTuple):
         return np.ones(len(self.y)) if self.weights is None else self.weights
 
 
+class Products(NamedTuple):
+    """Says that a pass only multiplies by X, which may then stay on a device, or sparse.
+
+    The two sizes decide how many sparse rows make a chunk.
+    """
+
+    result_size: int  # the count of numbers in a chunk's result
+    row_size: int = 0  # and of those that the function makes for each row
+
+
 class Dataset(ABC):
     """Checked rows, whether arrays hold them (`ArrayDataset`) or a stream (`StreamDataset`)."""
 
@@ -61,6 +83,7 @@ class Dataset(ABC):
     n_targets: int  # columns of y; for softmax, one for each class
     n_chunks: int  # 0 if it is not known beforehand
     has_offset: bool
+    stored_per_row: float | None  # if the terms are known to come in sparse blocks
     device: Any  # for the products with X, and for gradient steps
     classes: ndarray | None
     kept_classes: ndarray | None  # a mask, if y's columns are only some of the classes
@@ -69,12 +92,9 @@ class Dataset(ABC):
 
     @abstractmethod
     def reduce(
-        self, function: Callable[[Chunk], Result], merge: Merge, on_device: bool = False
+        self, function: Callable[[Chunk], Result], merge: Merge, products: Products | None = None
     ) -> Result:
-        """Make one pass: apply `function` to every chunk, and merge the results pairwise.
-
-        `on_device` says that the function only multiplies by X, which may then stay on a device.
-        """
+        """Make one pass: apply `function` to every chunk, and merge the results pairwise."""
 
     @abstractmethod
     def in_memory(self) -> "ArrayDataset":
@@ -152,6 +172,7 @@ class ArrayDataset(Dataset):
             self.total_weight = float(self.weights.sum(dtype=np.float64))
         self.n_targets = self.y.shape[1]
         self.has_offset = self.offset is not None
+        self.stored_per_row = stored_per_row(self.X) if self.schema.features is None else None
 
         terms = self.schema.n_terms
         width = max(terms, self.schema.n_inputs) + self.n_targets
@@ -165,11 +186,11 @@ class ArrayDataset(Dataset):
         self,
         function: Callable[[Chunk], Result],
         merge: Merge,
-        on_device: bool = False,
+        products: Products | None = None,
         among: ndarray | None = None,
     ) -> Result:
         """`among` limits the pass to the rows with these numbers."""
-        windows = self._windows if on_device and self.device else None
+        windows = self._windows if products and self.device else None
 
         def visit(numbers: RowNumbers) -> Result:
             chunk = self._take_window(windows, numbers, among) if windows else self.take(numbers)
@@ -178,10 +199,20 @@ class ArrayDataset(Dataset):
 
         if windows:
             return map_reduce(visit, merge, windows.ranges)
+        is_sparse = bool(products and self.stored_per_row)
+        ranges = self.sparse_ranges(products) if products and is_sparse else self._ranges
         if among is None:
-            return map_reduce(visit, merge, self._ranges)
-        size = len(self._ranges[0])
-        return map_reduce(visit, merge, np.split(among, range(size, len(among), size)))
+            return map_reduce(visit, merge, ranges, is_sparse)
+        size = len(ranges[0])
+        return map_reduce(visit, merge, np.split(among, range(size, len(among), size)), is_sparse)
+
+    def sparse_ranges(self, products: Products) -> list[range]:
+        """Divide the rows into an even number of chunks, each with more work than its result."""
+        n = len(self.y)
+        work = n * ((self.stored_per_row or 0) + products.row_size)
+        count = max(2 * int(work / max(_SPARSE_WORK, 4 * products.result_size) / 2), 1)
+        size = math.ceil(n / count)
+        return [range(at, min(at + size, n)) for at in range(0, n, size)]
 
     def take(self, numbers: RowNumbers) -> Chunk:
         """Return these rows, less those of weight zero."""
@@ -207,7 +238,7 @@ class ArrayDataset(Dataset):
 
     def sample(self, size: int) -> Chunk:
         """Return about `size` evenly spaced rows, and the heaviest one."""
-        return self.take(self._sample_numbers(size))
+        return self.take(self.sample_numbers(size))
 
     @property
     def is_used(self) -> ndarray:
@@ -223,11 +254,13 @@ class ArrayDataset(Dataset):
     def subset(self, selection: ndarray) -> Self:
         numbers, _, y, weights, offset = self.select(selection)
         # A copy is quicker to read again, unless it would be far larger than X is as it stands.
-        X = (
-            SelectedRows(self.X, np.asarray(numbers))
-            if is_compact(self.X)
-            else self.X[as_index(numbers)]
-        )
+        X: Matrix
+        if not is_compact(self.X):
+            X = self.X[as_index(numbers)]
+        elif isinstance(self.X, LazyMatrix):
+            X = self.X.take(np.asarray(numbers))
+        else:
+            X = SelectedRows(self.X, np.asarray(numbers))
         return replace(self, X=X, y=y, weights=weights, offset=offset)
 
     def reweighted(self, counts: ndarray) -> Self:
@@ -287,42 +320,50 @@ class ArrayDataset(Dataset):
         distances = abs(self._sample_targets(256).y_less_offset() - centre)
         return np.array([np.median(each[each > 0]) if each.any() else 1.0 for each in distances.T])
 
-    def require_room_for_all(self) -> None:
+    def require_room_for_all(self, remedy: str = "") -> None:
         if self.n_obs * self.X.shape[1] > LARGEST_EXPANSION and is_compact(self.X):
             raise InputError(
                 f"this fit needs a dense copy of all of X in memory, and {self.n_obs:,}×"
-                f"{self.X.shape[1]:,} is over the limit of {LARGEST_EXPANSION:,} numbers"
+                f"{self.X.shape[1]:,} is over the limit of {LARGEST_EXPANSION:,} numbers{remedy}"
             )
 
     def refuse_bad_values(self) -> None:
         """Read all the rows, and raise for the first NaN, infinity or value past the limit."""
 
         def check(chunk: Chunk) -> None:
-            X = chunk.X.dense()
-            if np.isnan(X).any():
-                self._refuse_missing()
-            self.schema.refuse_bad_values(X, chunk.numbers)
+            if not isinstance(self.X, SparseMatrix):
+                self._refuse_bad_inputs(chunk)
             refuse_bad_values("y", chunk.y, chunk.numbers)
             if chunk.offset is not None:
                 refuse_bad_values("offset", chunk.offset, chunk.numbers)
 
+        if isinstance(self.X, SparseMatrix):  # whose rows are too long to make dense for a look
+            for test in np.isnan, lambda values: abs(values) > LARGEST_VALUE:
+                rows = self.X.cells(test)[0]
+                self._refuse_bad_inputs(self.take(rows[self.is_used[rows]][:1]))
         self.reduce(check, lambda *_: None)
 
     def refuse_negative_counts(self) -> None:
         y = self.y if self.weights is None else np.where(self.weights[:, None] > 0, self.y, 0)
         refuse_cells("y", y, y < 0, range(len(y)), "Poisson counts cannot be negative")
 
+    def _refuse_bad_inputs(self, chunk: Chunk) -> None:
+        X = chunk.X.dense()
+        if np.isnan(X).any():
+            self._refuse_missing()
+        self.schema.refuse_bad_values(X, chunk.numbers)
+
     def _refuse_missing(self) -> None:
-        for chunk in map(self.take, self._ranges):
-            if len(cells := np.argwhere(np.isnan(chunk.X.dense()))):
-                row, column = cells[0]
-                names = self.schema.input_names
-                label = f" ({names[column]!r})" if self.schema.columns else ""
-                raise InputError(
-                    f"X holds NaN at row {chunk.numbers[row]}, column {column}{label}; "
-                    f"values are missing in {describe_missing(self.X, self.weights, names)}. "
-                    'Fill them, or pass missing="drop" or missing="mean"'
-                )
+        (rows,) = np.nonzero(rows_with_nan(self.X) & self.is_used)
+        if len(rows):
+            column = int(np.isnan(self.X[rows[:1]]).argmax())
+            names = self.schema.input_names
+            label = f" ({names[column]!r})" if self.schema.columns else ""
+            raise InputError(
+                f"X holds NaN at row {rows[0]}, column {column}{label}; "
+                f"values are missing in {describe_missing(self.X, self.weights, names)}. "
+                'Fill them, or pass missing="drop" or missing="mean"'
+            )
 
     def _require_room(self, features: FeatureMap) -> None:
         features.require_room(self.schema.n_inputs)
@@ -333,7 +374,7 @@ class ArrayDataset(Dataset):
                 f"{cells:,} numbers at once, and the limit is {LARGEST_EXPANSION:,}"
             )
 
-    def _sample_numbers(self, size: int) -> RowNumbers:
+    def sample_numbers(self, size: int) -> RowNumbers:
         numbers = range(0, len(self.y), math.ceil(len(self.y) / size))
         if self.weights is None or (heaviest := int(self.weights.argmax())) in numbers:
             return numbers
@@ -341,7 +382,7 @@ class ArrayDataset(Dataset):
 
     def _sample_targets(self, size: int) -> Chunk:
         """Return `sample`'s chunk without reading any column of X."""
-        numbers, _, y, weights, offset = self.select(self._sample_numbers(size))
+        numbers, _, y, weights, offset = self.select(self.sample_numbers(size))
         return Chunk(numbers, DenseBlock(np.empty((len(y), 0))), y, weights, offset)
 
     def _take_window(
@@ -385,12 +426,3 @@ def as_index(numbers: RowNumbers) -> Index:
     if isinstance(numbers, range):
         return slice(numbers.start, numbers.stop, numbers.step)
     return numbers
-
-
-def column_extremes(rows: ndarray) -> ndarray:
-    """Return each column's least value in one row, and its greatest in another."""
-    return np.array([rows.min(axis=0, initial=np.inf), rows.max(axis=0, initial=-np.inf)])
-
-
-def merge_extremes(a: ndarray, b: ndarray) -> ndarray:
-    return np.array([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])])

@@ -8,10 +8,13 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.linalg.blocks import Block, DenseBlock
+from jaxreg.linalg.sparse_blocks import SparseBlock
 from jaxreg.parallel import block_ranges
 
 Index: TypeAlias = slice | ndarray
 _Places: TypeAlias = list[tuple[int, Index]]  # pairs of a piece's number and rows within it
+
+_LEAST_SPARSE_CELLS = 2**16  # in a smaller X, SciPy's calls cost more than the zeros would
 
 
 class LazyMatrix(ABC):
@@ -19,6 +22,7 @@ class LazyMatrix(ABC):
 
     shape: tuple[int, int]
     is_compact = False  # whether it would take far more memory if it were all dense
+    stored_per_row: float | None = None  # if its blocks are sparse, or hold factors as codes
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -30,19 +34,55 @@ class LazyMatrix(ABC):
         """Return these rows for a pass. A matrix with its own kind of block overrides this."""
         return DenseBlock(self[rows], is_copy=True)
 
+    def numeric_part(self) -> "Matrix":
+        """Return the columns that may hold NaN, which leaves out any indicators."""
+        return self
+
+    def take(self, numbers: ndarray) -> "LazyMatrix":
+        """Return the matrix of these rows."""
+        return SelectedRows(self, numbers)
+
 
 Matrix: TypeAlias = ndarray | LazyMatrix
 
 
 class SparseMatrix(LazyMatrix):
+    """A SciPy matrix, as float64 CSR with no duplicate entries. One that is such is not copied."""
+
     is_compact = True
 
     def __init__(self, matrix: Any) -> None:
-        self.matrix = (matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix).tocsr()
+        from scipy import sparse  # which the caller has imported already
+
+        given = matrix.reshape(-1, 1) if matrix.ndim == 1 else matrix
+        self.matrix = sparse.csr_array(given.tocsr().astype(np.float64, copy=False))
+        if not self.matrix.has_canonical_format:
+            self.matrix = self.matrix.copy()
+            self.matrix.sum_duplicates()
         self.shape = self.matrix.shape
+        if self.shape[0] * self.shape[1] > _LEAST_SPARSE_CELLS:
+            self.stored_per_row = max(self.matrix.nnz / len(self), 1.0)
 
     def __getitem__(self, rows: Index) -> ndarray:
-        return self.matrix[rows].astype(np.float64, copy=False).toarray()
+        return self.matrix[rows].toarray()
+
+    def block(self, rows: Index) -> Block:
+        if not self.stored_per_row:
+            return super().block(rows)
+        if isinstance(rows, slice) and rows.step in (None, 1):
+            return SparseBlock(self.matrix, *rows.indices(len(self))[:2])
+        chosen = self.matrix[rows]
+        return SparseBlock(chosen, 0, chosen.shape[0])
+
+    def take(self, numbers: ndarray) -> "SparseMatrix":
+        part = SparseMatrix(self.matrix[numbers])
+        part.stored_per_row = self.stored_per_row  # a design expects one kind of block
+        return part
+
+    def cells(self, test: Callable[[ndarray], ndarray]) -> tuple[ndarray, ndarray]:
+        """Return the rows and the columns of the stored values that pass a test."""
+        (places,) = np.nonzero(test(self.matrix.data))
+        return self.matrix.indptr.searchsorted(places, "right") - 1, self.matrix.indices[places]
 
 
 class SeparateColumns(LazyMatrix):
@@ -60,6 +100,9 @@ class SeparateColumns(LazyMatrix):
             for pieces, own in zip(columns, lengths, strict=True)
         ]
         self.shape = int(self._ends[-1]), len(columns)
+
+    def select(self, columns: ndarray) -> "SeparateColumns":
+        return SeparateColumns([self._columns[at] for at in columns])
 
     def __getitem__(self, rows: Index) -> ndarray:
         def gather(places: _Places) -> ndarray:
@@ -93,9 +136,40 @@ class SelectedRows(LazyMatrix):
         self._numbers = numbers
         self.shape = len(numbers), source.shape[1]
         self.is_compact = is_compact(source)
+        self.stored_per_row = stored_per_row(source)
 
     def __getitem__(self, rows: Index) -> ndarray:
         return self._source[self._numbers[rows]].astype(np.float64, copy=False)
+
+    def block(self, rows: Index) -> Block:
+        if isinstance(self._source, LazyMatrix):
+            return self._source.block(self._numbers[rows])
+        return super().block(rows)
+
+
+def stored_per_row(X: Matrix) -> float | None:
+    return X.stored_per_row if isinstance(X, LazyMatrix) else None
+
+
+def stack_rows(upper: Matrix, lower: Matrix) -> LazyMatrix:
+    """Return one matrix below another, which is sparse if both are."""
+    if isinstance(upper, SparseMatrix) and isinstance(lower, SparseMatrix):
+        from scipy import sparse
+
+        return SparseMatrix(sparse.vstack([upper.matrix, lower.matrix]))
+    return StackedRows(upper, lower)
+
+
+def rows_with_nan(X: Matrix) -> ndarray:
+    """Return whether each row holds a NaN."""
+    if isinstance(X, SparseMatrix):
+        return np.bincount(X.cells(np.isnan)[0], minlength=len(X)) > 0
+    if isinstance(X, LazyMatrix):
+        X = X.numeric_part()
+    result = np.zeros(len(X), bool)
+    for part, block in blocks_of(X):
+        result[part] = np.isnan(block).any(axis=1)
+    return result
 
 
 def is_compact(X: Matrix) -> bool:

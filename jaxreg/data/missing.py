@@ -7,8 +7,8 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import as_array, check_weights, is_missing, per_row
-from jaxreg.data.matrices import Matrix, blocks_of
-from jaxreg.data.schema import Encoded, Missing, count_nans
+from jaxreg.data.encoding import Encoded, Missing, count_nans
+from jaxreg.data.matrices import Matrix, rows_with_nan
 from jaxreg.errors import NoRows, listed
 
 
@@ -37,10 +37,7 @@ def drop_incomplete_rows(
         return y, weights, offset
     n = len(X)
     given = {"y": y, "weights": weights, "offset": offset}
-    is_incomplete = np.zeros(n, bool)
-    if missing == "drop":
-        for part, block in blocks_of(X):
-            is_incomplete[part] = np.isnan(block).any(axis=1)
+    is_incomplete = rows_with_nan(X) if missing == "drop" else np.zeros(n, bool)
     for name, values in given.items():
         cells = _cells(values)
         if cells.shape[:1] == (n,) and cells.size:  # a wrong shape gets its error later

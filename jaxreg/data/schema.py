@@ -8,22 +8,20 @@ the inputs into terms, each of which gets a coefficient. The `Schema` holds both
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS, RowNumbers, refuse_bad_values
+from jaxreg.data.encoding import ColumnEncoding, Encoding, Missing
 from jaxreg.data.feature_maps import BesideIndicators, UserFunction
 from jaxreg.data.frames import Column, Label, RawColumns, read_inputs
-from jaxreg.data.matrices import Index, LazyMatrix, Matrix, blocks_of, is_compact, join_pieces
+from jaxreg.data.matrices import LazyMatrix, Matrix, blocks_of, join_pieces
 from jaxreg.errors import InputError, listed
 from jaxreg.linalg.extended import TwoFloat, exact_sum
 from jaxreg.model.features import FeatureMap, centre_if_needed
 from jaxreg.text import MOST_LEVELS, disguised, is_free_text
-
-Missing = Literal["raise", "drop", "mean"]
 
 _PLURALS = {
     "number": "numbers",
@@ -44,7 +42,7 @@ class Schema:
     rounding: ndarray | float  # relative to their size
     absolute_rounding: ndarray | float = 0.0
     features: FeatureMap | None = None
-    encoding: "Encoding | None" = None  # None if the columns are used as they are
+    encoding: Encoding | None = None  # None if the columns are used as they are
 
     @staticmethod
     def learn(
@@ -176,114 +174,6 @@ class Schema:
         refuse_bad_values("X", X, numbers, (lambda: self.input_names) if self.columns else None)
 
 
-@dataclass(frozen=True)
-class ColumnEncoding:
-    """How one column becomes numbers."""
-
-    name: str
-    kind: Literal["number", "date", "duration", "category"] = "number"
-    levels: tuple[Any, ...] = ()  # None stands for a missing label
-    has_reference: bool = True  # whether the first level goes without an indicator
-    fill: float | None = None  # the mean that replaces a missing number
-
-    @property
-    def names(self) -> list[str]:
-        if self.kind != "category":
-            return [self.name]
-        return [f"{self.name}[{_shown(level)}]" for level in self.levels[self.has_reference :]]
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """One `ColumnEncoding` for each of the user's columns."""
-
-    inputs: tuple[ColumnEncoding, ...]
-    missing: Missing
-
-    @cached_property
-    def widths(self) -> ndarray:
-        """How many inputs each of the user's columns becomes."""
-        return np.array([len(each.names) for each in self.inputs], int)
-
-    @property
-    def names(self) -> list[str]:
-        return [name for each in self.inputs for name in each.names]
-
-    @property
-    def categorical(self) -> list[int]:
-        return [at for at, each in enumerate(self.inputs) if each.kind == "category"]
-
-    @property
-    def is_indicator(self) -> ndarray:
-        return np.array([each.kind == "category" for each in self.inputs], bool).repeat(self.widths)
-
-    @property
-    def notes(self) -> list[str]:
-        """The lines that a summary needs to explain the coefficients."""
-        references = [
-            f"{each.name} = {_shown(each.levels[0])}"
-            for each in self.inputs
-            if each.levels and each.has_reference
-        ]
-        lines = {
-            "Reference levels": references,
-            "In days since 1970-01-01": [each.name for each in self.inputs if each.kind == "date"],
-            "In days": [each.name for each in self.inputs if each.kind == "duration"],
-        }
-        return [f"{title}: {listed(items, str)}" for title, items in lines.items() if items]
-
-    def apply(self, raw: RawColumns) -> Matrix:
-        if self.missing != "mean" and all(each.kind == "number" for each in self.inputs):
-            return raw.values
-        return Encoded(raw, self)
-
-
-class Encoded(LazyMatrix):
-    """The encoded X: raw columns with their gaps filled, and indicators in place of labels."""
-
-    def __init__(self, raw: RawColumns, encoding: Encoding) -> None:
-        self._raw = raw
-        self._encoding = encoding
-        self.shape = len(raw.values), int(encoding.widths.sum())
-        self.is_compact = bool(encoding.categorical) or is_compact(raw.values)
-        self._starts = np.cumsum(encoding.widths) - encoding.widths
-        self._numbers = np.flatnonzero([each.kind != "category" for each in encoding.inputs])
-        self._fills = np.array([each.fill for each in encoding.inputs], float)
-        self._levels = {}  # for each code of a column, its level; −1 if the fit saw none such
-        for at in encoding.categorical:
-            known = {level: place for place, level in enumerate(encoding.inputs[at].levels)}
-            labels = raw.non_numeric[at].labels
-            self._levels[at] = np.array([known.get(label, -1) for label in labels], int)
-
-    def __getitem__(self, rows: Index) -> ndarray:
-        raw = self._raw.values[rows]
-        if self._encoding.missing == "mean":
-            raw = np.where(np.isnan(raw), self._fills, raw)
-        X = np.zeros((len(raw), self.shape[1]), order="F")
-        X[:, self._starts[self._numbers]] = raw[:, self._numbers]
-        for at, table in self._levels.items():
-            each = self._encoding.inputs[at]
-            codes = raw[:, at].astype(np.intp)
-            levels = table[codes]
-            # An unseen label is ignored in a row with a NaN, which is dropped or refused anyway.
-            if levels.min(initial=0) < 0 and (new := (levels < 0) & ~np.isnan(raw).any(1)).any():
-                label = self._raw.non_numeric[at].labels[codes[new.argmax()]]
-                found = "a missing value" if label is None else repr(label)[:60]
-                raise InputError(
-                    f"column {each.name!r} holds {found}, which the fit never saw; "
-                    f"its levels are {listed(each.levels)}"
-                )
-            (marked,) = np.nonzero(levels >= each.has_reference)
-            X[marked, self._starts[at] + levels[marked] - each.has_reference] = 1
-        return X
-
-    def count_filled(self, weights: ndarray | None) -> int:
-        """Count the gaps that get a column's mean, in the rows of positive weight."""
-        if self._encoding.missing != "mean":
-            return 0
-        return int(count_nans(self._raw.values, weights).sum())
-
-
 def learn_encoding(
     raw: RawColumns, weights: ndarray | None, missing: Missing, intercept: bool
 ) -> Encoding | None:
@@ -366,14 +256,6 @@ def column_sums(values: Matrix, weights: ndarray | None) -> ndarray:
     return both
 
 
-def count_nans(values: Matrix, weights: ndarray | None) -> ndarray:
-    """Count each column's NaNs, in the rows of positive weight."""
-    counts = np.zeros(values.shape[1], int)
-    for part, block in blocks_of(values):
-        counts += np.isnan(block if weights is None else block[weights[part] > 0]).sum(axis=0)
-    return counts
-
-
 def _is_empty(values: Matrix, at: int) -> bool:
     return all(np.isnan(block[:, at]).all() for _, block in blocks_of(values))
 
@@ -387,7 +269,3 @@ def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Label, 
     levels = tuple(dict.fromkeys(compress(column.labels, is_seen)))
     require_categories(name, levels, len(codes) if column.kind == "text" else None)
     return levels
-
-
-def _shown(level: Label) -> str:
-    return "(missing)" if level is None else str(level)

@@ -92,7 +92,8 @@ def newton_basis(design: Design, penalty: PenaltyWeights) -> Basis:
     Unpenalised columns are made orthonormal if they are ill-conditioned, and a wide ridge is solved
     in row space. Any other penalty needs the design's own coordinates.
     """
-    design.statistics()  # which checks the values
+    if not design.has_statistics:  # a large sparse problem
+        return Basis(design, penalty)
     has_ridge = penalty.l2.any()
     if not penalty.is_smooth or (has_ridge and not design.is_wide):
         return Basis(design, penalty)

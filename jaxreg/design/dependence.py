@@ -9,14 +9,16 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
-from jaxreg.data.dataset import Chunk, column_extremes, merge_extremes
+from jaxreg.data.dataset import Chunk
 from jaxreg.design.design import Design
 from jaxreg.design.refinement import refine
 from jaxreg.linalg.factors import (
     LARGEST_ERROR,
     Dependence,
     InverseFactor,
+    column_extremes,
     invert_upper,
+    merge_extremes,
     norms,
     qr_factor,
 )
@@ -152,6 +154,8 @@ def _holds_in_whole_numbers(
     if abs(mix[first:] - whole).max(initial=0) > 1e-9:
         return False
     (used,) = np.nonzero(whole.any(axis=1))
+    if _holds_among_indicators(design, whole[used], independent[first:][used], dependent):
+        return True
     columns = np.append(independent[first:][used], dependent) - first
     order = np.argsort(columns)
     relation = np.vstack([whole[used], -np.eye(len(dependent))])[order]
@@ -168,3 +172,28 @@ def _holds_in_whole_numbers(
 
     least, greatest = dataset.reduce(extremes, merge_extremes)
     return bool((least == greatest).all() and (design.has_intercept or not greatest.any()))
+
+
+def _holds_among_indicators(
+    design: Design, mix: ndarray, independent: ndarray, dependent: ndarray
+) -> bool:
+    """Whether the Gram matrix proves whole-number relations between indicators, with no pass.
+
+    A row that broke one would add at least its own weight to the relation's sum of squares.
+    """
+    dataset, first = design.dataset.in_memory(), design.first_term
+    encoding = dataset.schema.encoding
+    columns = np.append(independent, dependent)
+    if design.is_wide or encoding is None or not encoding.is_indicator[columns - first].all():
+        return False
+    statistics = design.statistics()
+    relations = np.zeros((design.n_params, len(dependent)))
+    relations[columns] = np.vstack([mix, -np.eye(len(dependent))])
+    if design.has_intercept:  # take off the whole number that the unshifted columns add up to
+        p = design.n_params
+        relations[0] = design.shift[:p] @ relations - np.round(statistics.means()[:p] @ relations)
+    squares = (relations * (statistics.gram @ relations)).sum(axis=0)
+    lengths = np.sqrt(statistics.gram.diagonal())
+    rounding = 100 * design.gram_rounding * EPS * (lengths @ abs(relations)) ** 2
+    lightest = 1.0 if dataset.weights is None else dataset.weights[dataset.is_used].min()
+    return bool((abs(squares) + rounding < lightest / 2).all())

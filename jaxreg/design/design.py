@@ -8,9 +8,9 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import LARGEST_VALUE
-from jaxreg.data.dataset import Chunk, Dataset
+from jaxreg.data.dataset import Chunk, Dataset, Products
 from jaxreg.data.sources import Merge
-from jaxreg.design.statistics import CrossProducts, SufficientStatistics
+from jaxreg.design.statistics import ColumnMoments, CrossProducts, SufficientStatistics
 from jaxreg.errors import InputError
 from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 from jaxreg.linalg.extended import TwoFloat, exact_sum
@@ -27,6 +27,7 @@ RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come fr
 
 _SHIFT_BITS = 6  # the shift is rounded to about this many binary places below the spread
 _FEW_ROWS = 32  # in sums this short, rounding errors have no room to build up
+_LONG_SUMS = 64  # sparse blocks add up a hundred thousand rows in turn, and so round more
 _FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
 
 
@@ -48,12 +49,16 @@ class Design:
         n_terms = dataset.schema.n_terms
         self.n_params = self.first_term + n_terms
         self.n_targets = dataset.n_targets
-        self._check_size(n_terms)
+        if self.n_params == 0:
+            raise InputError("X has no columns and intercept=False, which leaves nothing to fit")
+        if not dataset.stored_per_row:  # sparse columns may never need a factor
+            self._require_room()
         if has_intercept:
             self.shift = self._find_shift()
         else:
             self.shift = np.zeros(self.n_params + self.n_targets)
         self._statistics: SufficientStatistics | None = None
+        self._moments: ColumnMoments | None = None
         self._factored: SufficientStatistics | None = None
         self._with_intercept: Self | None = None
 
@@ -66,6 +71,19 @@ class Design:
     def scale(self) -> ndarray | None:
         return None if self.scaling is None else self.scaling.unit
 
+    @property
+    def gram_pass(self) -> Products:
+        return Products(self.n_params * (self.n_params + self.n_targets), self.n_targets)
+
+    @property
+    def gram_rounding(self) -> float:
+        """How many times eps an entry of the Gram matrix is off by, relative to its columns."""
+        return _LONG_SUMS if self.dataset.stored_per_row else 1
+
+    @property
+    def has_statistics(self) -> bool:
+        return self._statistics is not None
+
     # Other designs
 
     def on(self, dataset: Dataset, statistics: SufficientStatistics | None = None) -> Self:
@@ -73,7 +91,7 @@ class Design:
         other = self._copy()
         other.dataset = dataset
         other._statistics = statistics
-        other._factored = other._with_intercept = None
+        other._moments = other._factored = other._with_intercept = None
         return other
 
     def with_shift(self, shift: ndarray) -> Self:
@@ -188,6 +206,13 @@ class Design:
     def beside_ones(self, terms: Block) -> Block:
         return InterceptBlock(terms) if self.has_intercept else terms
 
+    def targets(self, chunk: Chunk) -> ndarray:
+        """Return the chunk's y less its shift and the offset."""
+        targets = np.subtract(chunk.y, self.shift[self.n_params :], dtype=np.float64)
+        if chunk.offset is not None:
+            targets -= chunk.offset
+        return targets
+
     def dense(self, chunk: Chunk) -> ndarray:
         """Return the chunk's unweighted rows of Z as a new array, with the offset taken off y."""
         if self.dataset.schema.needs_remainder:
@@ -223,9 +248,7 @@ class Design:
             return CrossProducts(A.T @ A, A.T @ targets, sum_squares(targets))
 
         block = self.block(chunk)
-        targets = np.subtract(chunk.y, self.shift[p:], dtype=np.float64)
-        if chunk.offset is not None:
-            targets -= chunk.offset
+        targets = self.targets(chunk)
         weights = None if chunk.weights is None else chunk.weights[:, None]
         weighted = targets if weights is None else weights * targets
         squares = np.vecdot(weighted.T, targets.T)
@@ -242,6 +265,36 @@ class Design:
             self._statistics = self._find_statistics()
         return self._statistics
 
+    def moments(self) -> ColumnMoments:
+        """Return the columns' sums and squares, from the statistics if those have been made."""
+        if self._statistics is not None:
+            return ColumnMoments.of(self._statistics)
+        if self._moments is None:
+            self._moments = self.measure_moments()
+            self.check_values(self._moments.squares)
+        return self._moments
+
+    def measure_moments(
+        self, with_extremes: bool = False, among: ndarray | None = None
+    ) -> ColumnMoments:
+        """Make a pass over rows in memory, or over those of them with the numbers `among`."""
+        is_sparse = bool(self.dataset.stored_per_row)
+
+        def visit(chunk: Chunk) -> ColumnMoments:
+            weights = chunk.weights_or_ones()[:, None]
+            if is_sparse:
+                parts = [self.block(chunk), DenseBlock(self.targets(chunk))]
+            else:
+                parts = [DenseBlock(self.dense(chunk))]
+            sums = np.concatenate([each.rmatvec(weights)[:, 0] for each in parts])
+            squares = np.concatenate([each.squares(weights)[:, 0] for each in parts])
+            extremes = np.hstack([each.extremes() for each in parts]) if with_extremes else None
+            return ColumnMoments(sums * self.has_intercept, squares, extremes)
+
+        products = Products(len(self.shift), self.n_targets) if is_sparse else None
+        with np.errstate(invalid="ignore", over="ignore"):
+            return self.dataset.in_memory().reduce(visit, ColumnMoments.merge, products, among)
+
     def factored_statistics(self) -> SufficientStatistics:
         """Return the sufficient statistics as a factor. That takes a slower pass, by QR."""
         if self._factored is None and self.is_wide:
@@ -252,6 +305,7 @@ class Design:
 
     def row_statistics(self) -> SufficientStatistics:
         """Return the sufficient statistics whose factor is all the weighted rows, checked."""
+        self._require_room()
         chunk = self.dataset.in_memory().whole()
         with np.errstate(invalid="ignore", over="ignore"):
             statistics = self.wrap(factor=weigh_rows(self.dense(chunk), chunk.weights))
@@ -267,22 +321,35 @@ class Design:
 
     def rss(self, theta: ndarray, resolved: float = RESOLVED_RSS) -> ndarray:
         """Return each target's residual sum of squares, by a pass only if the statistics cancel."""
-        p = self.n_params
 
-        def visit(Z: ndarray, weights: ndarray | None) -> ndarray:
-            Z = weigh_rows(Z, weights)
-            return sum_squares(Z[:, p:] - Z[:, :p] @ theta)
+        def visit(A: Block, targets: ndarray, weights: ndarray | None) -> ndarray:
+            return sum_squares(weigh_rows(targets - A.matvec(theta), weights))
 
-        if self.is_wide:
-            return visit(self.statistics().R, None)
-        rss, size = self.statistics().rss(theta)
-        return rss if (rss > resolved * size).all() else self.reduce_dense(visit, np.add)
+        if self._statistics is not None and self.is_wide:
+            A, targets = np.hsplit(self._statistics.R, [self.n_params])
+            return visit(DenseBlock(A), targets, None)
+        if self._statistics is not None:
+            rss, size = self._statistics.rss(theta)
+            if (rss > resolved * self.gram_rounding * size).all():
+                return rss
+        return self.reduce_blocks(visit, np.add, Products(theta.size, self.n_targets))
 
     def reduce_dense(
         self, function: Callable[[ndarray, ndarray | None], Result], merge: Merge
     ) -> Result:
         """Make a pass of function(Z, weights). It may depend on the rows only through ZᵀWZ."""
         return self.dataset.reduce(lambda chunk: function(self.dense(chunk), chunk.weights), merge)
+
+    def reduce_blocks(
+        self,
+        function: Callable[[Block, ndarray, ndarray | None], Result],
+        merge: Merge,
+        products: Products,
+    ) -> Result:
+        """Make the same pass with function(block of A, targets, weights)."""
+        return self.dataset.reduce(
+            lambda c: function(self.block(c), self.targets(c), c.weights), merge, products
+        )
 
     def reduce_exact(
         self, function: Callable[[TwoFloat, ndarray | None], Result], merge: Merge
@@ -305,16 +372,21 @@ class Design:
         A pass has computed those anyway, so good data is never read just to be checked.
         """
         sizes = np.hypot(np.sqrt(squares / self.dataset.total_weight), self.shift)
-        floats = sizes.tolist()  # quicker than NumPy on the few columns of a small fit
-        if not all(each <= LARGEST_VALUE for each in floats):
+        if not np.maximum.reduce(sizes) <= LARGEST_VALUE:
             self.dataset.in_memory().refuse_bad_values()
-        if min(floats) >= 1 / LARGEST_VALUE:
+        if np.minimum.reduce(sizes) >= 1 / LARGEST_VALUE:
             return
-        (tiny,) = np.nonzero(sizes < 1 / LARGEST_VALUE)
-        is_used = self.dataset.reduce(lambda c: self.dense(c)[:, tiny].any(axis=0), np.maximum)
+
+        def visit(chunk: Chunk) -> ndarray:
+            # Squares underflow, so take a sum whose terms are most unlikely to cancel.
+            probe = 2 + np.cos(np.arange(len(chunk.y)))[:, None]
+            return np.append(self.block(chunk).rmatvec(probe) != 0, self.targets(chunk).any(axis=0))
+
+        is_used = self.dataset.reduce(visit, np.maximum, Products(len(sizes)))
+        is_used &= sizes < 1 / LARGEST_VALUE
         if is_used.any():
             names = [*self.dataset.schema.names, *["y"] * self.n_targets]
-            name = names[tiny[is_used.argmax()] - self.first_term]
+            name = names[int(is_used.argmax()) - self.first_term]
             raise InputError(f"all of {name!r} is smaller than {1 / LARGEST_VALUE:g}; rescale it")
 
     def _find_statistics(self) -> SufficientStatistics:
@@ -328,8 +400,10 @@ class Design:
         return statistics.without_intercept()
 
     def _gram_statistics(self) -> SufficientStatistics:
+        if self.dataset.stored_per_row:
+            self._require_room()
         with np.errstate(invalid="ignore", over="ignore"):
-            products = self.dataset.reduce(self.cross_products, CrossProducts.merge, on_device=True)
+            products = self.dataset.reduce(self.cross_products, CrossProducts.merge, self.gram_pass)
         statistics = self.wrap(products)
         self.check_values(statistics.squares)
         return statistics
@@ -339,21 +413,25 @@ class Design:
         other.__dict__ = self.__dict__.copy()
         return other
 
-    def _check_size(self, n_terms: int) -> None:
-        n_obs = self.dataset.n_obs
-        if self.n_params == 0:
-            raise InputError("X has no columns and intercept=False, which leaves nothing to fit")
+    def _require_room(self) -> None:
+        """Refuse a design whose Gram matrix, or if it is wide whose rows, would be too large."""
+        n_obs, n_terms = self.dataset.n_obs, self.n_params - self.first_term
+        remedy = (
+            ", unless a penalty on the columns lets X stay sparse"
+            if self.dataset.stored_per_row
+            else ""
+        )
         if min(n_obs, n_terms) > LARGEST_FACTOR:
             raise InputError(
                 f"there are {n_obs:,} rows and {n_terms:,} terms; one of the two must number "
-                f"{LARGEST_FACTOR:,} at most"
+                f"{LARGEST_FACTOR:,} at most{remedy}"
             )
         if n_terms > LARGEST_FACTOR and not self.dataset.is_in_memory:
             raise InputError(
                 f"there are {n_terms:,} terms, and the limit here is {LARGEST_FACTOR:,}"
             )
         if self.is_wide:
-            self.dataset.in_memory().require_room_for_all()
+            self.dataset.in_memory().require_room_for_all(remedy)
 
     def _assemble(self, chunk: Chunk, shift: ndarray) -> ndarray:
         X = self.dataset.schema.expand(chunk.X.dense(), chunk.numbers)
@@ -369,14 +447,22 @@ class Design:
         """Return about the mean of each column of Z, from a sample, and zero for the ones."""
         sample = self.dataset.in_memory().sample(min(31 + self.n_params, 256))
         shift = np.zeros(self.n_params + self.n_targets)
+        places: slice | ndarray = slice(1, None)
         with np.errstate(invalid="ignore", over="ignore"):
-            X = self.dataset.schema.expand(sample.X.dense(), sample.numbers)
+            if self.dataset.stored_per_row:
+                columns = sample.X.columns_to_shift(sample.weights_or_ones()[:, None])
+                X = sample.X.dense(columns)
+                places = np.append(1 + columns, np.arange(self.n_params, len(shift)))
+            else:
+                X = self.dataset.schema.expand(sample.X.dense(), sample.numbers)
             rows = np.concatenate([X, sample.y_less_offset()], axis=1, dtype=np.float64)
-            shift[1:] = _rough_mean(rows, sample.weights, self.dataset.n_obs > _FEW_ROWS)
+            shift[places] = _rough_mean(rows, sample.weights, self.dataset.n_obs > _FEW_ROWS)
         return shift
 
     def _rough_variances(self) -> ndarray:
-        return np.var(self.dense(self.dataset.in_memory().sample(64))[:, : self.n_params], axis=0)
+        block = self.block(self.dataset.in_memory().sample(64))
+        shares = np.full((block.shape[0], 1), 1 / block.shape[0])
+        return (block.squares(shares) - block.rmatvec(shares) ** 2)[:, 0]
 
 
 def weigh_rows(Z: ndarray, weights: ndarray | None) -> ndarray:

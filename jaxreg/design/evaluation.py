@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
-from jaxreg.data.dataset import ArrayDataset, Chunk, Dataset
+from jaxreg.data.dataset import LARGEST_EXPANSION, ArrayDataset, Chunk, Dataset, Products
 from jaxreg.data.schema import Schema
 from jaxreg.data.sources import Merge
 from jaxreg.design.basis import Basis
-from jaxreg.linalg.blocks import DenseBlock, InterceptBlock
+from jaxreg.design.hessian_operator import GramSpectrum, HessianOperator, HessianPiece
+from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 from jaxreg.linalg.factors import gram_root, qr_factor, quick_order, sum_squares
 from jaxreg.model.families import softmax_hessian, softmax_hessian_root
 from jaxreg.model.losses import Loss
@@ -35,6 +36,7 @@ class HessianRequest(NamedTuple):
     # Each row's curvature is at least this share of score/residual. At 1, the step is that of
     # iteratively reweighted least squares, which is safe wherever the loss is flat.
     reweighting: float = 0.0
+    as_operator: ndarray | None = None  # for products alone; this is the ridge that will be added
 
 
 class Evaluation(NamedTuple):
@@ -47,7 +49,7 @@ class Evaluation(NamedTuple):
     score_size: float  # the root mean square of the rows' scores
     mean_curvature: float
     prediction_size: float  # the root mean square of the predictions
-    hessian_root: ndarray | None = None  # times its transpose, the requested Hessian
+    hessian: ndarray | HessianOperator | None = None  # as requested; an array is a root of it
     flat_entries: ndarray = np.empty(0, int)  # those in which that has next to no curvature
 
     @property
@@ -61,7 +63,7 @@ class LossSums(NamedTuple):
 
     scalars: ndarray  # weighted sums of loss, loss², score², curvature and prediction²
     gradient: ndarray
-    hessian: ndarray | None  # or rows whose Gram matrix it is
+    hessian: Any  # if requested: the matrix, rows whose Gram matrix it is, or a list of pieces
 
 
 @dataclass(eq=False)
@@ -81,20 +83,24 @@ class TargetDesign:
     read: Callable[[Chunk], Chunk] | None = None
     targets: slice | None = None  # which of the dataset's are this one's; None for all
     gram: ndarray | None = None  # the mean cross-products of the columns, if they are at hand
-    on_device: bool = False
+    multiplies_only: bool = False  # whether its passes leave X on a device, or sparse
     rounding: float = EPS  # of A's entries, relative to their size; a change of basis adds to it
+
+    def __post_init__(self) -> None:
+        self._spectrum: GramSpectrum | None = None
+        self._float32_blocks: dict[int, Block] = {}
 
     @staticmethod
     def of(basis: Basis, loss: Loss, targets: slice) -> "TargetDesign":
         design = basis.design
         dataset, p = design.dataset, design.n_params
-        statistics = design.statistics()
         root_weight = math.sqrt(dataset.total_weight)
-        lengths = np.sqrt(statistics.squares[:p])
+        lengths = np.sqrt(design.moments().squares[:p])
         column_rms = lengths / root_weight
         if basis.matrix is None:
             noise = design.noise(lengths) / root_weight
-            gram = None if design.is_wide else statistics.gram / dataset.total_weight
+            has_gram = design.has_statistics and not design.is_wide
+            gram = design.statistics().gram / dataset.total_weight if has_gram else None
             rounding = EPS
         else:
             rounding = EPS * (column_rms @ abs(basis.matrix)).max(initial=1)
@@ -111,17 +117,32 @@ class TargetDesign:
             read=partial(_read, basis, loss.follows_residual, targets),
             targets=targets,
             gram=gram,
-            on_device=basis.matrix is None,
+            multiplies_only=basis.matrix is None,
             rounding=rounding,
         )
         is_small = dataset.is_in_memory and dataset.n_obs * p <= _HELD_CELLS
-        if design.is_wide or is_small:
+        if not found.is_sparse and (design.is_wide or is_small):
             return found._with_dense_copy(dataset.in_memory().whole())
         return found
 
     def sample(self, size: int) -> "TargetDesign":
         """Return the design of about `size` rows from all over the dataset."""
-        return replace(self._with_dense_copy(self.dataset.in_memory().sample(size)), gram=None)
+        dataset = self.dataset.in_memory()
+        if self.is_sparse:
+            rows = dataset.subset(np.asarray(dataset.sample_numbers(size)))
+            return replace(self, dataset=rows, gram=None)
+        return replace(self._with_dense_copy(dataset.sample(size)), gram=None)
+
+    @property
+    def has_dense_rows(self) -> bool:
+        """Whether there is room to read all the rows at once, as the interior-point method may."""
+        cells = self.dataset.n_obs * len(self.column_rms)
+        is_too_large = self.is_sparse and self.gram is None and cells > LARGEST_EXPANSION
+        return self.dataset.is_in_memory and not is_too_large
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.multiplies_only and bool(self.dataset.stored_per_row)
 
     def prepare(self, chunk: Chunk) -> Chunk:
         """Return the chunk with this target alone, and with rows of A in place of those of X."""
@@ -134,7 +155,7 @@ class TargetDesign:
     def reduce(self, function: Callable[[Chunk], Result], merge: Merge) -> Result:
         """Make a pass of `function` over the prepared chunks."""
         return self.dataset.reduce(
-            lambda chunk: function(self.prepare(chunk)), merge, self.on_device
+            lambda chunk: function(self.prepare(chunk)), merge, self._products()
         )
 
     def predict(self, chunk: Chunk, theta: ndarray) -> ndarray:
@@ -168,6 +189,14 @@ class TargetDesign:
         as_rows = request is not None and (
             request.by_qr or self.dataset.n_obs * self.n_classes <= len(request.entries)
         )
+        spectrum = None
+        products = self._products()
+        if request is not None and request.as_operator is not None:
+            as_rows = False
+            spectrum = self._spectrum_for(request.as_operator)
+        elif request is not None:
+            size = len(request.entries)
+            products = self._products(size**2, size if as_rows or self.n_classes > 1 else 0)
 
         def visit(chunk: Chunk) -> LossSums:
             chunk = self.prepare(chunk)
@@ -184,18 +213,21 @@ class TargetDesign:
                 _weigh(chunk, curvatures).sum(),
                 np.vdot(_weigh(chunk, predictions), predictions),
             ]
-            hessian = None
+            hessian: Any = None
             if request is not None:
                 curvatures = _damp(request, curvatures, scores, predictions, chunk.y)
-                if self.n_classes == 1:
+                shares = loss.inverse_link(predictions) if self.n_classes > 1 else None
+                if request.as_operator is not None:
+                    is_float32 = spectrum is not None and spectrum.suits_float32
+                    hessian = [self._piece(chunk, curvatures, shares, is_float32)]
+                elif shares is None:
                     hessian = _hessian(chunk, curvatures, request.entries, as_rows)
                 else:
-                    shares = loss.inverse_link(predictions)
                     hessian = _softmax_hessian(chunk, curvatures, shares, request.entries, as_rows)
             return LossSums(np.array(scalars), chunk.X.rmatvec(weighted_scores).ravel(), hessian)
 
         with np.errstate(invalid="ignore", over="ignore"):
-            sums = self.dataset.reduce(visit, partial(_merge, as_rows), self.on_device)
+            sums = self.dataset.reduce(visit, partial(_merge, as_rows), products)
         return self._means(loss, theta, sums, request, as_rows)
 
     def gradient(self, loss: Loss, theta: ndarray) -> ndarray:
@@ -207,7 +239,7 @@ class TargetDesign:
             return chunk.X.rmatvec(_weigh(chunk, scores)).ravel()
 
         with np.errstate(invalid="ignore", over="ignore"):
-            return self.dataset.reduce(visit, np.add, self.on_device) / self.dataset.total_weight
+            return self.dataset.reduce(visit, np.add, self._products()) / self.dataset.total_weight
 
     def magnitude(self, at: Evaluation) -> float:
         """Return the size of the terms that add up to a prediction."""
@@ -245,6 +277,12 @@ class TargetDesign:
         )
         if request is None or sums.hessian is None or not found.is_finite:
             return found
+        if request.as_operator is not None:
+            spectrum = self._spectrum_for(request.as_operator)
+            operator = HessianOperator(
+                sums.hessian, self.dataset.n_obs, self.has_intercept, self.is_sparse, spectrum
+            )
+            return found._replace(hessian=operator)
         if as_rows:
             diagonal = sum_squares(sums.hessian) / total
             root = np.divide(sums.hessian.T, math.sqrt(total), order="C")
@@ -252,7 +290,44 @@ class TargetDesign:
             diagonal = sums.hessian.diagonal() / total
             root = gram_root(sums.hessian / total)[0]
         is_flat = diagonal * (size + 1) < 1e-30 * score_size * self.column_rms[request.entries] ** 2
-        return found._replace(hessian_root=root, flat_entries=request.entries[is_flat])
+        return found._replace(hessian=root, flat_entries=request.entries[is_flat])
+
+    def _products(self, hessian_size: int = 0, row_size: int = 0) -> Products | None:
+        if not self.multiplies_only:
+            return None
+        return Products(len(self.column_rms) + hessian_size, self.n_classes + row_size)
+
+    def _spectrum_for(self, l2: ndarray) -> GramSpectrum | None:
+        """Return what preconditions dense softmax. One serves every multiple of the same ridge."""
+        if self.is_sparse:
+            return None
+        if self._spectrum is None:
+            gram = self.gram
+            if gram is None:
+                gram = self.reduce(lambda c: c.X.gram(c.weights_or_ones()[:, None]), np.add)
+                gram /= self.dataset.total_weight
+            shares = l2[:: self.n_classes][int(self.has_intercept) :] / l2.max()
+            self._spectrum = GramSpectrum.of(gram, self.has_intercept, shares)
+        return self._spectrum
+
+    def _piece(
+        self, chunk: Chunk, curvatures: ndarray, shares: ndarray | None, is_float32: bool
+    ) -> HessianPiece:
+        """Return a chunk's part of a Hessian that is kept for products."""
+        # Weights of mean 1 lie within float32's range.
+        weights = chunk.weights_or_ones()[:, None] * (
+            self.dataset.n_obs / self.dataset.total_weight
+        )
+        if shares is None:
+            return HessianPiece(chunk.X, weights * curvatures, None)
+        diagonal = weights * (curvatures + shares**2)
+        coupling = np.sqrt(weights) * shares
+        if not is_float32 or not len(shares):
+            return HessianPiece(chunk.X, diagonal, coupling)
+        start = int(chunk.numbers[0])
+        if start not in self._float32_blocks:
+            self._float32_blocks[start] = DenseBlock(chunk.X.dense().astype(np.float32))
+        return HessianPiece(self._float32_blocks[start], *map(_to_float32, (diagonal, coupling)))
 
     def _with_dense_copy(self, chunk: Chunk) -> "TargetDesign":
         """Return the design of this chunk alone, read once and for all."""
@@ -275,6 +350,11 @@ def _read(basis: Basis, follows_residual: bool, targets: slice, chunk: Chunk) ->
         return Chunk(chunk.numbers, X, y, chunk.weights, offset)
     y = y - design.shift[design.n_params :][targets]
     return Chunk(chunk.numbers, X, y if offset is None else y - offset, chunk.weights, None)
+
+
+def _to_float32(values: ndarray) -> ndarray:
+    """Convert, with zero for what is so small that arithmetic on it would be slow."""
+    return np.where(values > 1e-15, values, 0).astype(np.float32)
 
 
 def _weigh(chunk: Chunk, values: ndarray) -> ndarray:

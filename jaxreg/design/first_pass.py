@@ -18,7 +18,6 @@ from jaxreg.data.missing import NONE_MISSING, MissingCounts
 from jaxreg.data.sources import Batch, Source, merge_optional
 from jaxreg.data.splits import StreamFolds
 from jaxreg.design.design import Design
-from jaxreg.design.scaling import measure_moments
 from jaxreg.design.statistics import SufficientStatistics, trimmed
 from jaxreg.errors import listed
 from jaxreg.linalg.factors import qr_factor
@@ -101,7 +100,7 @@ def _summarise(dataset: ArrayDataset, with_extremes: bool) -> SufficientStatisti
     statistics = design.wrap(factor=trimmed(R, p))
     statistics.log_weights = dataset.log_weights()
     if with_extremes:
-        statistics.extremes = design.shift + measure_moments(design, "max").extremes
+        statistics.extremes = design.shift + design.measure_moments(with_extremes=True).extremes
     return statistics
 
 

@@ -7,8 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.dataset import merge_extremes
-from jaxreg.linalg.factors import invert_upper, norms, qr_factor, solve_upper, sum_squares
+from jaxreg.linalg.factors import (
+    invert_upper,
+    merge_extremes,
+    norms,
+    qr_factor,
+    solve_upper,
+    sum_squares,
+)
 
 _MOST_INFLATION = 300  # of a column's variance; beyond it, a Cholesky factor loses too many digits
 
@@ -196,6 +202,29 @@ class SufficientStatistics:
         R[:rank, p:] = solve_upper(upper[:, :rank].T[::-1, ::-1], right[::-1])[::-1]
         R[rank, p:] = np.sqrt(np.maximum(target_squares - sum_squares(R[:, p:]), 0))
         return R
+
+
+class ColumnMoments(NamedTuple):
+    """The diagonal part of the sufficient statistics, which any number of columns can afford."""
+
+    sums: ndarray  # weighted, like the squares; zeros if there is no intercept
+    squares: ndarray
+    extremes: ndarray | None  # the least and the greatest values, which "zscore" does without
+
+    @staticmethod
+    def of(statistics: SufficientStatistics) -> "ColumnMoments":
+        """Read the moments off sufficient statistics, with no pass."""
+        extremes = None if statistics.extremes is None else statistics.extremes - statistics.shift
+        return ColumnMoments(statistics.sums(), statistics.squares, extremes)
+
+    def centred_squares(self, total_weight: float) -> ndarray:
+        return about_mean(self.squares, self.sums, total_weight)
+
+    def merge(self, other: "ColumnMoments") -> "ColumnMoments":
+        extremes = None
+        if self.extremes is not None and other.extremes is not None:
+            extremes = merge_extremes(self.extremes, other.extremes)
+        return ColumnMoments(self.sums + other.sums, self.squares + other.squares, extremes)
 
 
 def about_mean(squares: ndarray, sums: ndarray, total_weight: float) -> ndarray:

@@ -2,7 +2,6 @@
 
 # The attributes that every dataset has are worked out on first use here, which mypy objects to.
 # mypy: disable-error-code="override"
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from numpy import ndarray
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS, require_classes
 from jaxreg.data.batches import BatchReader, BatchSchema
-from jaxreg.data.dataset import ArrayDataset, Chunk, Dataset
+from jaxreg.data.dataset import ArrayDataset, Chunk, Dataset, Products
 from jaxreg.data.feature_maps import BesideIndicators, as_feature_map
 from jaxreg.data.missing import MissingCounts
 from jaxreg.data.schema import Schema
@@ -26,6 +25,7 @@ from jaxreg.design.design import Design
 from jaxreg.design.first_pass import FirstPass, make_first_pass
 from jaxreg.design.statistics import SufficientStatistics
 from jaxreg.errors import InputError
+from jaxreg.linalg.blocks import Block, DenseBlock
 from jaxreg.linalg.extended import TwoFloat
 from jaxreg.linalg.factors import norms
 from jaxreg.model.features import FeatureMap, centre_if_needed
@@ -64,6 +64,7 @@ class StreamDataset(Dataset):
 
     is_in_memory = False
     n_chunks = 0
+    stored_per_row = None
 
     def __post_init__(self) -> None:
         self.device = self.reader.device
@@ -148,10 +149,10 @@ class StreamDataset(Dataset):
         return self.first_pass.missing_counts
 
     def reduce(
-        self, function: Callable[[Chunk], Result], merge: Merge, on_device: bool = False
+        self, function: Callable[[Chunk], Result], merge: Merge, products: Products | None = None
     ) -> Result:
         schema, batch_schema = self.schema, self.batch_schema
-        reads_x = not (on_device and self.device)
+        reads_x = not (products and self.device)
 
         def visit_chunk(chunk: Chunk) -> tuple[ndarray, Result]:
             fingerprint = _fingerprint(chunk, reads_x)
@@ -168,7 +169,7 @@ class StreamDataset(Dataset):
                 return None
             if self.kept_classes is not None:
                 dataset = dataset.with_classes(self.kept_classes)
-            return dataset.reduce(visit_chunk, merge_both, on_device)
+            return dataset.reduce(visit_chunk, merge_both, products)
 
         fingerprint, result = self.source.reduce(visit, merge_both) or (np.zeros(5), None)
         self._require_same_rows(fingerprint)
@@ -315,6 +316,17 @@ class StreamDesign(Design):
             return super().reduce_dense(function, merge)
         return function(self._factor(), None)
 
+    def reduce_blocks(
+        self,
+        function: Callable[[Block, ndarray, ndarray | None], Result],
+        merge: Merge,
+        products: Products,
+    ) -> Result:
+        if self._rereads:
+            return super().reduce_blocks(function, merge, products)
+        A, targets = np.hsplit(self._factor(), [self.n_params])
+        return function(DenseBlock(A), targets, None)
+
     def reduce_exact(
         self, function: Callable[[TwoFloat, ndarray | None], Result], merge: Merge
     ) -> Result:
@@ -353,7 +365,7 @@ class StreamDesign(Design):
         return np.append(means[:-1], np.zeros(self.n_targets))
 
     def _rough_variances(self) -> ndarray:
-        return np.zeros(self.n_params)  # so that every column keeps its shift
+        return self.statistics().centred_squares()[: self.n_params] / self.dataset.total_weight
 
     def _relative_errors(self, theta: ndarray, B: ndarray, rss: ndarray) -> ndarray:
         """Estimate what the factor's rounding does to b and to w, relative to their sizes."""

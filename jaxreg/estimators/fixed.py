@@ -48,7 +48,7 @@ class _Squares(_Regressor):
         design = array_inputs(X, y, weights=weights, intercept=self.fit_intercept).design()
         penalty = self._objective(total_weight(y, weights))["penalty"]
         found = fit_design(design, SQUARED, check_penalty(penalty, design.dataset))
-        statistics = None if design.is_wide else design.statistics()
+        statistics = design.statistics() if design.has_statistics and not design.is_wide else None
         rounding, log_weights = found._schema.rounding, found._inference.log_weights
         self._rows = None
         self._rows_of_fit = partial(summary_from_gram, statistics, rounding, log_weights)

@@ -80,7 +80,7 @@ class Inference:
             meat = sandwich_meat(design, estimate, choice.kind, choice.clustering)
         means = None
         has_statistics = estimate.converged and (estimate.loss.is_quadratic or not is_penalised)
-        if has_statistics and not design.has_intercept:
+        if has_statistics and not design.has_intercept and design.has_statistics:
             estimate, means = _about_any_constant(design.with_intercept(), estimate)
         return Inference(
             estimate=estimate,
@@ -155,7 +155,10 @@ class Inference:
         if self.why_no_errors and not self.estimate.loss.is_quadratic:
             raise InputError(f"{what} is not available for {self.why_no_errors}")
         if factor is None and self.is_penalised:
-            raise InputError(f"{what} needs a ridge on every column, and more rows than columns")
+            raise InputError(
+                f"{what} needs a ridge on every column, and more rows than columns; "
+                "a large sparse X must be made dense for it"
+            )
         if factor is None or (errors and not self.has_errors):
             raise InputError(f"{what} needs more rows than coefficients")
         return factor

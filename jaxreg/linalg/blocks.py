@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.linalg.factors import gram_matrix, product, quick_order
+from jaxreg.linalg.factors import column_extremes, gram_matrix, product, quick_order
 
 _SMALL = 2**15  # cells; up to here, a copy costs less than the calls that avoiding it takes
 
@@ -36,8 +36,7 @@ class Block(ABC):
     def dense(self, columns: ndarray | None = None) -> ndarray:
         """Return these columns, less any shift, as a NumPy array that the caller must not change.
 
-        It is asked for by samples, scalings, QR, softmax's Hessian and robust errors, and once
-        for all of X by an iterative fit of up to a million cells.
+        It is asked for by samples, QR, extended precision, softmax's Hessian and robust errors.
         """
 
     @abstractmethod
@@ -48,6 +47,20 @@ class Block(ABC):
         afterwards cancels, so that will do only for a column whose shift is within its spread.
         The result may take over this block's memory, so this block must not be used again.
         """
+
+    # The rest have defaults, which a block can improve on.
+
+    def squares(self, weights: ndarray) -> ndarray:
+        """Return each column's sum of squares under each column of `weights`, as (columns, k)."""
+        return product(weights.T, np.square(self.dense(), dtype=np.float64)).T
+
+    def extremes(self) -> ndarray:
+        """Return each column's least value in one row, and its greatest in another."""
+        return column_extremes(self.dense().astype(np.float64, copy=False))
+
+    def columns_to_shift(self, weights: ndarray) -> ndarray:
+        """Return the columns that the design should shift, judging by these rows."""
+        return np.arange(self.shape[1])
 
     def prefers_dense(self, shift: ndarray, is_weighted: bool) -> bool:
         """Whether one product of a dense copy, with y beside it, beats `gram` and `rmatvec`."""
@@ -130,6 +143,12 @@ class InterceptBlock(Block):
         result[:, 0] = 1
         result[:, 1:] = X
         return result
+
+    def squares(self, weights: ndarray) -> ndarray:
+        return np.concatenate([weights.sum(axis=0, keepdims=True), self._terms.squares(weights)])
+
+    def extremes(self) -> ndarray:
+        return np.hstack([np.ones((2, 1)), self._terms.extremes()])
 
     def shifted(self, shift: ndarray) -> "InterceptBlock":
         return InterceptBlock(self._terms.shifted(shift[1:]))

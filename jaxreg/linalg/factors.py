@@ -171,3 +171,12 @@ def column_noise(rounding: AnyArray, shifted_norms: AnyArray, size: int) -> AnyA
     arithmetic_eps = float(xp.finfo(rounding.dtype).eps) * _leaf_rows(size) / 8
     noise = _ROUNDING_MARGIN * rounding + arithmetic_eps * shifted_norms
     return xp.where(noise > 0, noise, 1)
+
+
+def column_extremes(rows: ndarray) -> ndarray:
+    """Return each column's least value in one row, and its greatest in another."""
+    return np.array([rows.min(axis=0, initial=np.inf), rows.max(axis=0, initial=-np.inf)])
+
+
+def merge_extremes(a: ndarray, b: ndarray) -> ndarray:
+    return np.array([np.minimum(a[0], b[0]), np.maximum(a[1], b[1])])

@@ -12,9 +12,9 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
-from jaxreg.data.dataset import Chunk
+from jaxreg.data.dataset import Chunk, Products
 from jaxreg.design.design import Design
-from jaxreg.linalg.blocks import Block, DenseBlock
+from jaxreg.linalg.blocks import Block
 from jaxreg.linalg.extended import TwoFloat, exact_sum
 from jaxreg.linalg.factors import InverseFactor, sum_squares
 
@@ -53,7 +53,7 @@ def solve_in_float64(
     """
     errors = _Errors(design, factor, theta, ridge)
     # Near a perfect fit, the residual sum of squares is the small difference of two large sums.
-    rss_error = 2 * EPS * errors.squares
+    rss_error = 2 * EPS * design.gram_rounding * errors.squares
     if errors.allow_gram() and all(rss_error <= STATISTICS_ERROR * errors.rss):
         return theta, errors.rss
     if any(rss_error > _ALMOST_PERFECT * errors.rss):
@@ -62,6 +62,8 @@ def solve_in_float64(
     # A pass over X as it stands is the quickest, but columns far from zero need their shift.
     dataset = design.dataset
     chunks = max(dataset.n_chunks, 1)
+    if dataset.stored_per_row:
+        chunks = len(dataset.in_memory().sparse_ranges(Products(theta.size, design.n_targets)))
     can_skip_shift = dataset.is_in_memory and dataset.schema.features is None
     is_unshifted = can_skip_shift and errors.allow_correction(True, chunks)
     if not (is_unshifted or errors.allow_gram() or errors.allow_correction(False, chunks)):
@@ -75,11 +77,10 @@ def solve_in_float64(
 
 
 def _shifted_sums(design: Design, theta: ndarray) -> ResidualSums:
-    def visit(Z: ndarray, weights: ndarray | None) -> ResidualSums:
-        block = DenseBlock(Z[:, : design.n_params])
-        return ResidualSums.of(block, Z[:, design.n_params :] - block.matvec(theta), weights)
+    def visit(A: Block, targets: ndarray, weights: ndarray | None) -> ResidualSums:
+        return ResidualSums.of(A, targets - A.matvec(theta), weights)
 
-    return design.reduce_dense(visit, ResidualSums.merge)
+    return design.reduce_blocks(visit, ResidualSums.merge, Products(theta.size, design.n_targets))
 
 
 def _unshifted_sums(design: Design, theta: ndarray) -> ResidualSums:
@@ -93,7 +94,7 @@ def _unshifted_sums(design: Design, theta: ndarray) -> ResidualSums:
         residuals -= terms.matvec(w)
         return ResidualSums.of(design.beside_ones(terms), residuals, chunk.weights)
 
-    sums = design.dataset.reduce(visit, ResidualSums.merge)
+    sums = design.dataset.reduce(visit, ResidualSums.merge, Products(theta.size, design.n_targets))
     residual_sum = design.intercept_part(sums.products).sum(axis=0)
     sums.products[:] -= design.shift[: design.n_params, None] * residual_sum
     return sums
@@ -132,7 +133,7 @@ class _Errors:
 
     def allow_gram(self) -> bool:
         """Whether θ is accurate, if each Gram entry is off by eps times its columns' norms."""
-        rounding = np.sqrt(self.squares)
+        rounding = self._design.gram_rounding * np.sqrt(self.squares)
         w_gain = EPS * _length(self._inverse)
         b_gain = EPS * _length(self._to_intercept)
         return self._allow(rounding * w_gain, rounding * b_gain)

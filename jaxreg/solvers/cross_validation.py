@@ -6,11 +6,12 @@ from functools import reduce
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.dataset import Chunk
+from jaxreg.data.dataset import Chunk, Products
 from jaxreg.data.splits import Folds
 from jaxreg.design.design import RESOLVED_RSS, Design
-from jaxreg.design.scaling import ColumnMoments, measure_moments, scaling_from_moments
-from jaxreg.design.statistics import CrossProducts
+from jaxreg.design.scaling import scaling_from_moments
+from jaxreg.design.statistics import ColumnMoments, CrossProducts
+from jaxreg.linalg.blocks import Block
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.scaling import Method
 
@@ -21,41 +22,43 @@ _MOST_CELLS = 2**26  # in all the groups' Gram matrices
 
 def mean_losses(design: Design, loss: Loss, thetas: ndarray) -> ndarray:
     """Return the weighted mean of the rows' losses at each θ, and below it their mean square."""
-    p, k = thetas.shape[1:]
+    k = thetas.shape[2]
+    products = Products(thetas.size, k)
 
-    def sum_losses(A: ndarray, y: ndarray, weights: ndarray, offset: ndarray | float) -> ndarray:
-        parts = min(math.ceil(len(A) * k * len(thetas) / _MOST_PREDICTIONS), len(thetas)) or 1
+    def sum_losses(A: Block, y: ndarray, weights: ndarray, offset: ndarray | float) -> ndarray:
+        parts = min(math.ceil(len(y) * k * len(thetas) / _MOST_PREDICTIONS), len(thetas)) or 1
         sums = []
         for part in np.array_split(thetas, parts):
-            predictions = (A @ np.hstack(list(part))).reshape(len(A), len(part), k)
+            predictions = A.matvec(np.hstack(list(part))).reshape(len(y), len(part), k)
             values = loss.value(predictions + offset, y[:, None]).sum(axis=2)
             sums.append([weights @ values, weights @ values**2])
         return np.hstack(sums)
 
-    def from_residuals(Z: ndarray, weights: ndarray | None) -> ndarray:
-        return sum_losses(Z[:, :p], Z[:, p:], np.ones(len(Z)) if weights is None else weights, 0.0)
+    def from_residuals(A: Block, y: ndarray, weights: ndarray | None) -> ndarray:
+        return sum_losses(A, y, np.ones(len(y)) if weights is None else weights, 0.0)
 
     def from_targets(chunk: Chunk) -> ndarray:
         weights = chunk.weights_or_ones()
         offset = 0.0 if chunk.offset is None else chunk.offset[:, None]
-        sums = sum_losses(design.dense(chunk)[:, :p], chunk.y.astype(np.float64), weights, offset)
+        sums = sum_losses(design.block(chunk), chunk.y.astype(np.float64), weights, offset)
         # A row of a class that the fit lacks has no loss, and does not count.
         total = weights @ chunk.y.any(axis=1) if loss.is_joint else weights.sum()
         return np.vstack([sums, np.full(len(thetas), total)])
 
     with np.errstate(over="ignore", invalid="ignore"):
         if loss.follows_residual:
-            return design.reduce_dense(from_residuals, np.add) / design.dataset.total_weight
-        sums = design.dataset.reduce(from_targets, np.add)
+            return (
+                design.reduce_blocks(from_residuals, np.add, products) / design.dataset.total_weight
+            )
+        sums = design.dataset.reduce(from_targets, np.add, products)
         return sums[:2] / sums[2]
 
 
 def mean_squared_losses(design: Design, thetas: ndarray) -> ndarray:
     """Return the mean of ½r² at each θ, from the design's statistics unless those would cancel."""
-    statistics = design.statistics()
-    if statistics.products is not None:
+    if design.has_statistics and (statistics := design.statistics()).products is not None:
         rss, size = (each.sum(axis=1) for each in statistics.rss(thetas))
-        if (rss > RESOLVED_RSS * size).all():
+        if (rss > RESOLVED_RSS * design.gram_rounding * size).all():
             return rss / (2 * design.dataset.total_weight)
     return mean_losses(design, SQUARED, thetas)[0]
 
@@ -76,7 +79,9 @@ class FoldDesigns:
         groups = np.split(np.argsort(folds.group, kind="stable"), np.cumsum(sizes)[:-1])
         with np.errstate(invalid="ignore", over="ignore"):
             self._products = [
-                dataset.reduce(design.cross_products, CrossProducts.merge, True, among=numbers)
+                dataset.reduce(
+                    design.cross_products, CrossProducts.merge, design.gram_pass, numbers
+                )
                 for numbers in groups
             ]
             whole = design.wrap(reduce(CrossProducts.merge, self._products))
@@ -85,7 +90,9 @@ class FoldDesigns:
         if scale == "zscore" and design.has_intercept:
             self._moments = [ColumnMoments.of(design.wrap(each)) for each in self._products]
         elif scale is not None:
-            self._moments = [measure_moments(design.with_intercept(), scale, g) for g in groups]
+            self._moments = [
+                design.with_intercept().measure_moments(scale != "zscore", g) for g in groups
+            ]
         self.whole = self.with_scaling(design.on(dataset, whole), np.ones(len(groups), int))
 
     @staticmethod

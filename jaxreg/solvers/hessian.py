@@ -10,12 +10,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.design.design import LARGEST_FACTOR
 from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
+from jaxreg.design.hessian_operator import HessianOperator
+from jaxreg.errors import InputError
 from jaxreg.linalg.factors import gram_root
 from jaxreg.linalg.gram_schmidt import HessianRoot
 from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import PenaltyWeights
 from jaxreg.solvers.active_set import ActiveSet, violators, working_set
+from jaxreg.solvers.conjugate_gradients import conjugate_gradient_step
 
 ROUNDING = 32  # an error in the optimality conditions of up to this many units is all rounding
 
@@ -23,21 +27,30 @@ _GRAM_CONDITION = 1e4  # beyond this, the Hessian comes from QR
 
 
 class Hessian(NamedTuple):
-    """A factored Hessian, and the request that it answered."""
+    """A Hessian, factored or as an operator, and the request that it answered."""
 
     request: HessianRequest
-    root: HessianRoot
+    form: HessianRoot | HessianOperator
 
     @staticmethod
     def of(
-        design: TargetDesign, request: HessianRequest, root: ndarray, mean_curvature: float
+        design: TargetDesign,
+        request: HessianRequest,
+        found: ndarray | HessianOperator,
+        mean_curvature: float,
     ) -> "Hessian":
+        if isinstance(found, HessianOperator):
+            return Hessian(request, found)
         noise = design.noise[request.entries] * math.sqrt(mean_curvature)
-        return Hessian(request, HessianRoot(root, noise))
+        return Hessian(request, HessianRoot(found, noise))
 
     @property
     def is_ill_conditioned(self) -> bool:
-        return self.root.condition() > _GRAM_CONDITION
+        return isinstance(self.form, HessianRoot) and self.form.condition() > _GRAM_CONDITION
+
+    @property
+    def is_operator(self) -> bool:
+        return isinstance(self.form, HessianOperator)
 
     @property
     def is_damped(self) -> bool:
@@ -49,18 +62,20 @@ def newton_step(
 ) -> tuple[ndarray, bool]:
     """Return the step to the minimum of the quadratic model plus the penalty.
 
-    The second result is false if the active-set method stopped short of that minimum.
+    The second result is false if the step has stopped short of that minimum.
     """
     entries = hessian.request.entries
     theta, gradient, own = at.theta[entries], at.gradient[entries], penalty.take(entries)
     step = np.zeros(len(at.theta))
     is_solved = True
-    if own.is_smooth:
-        inverse = hessian.root.inverse_for(own.l2, own.penalised)
+    if isinstance(hessian.form, HessianOperator):
+        step, is_solved = conjugate_gradient_step(design, penalty, hessian.form, at)
+    elif own.is_smooth:
+        inverse = hessian.form.inverse_for(own.l2, own.penalised)
         step[entries] = -inverse.solve(np.arange(len(entries)), gradient + own.l2 * theta)
     else:
         residual_size = at.score_size / math.sqrt(at.mean_curvature) if at.mean_curvature else 0.0
-        step[entries], is_solved = ActiveSet(hessian.root).step(own, theta, gradient, residual_size)
+        step[entries], is_solved = ActiveSet(hessian.form).step(own, theta, gradient, residual_size)
     if (k := design.n_classes) > 1:  # a ridge, however faint, keeps the classes' mean at zero
         mean = np.repeat((at.theta + step).reshape(-1, k).mean(axis=1), k)
         step -= mean * (penalty.free & penalty.penalised)
@@ -75,6 +90,11 @@ def wanted_entries(
         entries = np.arange(len(theta))
     else:
         entries = working_set(penalty, theta, gradient, design.column_rms)
+    if min(len(entries), design.dataset.n_obs * design.n_classes) > LARGEST_FACTOR:
+        raise InputError(
+            f"this fit needs the Hessian of {len(entries):,} coefficients, and the limit is "
+            f"{LARGEST_FACTOR:,}; raise λ, or use penalty=L2(lam)"
+        )
     return entries[~_is_pinned(design, penalty)[entries]]
 
 
@@ -82,6 +102,8 @@ def lacks_entries(
     design: TargetDesign, penalty: PenaltyWeights, hessian: Hessian, at: Evaluation
 ) -> bool:
     """Whether an entry that this Hessian does not cover is in use, or should leave zero."""
+    if hessian.is_operator:  # which is cheap to renew, and serves only a smooth penalty
+        return at.hessian is None
     is_covered = _is_pinned(design, penalty)
     is_covered[hessian.request.entries] = True
     if is_covered.all():
@@ -97,7 +119,7 @@ def needs_damping(
     design: TargetDesign, penalty: PenaltyWeights, hessian: Hessian, at: Evaluation
 ) -> bool:
     """Whether the cost falls along an entry that has no curvature to give the step a length."""
-    if at.hessian_root is None or hessian.is_damped or not len(at.flat_entries):
+    if at.hessian is None or hessian.is_damped or not len(at.flat_entries):
         return False
     is_falling = penalty.violation(at.theta, at.gradient) > ROUNDING * design.gradient_noise(at)
     return bool(is_falling[at.flat_entries].any())
@@ -130,15 +152,15 @@ def correct_sample_hessian(
 
     Much of its sampling error is that of the Gram matrix, which is known for all the rows.
     """
-    if design.gram is None or design.n_classes > 1:
+    if design.gram is None or design.n_classes > 1 or not isinstance(hessian.form, HessianRoot):
         return hessian
     entries = hessian.request.entries
-    sample_root = sample.evaluate(SQUARED, theta, HessianRequest(entries)).hessian_root
+    sample_root = sample.evaluate(SQUARED, theta, HessianRequest(entries)).hessian
     whole_root = gram_root(design.gram[np.ix_(entries, entries)])[0]
-    assert sample_root is not None
+    assert isinstance(sample_root, ndarray)
     if sample_root.shape != whole_root.shape:
         return hessian
-    root = whole_root @ np.linalg.solve(sample_root, hessian.root.A)
+    root = whole_root @ np.linalg.solve(sample_root, hessian.form.A)
     return Hessian.of(design, hessian.request, root, 0.0)
 
 

@@ -1,4 +1,4 @@
-"""Every loss but the squared one: where to start, and which method to use."""
+"""Every loss but the squared one, and large sparse problems: where to start, and by what method."""
 
 import math
 from collections.abc import Iterator
@@ -29,27 +29,37 @@ from jaxreg.solvers.piecewise import solve_piecewise
 from jaxreg.solvers.problem import CovarianceFactor, LikelihoodSums, Problem
 
 _SAMPLE_TOLERANCE = 3e-3  # for a fit that only serves as a start
+_QUICK_FACTOR = 1000  # coefficients
 _STEPS_BEFORE_INTERIOR = 25  # Newton's method crawls when few rows lie within Huber's δ
 
 
 class IterativeSolver:
     """Solves with λ times the problem's penalty, each time from the last answer."""
 
-    def __init__(self, problem: Problem, wants_hessian: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, stays_sparse: bool = False, wants_hessian: bool = False
+    ) -> None:
         self._problem = problem
         design, loss, penalty = problem
-        design.statistics()  # which checks the values
+        if not stays_sparse:
+            design.statistics()  # which checks the values, and which the basis is chosen from
         k = design.n_targets if loss.is_joint else 1  # columns of θ that are solved for together
         if loss.is_joint:
-            if min(design.n_params, design.dataset.n_obs) * k > LARGEST_FACTOR:
+            has_ridge = penalty.is_smooth and design.term_part(penalty.l2).all()
+            needs_hessian = not (stays_sparse or (has_ridge and design.dataset.is_in_memory))
+            if needs_hessian and min(design.n_params, design.dataset.n_obs) * k > LARGEST_FACTOR:
                 raise InputError(
                     f"{k:,} classes of {design.n_params:,} coefficients each are too many; "
-                    f"the limit is {LARGEST_FACTOR:,} in all"
+                    f"the limit is {LARGEST_FACTOR:,} in all, "
+                    "except with penalty=L2(lam) on rows in memory"
                 )
             # Where no penalty forbids it, adding to every class alike meets the constraint.
             penalty = penalty._replace(positive=penalty.positive & penalty.penalised)
         self.basis = newton_basis(design, penalty)
         self.penalty = PenaltyWeights(*(np.repeat(each, k) for each in self.basis.penalty))
+        # Sparse passes share the cores among themselves, unless a large factor needs them more.
+        is_small = stays_sparse or design.n_params * k <= _QUICK_FACTOR
+        self._keeps_cores = bool(design.dataset.stored_per_row) and is_small
         self.targets = [
             TargetSolver(TargetDesign.of(self.basis, loss, slice(at, at + k)), loss, wants_hessian)
             for at in range(0, design.n_targets, k)
@@ -69,7 +79,7 @@ class IterativeSolver:
         design = self._problem.design
         penalty = self.penalty.times(lam)
         columns = []
-        with many_passes(design.dataset.n_chunks, len(penalty.l1)):
+        with many_passes(design.dataset.n_chunks, len(penalty.l1), self._keeps_cores):
             for each in self.targets:
                 phi = each.solve(penalty) if len(each.theta) else each.theta
                 columns.append(phi.reshape(-1, each.target_design.n_classes))
@@ -141,7 +151,7 @@ class TargetSolver:
         if self.loss.lacks_scale:
             return self._solve_with_scale(penalty, tolerance)
 
-        has_fallback = self.loss.dual_form() is not None and self.target_design.dataset.is_in_memory
+        has_fallback = self.loss.dual_form() is not None and self.target_design.has_dense_rows
         if self.loss.is_smooth:
             problem = NewtonProblem(
                 self.target_design, self._host_loss, penalty, tolerance, self._wants_hessian
@@ -181,10 +191,10 @@ class TargetSolver:
         assert point is not None
         assert hessian is not None
         by_qr = hessian.is_ill_conditioned
-        if point.hessian_root is None or hessian.request.radius < math.inf or by_qr:
+        if not isinstance(point.hessian, ndarray) or hessian.request.radius < math.inf or by_qr:
             point = self.evaluate(self.theta, HessianRequest(hessian.request.entries, by_qr))
-        assert point.hessian_root is not None
-        return point.hessian_root
+        assert isinstance(point.hessian, ndarray)
+        return point.hessian
 
     def total_losses(self) -> ndarray:
         """Return the weighted sum of the losses at the answer, and that of the saturated model."""
@@ -220,6 +230,8 @@ class TargetSolver:
         size = max(dataset.n_obs // 16, 100 * len(self.theta), 2000)
         is_large = dataset.is_in_memory and 5 * size < dataset.n_obs
         if (is_large and self._start_from_sample(penalty, size)) or loss.is_likelihood:
+            return
+        if loss.is_quadratic:
             return
         # A robust loss is flat far from the data, so least squares is the better start.
         squares = NewtonProblem(self.target_design, SQUARED, penalty, tolerance=1e-8)

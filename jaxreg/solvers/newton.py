@@ -13,10 +13,12 @@ from numpy import ndarray
 
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS
+from jaxreg.design.design import LARGEST_FACTOR
 from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
 from jaxreg.errors import ConvergenceError
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.solvers.conjugate_gradients import MOST_PRODUCTS, product_budget
 from jaxreg.solvers.hessian import (
     ROUNDING,
     Hessian,
@@ -57,6 +59,10 @@ class NewtonProblem:
         """The longest last step that needs no further pass, since Newton squares the error."""
         return self.tolerance**0.5 / 1.5
 
+    def has_room_for_hessian(self, hessian: Hessian) -> bool:
+        """Whether a factored Hessian could take the place of this one."""
+        return not hessian.is_operator or len(self.penalty.l2) <= LARGEST_FACTOR
+
     @cached_property
     def suits_reweighting(self) -> bool:
         """Whether the loss measures how far the prediction is from y, as a robust loss does."""
@@ -77,6 +83,7 @@ class NewtonState(NamedTuple):
     hessian: Hessian | None = None
     contraction: float = 1.0  # forecast of the next step's length, as a share of this one's
     needs_qr: bool = False  # whether a Hessian from a Gram matrix has failed
+    needs_matrix: bool = False  # whether conjugate gradients have
 
     # The rest starts afresh for each problem.
     last_step_failed: bool = False  # whether no part of it lowered the cost
@@ -88,7 +95,8 @@ class NewtonState(NamedTuple):
 
     def restarted(self, theta: ndarray) -> "NewtonState":
         """Return a start at θ for a similar loss, which keeps the Hessian."""
-        return NewtonState(theta, None, self.hessian, max(self.contraction, 1e-3), self.needs_qr)
+        contraction = max(self.contraction, 1e-3)
+        return NewtonState(theta, None, self.hessian, contraction, self.needs_qr, self.needs_matrix)
 
     def start_for_all_rows(self, sample: TargetDesign, design: TargetDesign) -> "NewtonState":
         """Return a start for all the rows, from the answer and the Hessian of a sample."""
@@ -111,7 +119,7 @@ class _Step(NamedTuple):
     @property
     def is_fresh(self) -> bool:
         """Whether its Hessian was made at its start."""
-        return self.start.hessian_root is not None
+        return self.start.hessian is not None
 
 
 def run_newton(
@@ -125,6 +133,9 @@ def run_newton(
             break  # θ has run so far that rounding hides the gradient
         state = _with_usable_hessian(problem, state)
         step = _propose_step(problem, state)
+        if not step.is_solved and step.hessian.is_operator:
+            state = _give_up_products(problem, state)
+            continue
         if not step.is_solved and loss.dual_form():
             break  # the interior-point method will do better
         state = _count_step(problem, state, step)
@@ -137,13 +148,17 @@ def run_newton(
             refuse_separation(design, loss, penalty, state.theta, step.move)
 
         moved = _take_step(problem, state, step)
-        if moved is None and step.is_fresh and step.hessian.request.by_qr:
+        is_best = step.hessian.request.by_qr or not problem.has_room_for_hessian(step.hessian)
+        if moved is None and step.is_fresh and is_best:
             # The best Hessian gives no step that lowers the cost, so θ is as good as it gets.
             if step.optimality_error <= 30 * ROUNDING and not is_drifting(
                 design, loss, penalty, step.move
             ):
                 return state
             break
+        if moved is None and step.hessian.is_operator:
+            state = _give_up_products(problem, state)
+            continue
         needs_qr = state.needs_qr or (step.is_fresh and (moved is None or not step.is_solved))
         state = (moved or state)._replace(last_step_failed=moved is None, needs_qr=needs_qr)
     raise not_converged(loss, penalty)
@@ -167,6 +182,8 @@ def _stopping_point(problem: NewtonProblem, state: NewtonState, step: _Step) -> 
 
 def _ends_within_tolerance(problem: NewtonProblem, state: NewtonState, step: _Step) -> bool:
     """Whether all the steps after this one would add up to less than the tolerance."""
+    if step.hessian.is_operator:  # its steps are inexact, so only the gradient itself can tell
+        return step.optimality_error <= ROUNDING * problem.tolerance / TOLERANCE
     if problem.wants_hessian and not step.is_fresh:
         return False
     remaining = step.relative_length * state.contraction / max(1 - state.contraction, 0.03)
@@ -182,11 +199,13 @@ def _ends_within_tolerance(problem: NewtonProblem, state: NewtonState, step: _St
 
 
 def _begin(problem: NewtonProblem, earlier: NewtonState) -> NewtonState:
-    theta, point, hessian, contraction, needs_qr, *_ = earlier
+    theta, point, hessian, contraction, needs_qr, needs_matrix, *_ = earlier
     if point is not None:  # a new penalty, on which the Hessian has yet to prove itself
-        point = point._replace(hessian_root=None)
-        return NewtonState(point.theta, point, hessian, max(contraction, 1e-2), needs_qr)
-    state = NewtonState(theta, None, hessian, contraction, needs_qr)
+        point = point._replace(hessian=None)
+        return NewtonState(
+            point.theta, point, hessian, max(contraction, 1e-2), needs_qr, needs_matrix
+        )
+    state = NewtonState(theta, None, hessian, contraction, needs_qr, needs_matrix)
     request = None
     if hessian is None and problem.penalty.is_smooth:
         request = _request(problem, state, theta, None)
@@ -212,6 +231,17 @@ def _with_usable_hessian(problem: NewtonProblem, state: NewtonState) -> NewtonSt
         state = _start_damping(problem, state, at.prediction_size or 1.0)
         state = _with_new_hessian(problem, state, at.theta, at.gradient)
     return state
+
+
+def _give_up_products(problem: NewtonProblem, state: NewtonState) -> NewtonState:
+    """Go on with a factored Hessian where conjugate gradients have failed, if there is room."""
+    assert state.hessian is not None
+    if not problem.has_room_for_hessian(state.hessian):
+        raise ConvergenceError(
+            f"conjugate gradients have not converged in {MOST_PRODUCTS:,} iterations, because the "
+            "problem is too ill-conditioned; raise the penalty, or pass scale='zscore'"
+        )
+    return state._replace(needs_matrix=True, last_step_failed=True)
 
 
 def _propose_step(problem: NewtonProblem, state: NewtonState) -> _Step:
@@ -253,7 +283,7 @@ def _take_step(problem: NewtonProblem, state: NewtonState, step: _Step) -> Newto
         return _with_new_hessian(problem, state, end, gradient)._replace(last_length=step.length)
 
     request = None
-    if is_rounding or _should_renew(problem, state, step):
+    if is_rounding or step.hessian.is_operator or _should_renew(problem, state, step):
         request = _request(problem, state, end, gradient)
     found = _line_search(problem, step, _reach(step.start, state.radius), request)
     if found is None:
@@ -306,7 +336,7 @@ def _line_search(
         end = theta + share * move
         if is_short and share == 1 and request is None:
             gradient = design.gradient(loss, end)
-            trial = start._replace(theta=end, value=None, gradient=gradient, hessian_root=None)
+            trial = start._replace(theta=end, value=None, gradient=gradient, hessian=None)
         else:
             trial = design.evaluate(loss, end, request if share == 1 else None)
         change = _cost_change(penalty, start, trial, value_error) if trial.is_finite else math.inf
@@ -359,6 +389,9 @@ def _start_damping(problem: NewtonProblem, state: NewtonState, radius: float) ->
 def _request(
     problem: NewtonProblem, state: NewtonState, theta: ndarray, gradient: ndarray | None
 ) -> HessianRequest:
+    if not state.needs_matrix and product_budget(problem.design, problem.penalty):
+        damping = state.radius, state.reweighting
+        return HessianRequest(np.arange(len(theta)), False, *damping, problem.penalty.l2)
     entries = wanted_entries(problem.design, problem.penalty, theta, gradient)
     by_qr = state.needs_qr or (state.hessian is not None and state.hessian.is_ill_conditioned)
     return HessianRequest(entries, by_qr, state.radius, state.reweighting)
@@ -376,6 +409,6 @@ def _moved_to(
     problem: NewtonProblem, state: NewtonState, point: Evaluation, request: HessianRequest | None
 ) -> NewtonState:
     hessian = state.hessian
-    if request is not None and point.hessian_root is not None:
-        hessian = Hessian.of(problem.design, request, point.hessian_root, point.mean_curvature)
+    if request is not None and point.hessian is not None:
+        hessian = Hessian.of(problem.design, request, point.hessian, point.mean_curvature)
     return state._replace(theta=point.theta, point=point, hessian=hessian)

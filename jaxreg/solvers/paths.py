@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
-from jaxreg.design.design import Design
+from jaxreg.design.design import LARGEST_FACTOR, Design
 from jaxreg.errors import InputError
 from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.iterative import IterativeSolver
@@ -38,9 +38,11 @@ class PathSolver:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self._solver: LassoSolver | IterativeSolver
-        self._solver = (
-            LassoSolver(problem) if problem.loss.is_quadratic else IterativeSolver(problem)
-        )
+        stays_sparse = problem.stays_sparse(is_path=True)
+        if problem.loss.is_quadratic and not stays_sparse:
+            self._solver = LassoSolver(problem)
+        else:
+            self._solver = IterativeSolver(problem, stays_sparse)
         if problem.loss.lacks_scale:
             self._hold_scale()
         self.loss = self._solver.loss
@@ -74,7 +76,7 @@ class PathSolver:
         """Solve into `thetas` from the largest λ down, so that an error leaves those before it."""
         design, _, penalty = self.problem
         order = np.argsort(-lambdas, kind="stable")
-        if self.problem.is_ridge:
+        if self.problem.is_ridge and isinstance(self._solver, LassoSolver):
             if penalty.l2.any():
                 order = order[~_ridge_path(design, penalty.l2, lambdas, thetas)[order]]
             for at in order:
@@ -103,7 +105,7 @@ class PathSolver:
         )
 
     def _solve_unpenalised(self) -> ndarray:
-        if isinstance(self._solver, LassoSolver):
+        if self.problem.loss.is_quadratic or isinstance(self._solver, LassoSolver):
             return self._solve_squares(0.0)
         if not self.problem.penalty.penalised.any():
             return self._solver.solve(0.0)
@@ -116,7 +118,10 @@ class PathSolver:
         """Take δ from the fit with no penalty or, if rows are few, from the null model."""
         assert isinstance(self._solver, IterativeSolver)
         design = self.problem.design
-        if design.dataset.n_obs < _ROWS_PER_TERM * design.n_params:
+        if (
+            design.dataset.n_obs < _ROWS_PER_TERM * design.n_params
+            or design.n_params > LARGEST_FACTOR
+        ):
             self._solver.solve(math.inf)
             return
         other = IterativeSolver(self.problem.times(0))
@@ -142,9 +147,9 @@ class PathSolver:
     def _disparity(self) -> float:
         """Return how much smaller a λ the column of least spread needs to enter, if much."""
         design, _, penalty = self.problem
-        statistics, p = design.statistics(), design.n_params
-        squares = statistics.centred_squares()[:p]
-        varies = (penalty.l1 > 0) & (squares > design.noise(np.sqrt(statistics.squares[:p])) ** 2)
+        moments, p = design.moments(), design.n_params
+        squares = moments.centred_squares(design.dataset.total_weight)[:p]
+        varies = (penalty.l1 > 0) & (squares > design.noise(np.sqrt(moments.squares[:p])) ** 2)
         sizes = np.sqrt(squares[varies]) / penalty.l1[varies]
         ratio = float(sizes.max() / sizes.min()) if len(sizes) else 1.0
         return ratio if ratio > _UNEQUAL else 1.0
@@ -152,7 +157,7 @@ class PathSolver:
     def _ridge_ends(self) -> tuple[float, float]:
         """Return a λ that dwarfs the loss's curvature, and one that every column's dwarfs."""
         design, _, penalty = self.problem
-        squares = design.statistics().centred_squares()[: design.n_params]
+        squares = design.moments().centred_squares(design.dataset.total_weight)[: design.n_params]
         held = penalty.penalised
         variances = squares[held] / design.dataset.total_weight / penalty.l2[held]
         variances = self._typical_curvature() * variances[variances > 0]

@@ -36,7 +36,7 @@ class _PiecewiseSolver:
         dual_form = loss.dual_form()
         assert dual_form is not None
         self._dual_form = dual_form
-        self._design = replace(design, on_device=False)
+        self._design = replace(design, multiplies_only=False)
         self._penalty = penalty
         self.theta = start
         self.gradient = np.zeros(len(start))

@@ -12,6 +12,11 @@ from jaxreg.linalg.factors import Dependence
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty, PenaltyWeights
 
+MOST_UNPENALISED = 100  # columns, in a sparse problem that is solved without its Gram matrix
+
+_SMALL_CELLS = 2**20  # a wide X up to this size is made dense
+_QUICK_GRAM = 5e7  # nanoseconds
+_LARGEST_SHARED_GRAM = 4096  # columns
 _CANCELLATION = 1e6  # of x·w's terms against y's spread; beyond it, predictions use two floats
 
 
@@ -26,6 +31,24 @@ class Problem(NamedTuple):
     def of(design: Design, loss: Loss, penalty: Penalty | None) -> "Problem":
         return Problem(design, loss, design.penalty_weights(penalty))
 
+    def stays_sparse(self, is_path: bool = False) -> bool:
+        """Whether X is sparse, and Newton's method does better without its Gram matrix.
+
+        That takes a penalty on nearly every column, since the rank rule needs the Gram matrix.
+        """
+        design, loss, penalty = self
+        n, d, stored = design.dataset.n_obs, design.n_params, design.dataset.stored_per_row
+        if not stored or design.has_statistics or not loss.is_smooth:
+            return False
+        unpenalised = d - np.count_nonzero(penalty.penalised)
+        if unpenalised > MOST_UNPENALISED or unpenalised == d:
+            return False
+        if design.is_wide:
+            return n * d > _SMALL_CELLS
+        if loss.is_quadratic and (is_path or not penalty.is_smooth):  # these gain most from one
+            return d > _LARGEST_SHARED_GRAM
+        return not _gram_is_quicker(n, d, stored)
+
     def times(self, lam: float) -> "Problem":
         """Return the problem with its penalty multiplied by λ."""
         return self._replace(penalty=self.penalty.times(lam))
@@ -34,6 +57,12 @@ class Problem(NamedTuple):
     def is_ridge(self) -> bool:
         """Whether the cost is quadratic, as that of least squares is too."""
         return self.loss.is_quadratic and self.penalty.is_smooth
+
+
+def _gram_is_quicker(n: int, d: int, stored_per_row: float) -> bool:
+    """Compare, about in nanoseconds, a sparse Gram matrix and its factor with 40 products."""
+    gram = 2 * n * stored_per_row**2 + d**3 / 30
+    return gram <= max(_QUICK_GRAM, 40 * n * (2 * stored_per_row + 10))
 
 
 class CovarianceFactor(NamedTuple):

@@ -1,4 +1,4 @@
-"""Every kind of block keeps one contract, and a new kind needs no change to any solver."""
+"""Every kind of block keeps one contract."""
 
 import jax
 import numpy as np
@@ -7,44 +7,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from streams import MODELS, assert_same, table
 
-import jaxreg
 from jaxreg.data.device import DeviceWindows
 from jaxreg.data.matrices import SparseMatrix
-from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
-
-
-class ShiftedSparseBlock(Block):
-    """It takes the shift off after each product, which will do for columns near zero."""
-
-    def __init__(self, matrix, shift=None):
-        self.matrix, self.shape = matrix, matrix.shape
-        self.shift = np.zeros(self.shape[1]) if shift is None else shift
-
-    def matvec(self, w):
-        return self.matrix @ w - self.shift @ w
-
-    def rmatvec(self, v):
-        return self.matrix.T @ v - np.outer(self.shift, v.sum(axis=0))
-
-    def gram(self, weights=None, columns=None):
-        weights = np.ones((self.shape[0], 1)) if weights is None else weights
-        products = (self.matrix.T @ self.matrix.multiply(weights)).toarray()
-        gram = products - (self.matrix.T @ weights) * self.shift
-        gram -= np.outer(self.shift, self.rmatvec(weights))
-        return gram if columns is None else gram[np.ix_(columns, columns)]
-
-    def dense(self, columns=None):
-        return (self.matrix.toarray() - self.shift)[:, slice(None) if columns is None else columns]
-
-    def shifted(self, shift):
-        return ShiftedSparseBlock(self.matrix, self.shift + shift)
+from jaxreg.linalg.blocks import DenseBlock, InterceptBlock
+from jaxreg.linalg.sparse_blocks import CategoricalBlock, Factor, PartlyDenseBlock
 
 
 def on_device(X):
     windows = DeviceWindows(X, jax.devices()[0])
     return windows.block(windows.ranges[0], range(len(X)))
+
+
+def as_codes(X):
+    """The first and last columns must be numbers, and the two between them indicators."""
+    codes = np.where(X[:, 1:3].any(axis=1), X[:, 1:3].argmax(axis=1), 2)
+    return PartlyDenseBlock(
+        CategoricalBlock([Factor(codes, 1, 2)], 4), np.array([0, 3]), X[:, [0, 3]]
+    )
 
 
 KINDS = {
@@ -53,7 +33,10 @@ KINDS = {
     "strided": lambda X: DenseBlock(X.repeat(2, axis=1)[:, ::2]),
     "copy": lambda X: DenseBlock(X.copy(order="F"), is_copy=True),
     "device": on_device,
-    "sparse": lambda X: ShiftedSparseBlock(sparse.csr_array(X)),
+    "sparse": lambda X: SparseMatrix(sparse.csr_array(np.vstack([X, X]))).block(
+        slice(len(X), None)
+    ),
+    "codes": as_codes,
 }
 
 
@@ -63,7 +46,8 @@ KINDS = {
 def test_a_block_is_its_dense_matrix(kind, has_intercept, seed, n, is_shifted):
     rng = np.random.default_rng(seed)
     X = rng.integers(-3, 4, (n, 4)).astype(float)
-    shift, given = rng.standard_normal(4) * is_shifted, X.copy()
+    X[:, 1:3] = np.eye(3)[rng.integers(3, size=n), :2]
+    shift, given = rng.standard_normal(4) * (rng.random(4) < 0.6) * is_shifted, X.copy()
     block, A = KINDS[kind](given).shifted(shift), X - shift
     if has_intercept:
         block, A = InterceptBlock(block), np.column_stack([np.ones(n), A])
@@ -78,18 +62,6 @@ def test_a_block_is_its_dense_matrix(kind, has_intercept, seed, n, is_shifted):
     assert_allclose(block.gram(), A.T @ A, atol=1e-13)
     expected = A[:, columns].T @ (weights * A[:, columns])
     assert_allclose(block.gram(weights, columns), expected, atol=1e-13)
+    assert_allclose(block.squares(v), A.T**2 @ v, atol=1e-13)
+    assert_allclose(block.extremes(), [A.min(axis=0), A.max(axis=0)])
     assert_array_equal(given, X)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_new_kind_of_block_serves_every_model(name, monkeypatch):
-    (X, targets, weights), (target, keywords) = table(), MODELS[name]
-    X = X * (abs(X) > 0.5)
-    expected = jaxreg.fit(X, targets[target], weights=weights, **keywords)
-    grams, gram = [], ShiftedSparseBlock.gram
-    monkeypatch.setattr(ShiftedSparseBlock, "gram", lambda *args: grams.append(1) or gram(*args))
-    monkeypatch.setattr(SparseMatrix, "block", lambda X, rows: ShiftedSparseBlock(X.matrix[rows]))
-    monkeypatch.setattr("jaxreg.design.evaluation._HELD_CELLS", 0)
-    found = jaxreg.fit(sparse.csr_array(X), targets[target], weights=weights, **keywords)
-    assert_same(found, expected)
-    assert grams

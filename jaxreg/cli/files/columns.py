@@ -16,7 +16,8 @@ from jaxreg.cli.files.cells import (
 )
 from jaxreg.cli.files.header import normalise, unescape_name
 from jaxreg.cli.files.table import FileChunk
-from jaxreg.data.schema import ColumnEncoding, Schema
+from jaxreg.data.encoding import ColumnEncoding
+from jaxreg.data.schema import Schema
 from jaxreg.errors import InputError, listed
 from jaxreg.text import Notation, disguised
 

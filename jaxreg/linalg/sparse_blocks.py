@@ -1,0 +1,229 @@
+"""Blocks that are mostly zero: compressed sparse rows, and factors held as integer codes.
+
+Such a column is never shifted, since the intercept takes up a mean that is within its spread. The
+few columns that lie further from zero are nearly full anyway, and are held as dense ones.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.linalg.blocks import Block
+from jaxreg.linalg.factors import column_extremes, gram_matrix, product
+
+_FAR_FROM_ZERO = 0.9  # of a column's mean square that is due to its mean; the mean is then 3 sd
+_DENSE_ENOUGH = 0.08  # from this share of stored values, a dense Gram product is the quicker
+_DENSE_CELLS = 2**18  # that such a product makes at once
+
+
+class _MostlyZeroBlock(Block):
+    def shifted(self, shift: ndarray) -> Block:
+        if not np.count_nonzero(shift):
+            return self
+        (columns,) = np.nonzero(shift)
+        return PartlyDenseBlock(self, columns, self.dense(columns) - shift[columns])
+
+    def columns_to_shift(self, weights: ndarray) -> ndarray:
+        sums, squares = self.rmatvec(weights)[:, 0], self.squares(weights)[:, 0]
+        return np.flatnonzero(sums * (sums / weights.sum()) > _FAR_FROM_ZERO * squares)
+
+
+class SparseBlock(_MostlyZeroBlock):
+    """Rows `start` to `stop` of a float64 CSR array with no duplicate entries. None is copied."""
+
+    def __init__(self, matrix: Any, start: int, stop: int) -> None:
+        first, end = matrix.indptr[start], matrix.indptr[stop]
+        self._data = matrix.data[first:end]
+        self._indices = matrix.indices[first:end]
+        self._starts = matrix.indptr[start : stop + 1] - first
+        self.shape = stop - start, matrix.shape[1]
+        self._rows = self._wrap(self._data)
+        self._columns = self._wrap(self._data, is_transposed=True)
+
+    def matvec(self, w: ndarray) -> ndarray:
+        return self._rows @ w
+
+    def rmatvec(self, v: ndarray) -> ndarray:
+        return self._columns @ v
+
+    def squares(self, weights: ndarray) -> ndarray:
+        return self._wrap(self._data**2, is_transposed=True) @ weights
+
+    def gram(self, weights: ndarray | None = None, columns: ndarray | None = None) -> ndarray:
+        X = self._take(columns)
+        if weights is not None:
+            X = X.copy() if X is self._rows else X
+            X.data *= np.repeat(np.sqrt(weights[:, 0]), np.diff(X.indptr))
+        n, d = X.shape
+        if X.nnz <= _DENSE_ENOUGH * n * d:
+            return (X.T @ X).toarray()
+        size = max(_DENSE_CELLS // d, d)
+        parts = (gram_matrix(X[at : at + size].toarray()) for at in range(0, n, size))
+        return sum(parts, np.zeros((d, d)))
+
+    def dense(self, columns: ndarray | None = None) -> ndarray:
+        return self._take(columns).toarray()
+
+    def extremes(self) -> ndarray:
+        n, d = self.shape
+        has_zero = np.bincount(self._indices, minlength=d) < n
+        least, greatest = result = np.where(has_zero, 0, [[np.inf], [-np.inf]])
+        np.minimum.at(least, self._indices, self._data)
+        np.maximum.at(greatest, self._indices, self._data)
+        return result
+
+    def _take(self, columns: ndarray | None) -> Any:
+        is_all = columns is None or len(columns) == self.shape[1]
+        return self._rows if is_all else self._rows[:, columns]
+
+    def _wrap(self, data: ndarray, is_transposed: bool = False) -> Any:
+        """Return a SciPy array of these values. Its own constructor would copy views."""
+        from scipy import sparse  # which the caller, who holds such a matrix, has imported
+
+        result = (
+            sparse.csc_array(self.shape[::-1]) if is_transposed else sparse.csr_array(self.shape)
+        )
+        result.data, result.indices, result.indptr = data, self._indices, self._starts
+        return result
+
+
+class Factor(NamedTuple):
+    """A categorical column, which stands for `width` indicators from the column `start` on."""
+
+    codes: ndarray  # each row's indicator, or `width` for the reference level, which has none
+    start: int
+    width: int
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + self.width)
+
+    def sums(self, values: ndarray | None) -> ndarray:
+        """Add up a value for each row, or else count the rows, within each indicator."""
+        return np.bincount(self.codes, values, self.width + 1)[:-1]
+
+
+class CategoricalBlock(_MostlyZeroBlock):
+    """The indicators of some factors, which are never made. Any other column is zero."""
+
+    def __init__(self, factors: Sequence[Factor], n_columns: int) -> None:
+        self._factors = factors
+        self.shape = len(factors[0].codes), n_columns
+
+    def matvec(self, w: ndarray) -> ndarray:
+        result = np.zeros((self.shape[0], w.shape[1]))
+        for factor in self._factors:
+            effects = np.vstack([w[factor.columns], np.zeros(w.shape[1])])
+            result += effects.take(factor.codes, axis=0)
+        return result
+
+    def rmatvec(self, v: ndarray) -> ndarray:
+        result = np.zeros((self.shape[1], v.shape[1]))
+        for at, values in enumerate(np.ascontiguousarray(v.T)):
+            for factor in self._factors:
+                result[factor.columns, at] = factor.sums(values)
+        return result
+
+    def squares(self, weights: ndarray) -> ndarray:
+        return self.rmatvec(weights)
+
+    def gram(self, weights: ndarray | None = None, columns: ndarray | None = None) -> ndarray:
+        values = None if weights is None else np.ascontiguousarray(weights[:, 0])
+        gram = np.zeros((self.shape[1], self.shape[1]))
+        for at, a in enumerate(self._factors):
+            np.fill_diagonal(gram[a.columns, a.columns], a.sums(values))
+            for b in self._factors[:at]:  # two factors' part is their table of counts
+                pairs = a.codes * (b.width + 1)
+                pairs += b.codes
+                table = np.bincount(pairs, values, (a.width + 1) * (b.width + 1))
+                gram[a.columns, b.columns] = table.reshape(a.width + 1, -1)[:-1, :-1]
+                gram[b.columns, a.columns] = gram[a.columns, b.columns].T
+        if columns is None or len(columns) == len(gram):
+            return gram
+        return gram[np.ix_(columns, columns)]
+
+    def dense(self, columns: ndarray | None = None) -> ndarray:
+        n, d = self.shape
+        columns = np.arange(d) if columns is None else columns
+        places = np.full(d, -1)
+        places[columns] = np.arange(len(columns))
+        result = np.zeros((n, len(columns)), order="F")
+        for factor in self._factors:
+            if (places[factor.columns] >= 0).any():
+                place = np.append(places[factor.columns], -1)[factor.codes]
+                (rows,) = np.nonzero(place >= 0)
+                result[rows, place[rows]] = 1
+        return result
+
+    def extremes(self) -> ndarray:
+        n = self.shape[0]
+        if not n:
+            return super().extremes()
+        counts = self.rmatvec(np.ones((n, 1)))[:, 0]
+        return np.array([counts == n, counts > 0], float)
+
+
+class PartlyDenseBlock(Block):
+    """A mostly zero block, with dense `values` in place of some of its `columns`."""
+
+    def __init__(self, rest: Block, columns: ndarray, values: ndarray) -> None:
+        self._rest = rest
+        self._columns = columns
+        self._values = values
+        self.shape = rest.shape
+
+    def matvec(self, w: ndarray) -> ndarray:
+        others = w.copy()
+        others[self._columns] = 0
+        result = self._rest.matvec(others)
+        result += product(self._values, w[self._columns])
+        return result
+
+    def rmatvec(self, v: ndarray) -> ndarray:
+        result = self._rest.rmatvec(v)
+        result[self._columns] = product(v.T, self._values).T
+        return result
+
+    def squares(self, weights: ndarray) -> ndarray:
+        result = self._rest.squares(weights)
+        result[self._columns] = product(weights.T, self._values**2).T
+        return result
+
+    def gram(self, weights: ndarray | None = None, columns: ndarray | None = None) -> ndarray:
+        gram = self._rest.gram(weights, columns)
+        places, values = self._among(columns)
+        cross = self.rmatvec(values if weights is None else weights * values)
+        gram[:, places] = cross if columns is None else cross[columns]
+        gram[places] = gram[:, places].T
+        return gram
+
+    def dense(self, columns: ndarray | None = None) -> ndarray:
+        places, values = self._among(columns)
+        result = self._rest.dense(columns)
+        result[:, places] = values
+        return result
+
+    def extremes(self) -> ndarray:
+        result = self._rest.extremes()
+        result[:, self._columns] = column_extremes(self._values)
+        return result
+
+    def shifted(self, shift: ndarray) -> Block:
+        if not np.count_nonzero(shift):
+            return self
+        if np.count_nonzero(shift) == np.count_nonzero(shift[self._columns]):
+            return PartlyDenseBlock(self._rest, self._columns, self._values - shift[self._columns])
+        columns = np.union1d(self._columns, np.flatnonzero(shift))
+        return PartlyDenseBlock(self._rest, columns, self.dense(columns) - shift[columns])
+
+    def columns_to_shift(self, weights: ndarray) -> ndarray:
+        return np.union1d(self._columns, self._rest.columns_to_shift(weights))
+
+    def _among(self, columns: ndarray | None) -> tuple[ndarray, ndarray]:
+        """Return where the dense columns stand among these, and the values of those that do."""
+        if columns is None or len(columns) == self.shape[1]:
+            return self._columns, self._values
+        is_wanted = np.isin(self._columns, columns)
+        return columns.searchsorted(self._columns[is_wanted]), self._values[:, is_wanted]
