@@ -32,8 +32,8 @@ def path_error(X, y, lambdas):
 
     def error(answer):
         coef = np.asarray(answer)
-        pull = (target - coef @ centred.T) @ centred / len(y) / lambdas[:, None]
-        return np.where(coef == 0, abs(pull) - 1, abs(pull - np.sign(coef))).max()
+        descent = (target - coef @ centred.T) @ centred / len(y) / lambdas[:, None]
+        return np.where(coef == 0, abs(descent) - 1, abs(descent - np.sign(coef))).max()
 
     return error
 
@@ -107,7 +107,7 @@ def huber(case: Case):
         delta = 1.345 * np.median(abs(residual)) / 0.6745
         return _newton_step(X, answer, residual.clip(-delta, delta), abs(residual) <= delta)
 
-    ways = _estimator_ways(X, y, "HuberRegressor", alpha=0)
+    ways = estimator_ways(X, y, "HuberRegressor", alpha=0)
     peer = peer_of("HuberRegressor", "sklearn.linear_model", ways, "it has another rule for δ")
     return error, [peer, _ours(X, y, jaxreg.Huber())]
 
@@ -159,13 +159,13 @@ def _signal(case: Case):
 
 def _likelihood_fits(X, y, loss, estimator, no_penalty):
     family = "binomial" if loss.is_classifier else "poisson"
-    glum = _estimator_ways(X, y, "GeneralizedLinearRegressor", family=family, alpha=0)
+    glum = estimator_ways(X, y, "GeneralizedLinearRegressor", family=family, alpha=0)
     return [
         *(
             peer_of(
                 f"scikit-learn {solver}",
                 "sklearn.linear_model",
-                _estimator_ways(X, y, estimator, solver=solver, **no_penalty),
+                estimator_ways(X, y, estimator, solver=solver, **no_penalty),
             )
             for solver in ("newton-cholesky", "lbfgs")
         ),
@@ -174,17 +174,17 @@ def _likelihood_fits(X, y, loss, estimator, no_penalty):
     ]
 
 
-def _estimator_ways(X, y, name, **settings):
+def estimator_ways(X, y, name, read=None, **settings):
     """In both memory orders, and on one thread too: NumPy's and SciPy's pools stall each other."""
     pools = cache(ThreadpoolController)
 
     def fit(module, X, threads):
         with pools().limit(limits=threads):
-            return _coefficients(getattr(module, name)(**settings).fit(X, y))
+            return (read or _coefficients)(getattr(module, name)(**settings).fit(X, y))
 
     return [
         partial(fit, X=each, threads=threads)
-        for each in (X, np.asfortranarray(X))
+        for each in ([X, np.asfortranarray(X)] if isinstance(X, np.ndarray) else [X])
         for threads in (None, 1)
     ]
 
@@ -218,8 +218,8 @@ def _predict(X, answer):
     return X @ answer[:-1] + answer[-1]
 
 
-def _newton_step(X, answer, slope, curvature):
+def _newton_step(X, answer, scores, curvature):
     """The distance to the minimum, relative to the answer's size."""
     Z = np.column_stack([X, np.ones(len(X))])
-    step = np.linalg.solve((Z.T * curvature) @ Z, slope @ Z)
+    step = np.linalg.solve((Z.T * curvature) @ Z, scores @ Z)
     return np.linalg.norm(step) / np.linalg.norm(answer)

@@ -11,13 +11,17 @@ from pathlib import Path
 
 import numpy as np
 from harness import BenchError, Contender
+from scipy import sparse
 
 _SCRIPTS = Path(__file__).parent / "elsewhere"
 
 
-def glmnet(**arrays) -> Contender:
+def glmnet(name="glmnet", **arrays) -> Contender:
+    if sparse.issparse(arrays["X"]):
+        X = arrays["X"].tocsc()
+        arrays |= {"X": X.data, "rows": X.indices, "starts": X.indptr}
     lack = "Rscript with glmnet (Debian's r-cran-glmnet) is not installed"
-    return _contender("glmnet", ["Rscript", _SCRIPTS / "glmnet.R"], lack, arrays)
+    return _contender(name, ["Rscript", _SCRIPTS / "glmnet.R"], lack, arrays)
 
 
 def adelie(**arrays) -> Contender:

@@ -3,15 +3,15 @@
 An answer's error is the largest entry of the cost's gradient there, relative to that at zero.
 """
 
-import warnings
 
 import numpy as np
+import outside
 import pandas as pd
 import real_tables
 from harness import Case, Contender
+from models import estimator_ways, peer_of
 from scipy import sparse
 from scipy.special import expit, softmax
-from sklearn import linear_model
 
 import jaxreg
 
@@ -24,7 +24,7 @@ def flights(case: Case):
     table, y = real_tables.flights()
     error = _gradient_error(_indicators(table), y, 0.0, lambda linear: linear)
     return error, [
-        Contender("glum", [lambda: _glum(table, y, family="normal", alpha=0)]),
+        _glum("glum", table, y, family="normal", alpha=0),
         _jaxreg(table, y),
     ]
 
@@ -43,10 +43,8 @@ def factor_poisson(case: Case):
     y, lam = rng.poisson(np.exp(linear)).astype(float), 1e-4
     options = {"family": "poisson", "alpha": lam, "l1_ratio": 0}
     return _gradient_error(_indicators(table), y, lam, np.exp), [
-        Contender("glum, default", [lambda: _glum(table, y, **options)], is_rough=True),
-        Contender(
-            "glum, tight", [lambda: _glum(table, y, gradient_tol=_TIGHT, **options)], is_rough=True
-        ),
+        _glum("glum, default", table, y, **options),
+        _glum("glum, tight", table, y, gradient_tol=_TIGHT, **options),
         _jaxreg(table, y, loss=jaxreg.Poisson(), penalty=jaxreg.L2(lam)),
     ]
 
@@ -59,12 +57,9 @@ def text_logistic(case: Case):
 def text_ridge(case: Case):
     X, linear, rng = _text(case)
     y, lam = linear + rng.standard_normal(case.rows), 1 / case.rows
-
-    def peer(solver):
-        return lambda: _coefficients(linear_model.Ridge(solver=solver, tol=_TIGHT).fit(X, y))
-
+    settings = [{"solver": each, "tol": _TIGHT} for each in ("sparse_cg", "lsqr")]
     return _gradient_error(X, y, lam, lambda linear: linear), [
-        Contender("Ridge, tight", [peer("sparse_cg"), peer("lsqr")], is_rough=True),
+        _estimator("Ridge, tight", X, y, "Ridge", *settings),
         _jaxreg(X, y, penalty=jaxreg.L2(lam)),
     ]
 
@@ -81,29 +76,107 @@ def probe(case: Case):
     return _logistic(X @ rotation, y)
 
 
+def wide_logistic(case: Case):
+    return _logistic(*_latent(case))
+
+
+def wide_logistic_path(case: Case):
+    X, y = _latent(case)
+    lambdas = _lambdas(X, y)
+    given = {"X": X, "y": y, "lambdas": lambdas, "is_logistic": 1}
+    return _path_error(X, y, lambdas, True), [
+        outside.glmnet(**given),
+        outside.adelie(**given),
+        Contender("jaxreg", [lambda: jaxreg.path(X, y, loss=jaxreg.Logistic()).coef]),
+    ]
+
+
+def text_lasso_path(case: Case):
+    X, linear, rng = _text(case, case.true_columns)
+    return _sparse_path(X, linear + rng.standard_normal(case.rows), False)
+
+
+def text_logistic_path(case: Case):
+    X, linear, rng = _text(case, case.true_columns)
+    return _sparse_path(X, (linear > rng.logistic(size=case.rows)) * 1.0, True)
+
+
+def _sparse_path(X, y, is_logistic):
+    """100 values of λ. The peers' tolerances are set for an error of about 1e-6."""
+    lambdas, columns = _lambdas(X, y), X.tocsc()
+
+    def warm_starts(skglm):
+        kind = skglm.SparseLogisticRegression if is_logistic else skglm.Lasso
+        model = kind(warm_start=True)
+        fits = (model.set_params(alpha=lam, tol=1e-6 * lam).fit(columns, y) for lam in lambdas)
+        return [each.coef_.ravel().copy() for each in fits]
+
+    def liblinear(linear_model):
+        # Its intercept is penalised too, unless the column of ones is made large.
+        settings = {"l1_ratio": 1, "solver": "liblinear", "tol": 1e-8, "intercept_scaling": 1e3}
+        models = (
+            linear_model.LogisticRegression(C=1 / lam / len(y), **settings) for lam in lambdas
+        )
+        return [each.fit(X, y).coef_[0] for each in models]
+
+    given = {"X": X, "y": y, "lambdas": lambdas} | ({"is_logistic": 1} if is_logistic else {})
+    loss = jaxreg.Logistic() if is_logistic else jaxreg.Squared()
+    return _path_error(X, y, lambdas, is_logistic), [
+        outside.glmnet("glmnet, default", **given),
+        outside.glmnet("glmnet, tight", tolerance=1e-16, **given),
+        peer_of("skglm", "skglm", [warm_starts]),
+        *[peer_of("liblinear", "sklearn.linear_model", [liblinear])] * is_logistic,
+        Contender("jaxreg", [lambda: jaxreg.path(X, y, loss=loss, lambdas=lambdas).coef]),
+    ]
+
+
+def _lambdas(X, y):
+    return np.geomspace(1, 1e-2, 100) * abs(X.T @ (y - y.mean())).max() / len(y)
+
+
+def _path_error(X, y, lambdas, is_logistic):
+    """The largest violation of the optimality conditions over λ, with the best intercepts."""
+
+    def error(answer):
+        coef = np.asarray(answer).T
+        linear = X @ coef
+        linear += y.mean() - linear.mean(axis=0)
+        for _ in range(20 * is_logistic):
+            chances = expit(linear)
+            linear -= (chances.mean(axis=0) - y.mean()) / (chances * (1 - chances)).mean(axis=0)
+        residuals = y[:, None] - (expit(linear) if is_logistic else linear)
+        descent = X.T @ residuals / len(y) / lambdas
+        return np.where(coef == 0, abs(descent) - 1, abs(descent - np.sign(coef))).max()
+
+    return error
+
+
+def _latent(case: Case):
+    """Columns that share 30 latent factors, which also decide the class."""
+    rng = np.random.default_rng(case.seed)
+    factors = rng.standard_normal((case.rows, 30))
+    X = factors @ rng.standard_normal((30, case.columns)) / 30**0.5
+    X += rng.standard_normal(X.shape)
+    return X, (factors @ rng.standard_normal(30) / 2 > rng.logistic(size=case.rows)).astype(int)
+
+
 def _logistic(X, y):
     """Ridge classification at scikit-learn's C = 1."""
     lam, k = 1 / len(y), y.max() + 1
-
-    def peer(**options):
-        with warnings.catch_warnings(action="ignore"):
-            return _coefficients(linear_model.LogisticRegression(**options).fit(X, y))
-
+    tight = {"solver": "newton-cg", "tol": _TIGHT}
     if k == 2:
         loss, error = jaxreg.Logistic(), _gradient_error(X, y, lam, expit)
     else:
         loss = jaxreg.Softmax()
         error = _gradient_error(X, np.eye(k)[y], lam, lambda linear: softmax(linear, axis=1))
     return error, [
-        Contender("lbfgs, default", [peer], is_rough=True),
-        Contender(
-            "newton-cg, tight", [lambda: peer(solver="newton-cg", tol=_TIGHT)], is_rough=True
-        ),
+        _estimator("lbfgs, default", X, y, "LogisticRegression", {}),
+        _estimator("newton-cg, tight", X, y, "LogisticRegression", tight),
         _jaxreg(X, y, loss=loss, penalty=jaxreg.L2(lam)),
     ]
 
 
-def _text(case: Case):
+def _text(case: Case, true_columns: int | None = None):
     """TF-IDF of words drawn with probability 1/rank, and a linear signal in them."""
     from sklearn.feature_extraction.text import TfidfTransformer
 
@@ -112,7 +185,11 @@ def _text(case: Case):
     cells = np.arange(case.rows).repeat(case.words), words
     counts = sparse.csr_matrix((np.ones(len(words)), cells), (case.rows, case.columns))
     X = TfidfTransformer().fit_transform(counts)
-    return X, X @ (2 * rng.standard_normal(case.columns)), rng
+    w = 2 * rng.standard_normal(case.columns)
+    if true_columns:  # drawn from among the commoner words
+        chosen = rng.choice(10 * true_columns, true_columns, replace=False)
+        w *= 2 * np.isin(np.arange(case.columns), chosen)
+    return X, X @ w, rng
 
 
 def _zipf(count: int) -> np.ndarray:
@@ -145,10 +222,17 @@ def _coefficients(model):
     return np.squeeze(model.coef_.T), np.squeeze(model.intercept_)
 
 
-def _glum(table, y, **options):
-    from glum import GeneralizedLinearRegressor
+def _estimator(name, X, y, class_name, *settings, module="sklearn.linear_model"):
+    """A peer under the quickest of these settings, memory orders and thread counts."""
+    ways = [
+        way for each in settings for way in estimator_ways(X, y, class_name, _coefficients, **each)
+    ]
+    return peer_of(name, module, ways)
 
-    return _coefficients(GeneralizedLinearRegressor(drop_first=True, **options).fit(table, y))
+
+def _glum(name, table, y, **options):
+    options["drop_first"] = True
+    return _estimator(name, table, y, "GeneralizedLinearRegressor", options, module="glum")
 
 
 def _jaxreg(X, y, **options):

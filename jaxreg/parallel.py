@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from jaxreg.progress import report
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -53,6 +55,7 @@ def map_reduce(
 
     Sparse items need little scratch memory and get no help from BLAS, so even two share the cores.
     """
+    report(passes=1)
     per_worker = 1 if is_sparse else _BLOCKS_PER_WORKER
     if len(items) == 1:
         return function(items[0])
@@ -93,6 +96,7 @@ def merge_pairwise(merge: Callable[[Result, Result], Result], results: Iterable[
     """Merge the results in a balanced tree, so that rounding grows with the log of their count."""
     stack: list[Result] = []
     for count, result in enumerate(results, start=1):
+        report()
         stack.append(result)
         while count % 2 == 0:
             stack[-2:] = [merge(*stack[-2:])]

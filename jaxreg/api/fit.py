@@ -19,11 +19,13 @@ from jaxreg.inference.covariance import (
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty
 from jaxreg.model.scaling import Method
+from jaxreg.progress import hiding_progress, showing_progress
 from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.problem import Estimate, Problem
 from jaxreg.traced.options import GradientDescent
 
 
+@showing_progress()
 def fit(
     X: Any,
     y: Any,
@@ -108,7 +110,8 @@ def fit_design(
             f"init was fitted on the columns {earlier.input_names}; give X the same, in order"
         )
     try:
-        estimate = solve_by_descent(problem, solver)
+        with hiding_progress():
+            estimate = solve_by_descent(problem, solver)
     except Interrupted as stop:
         interrupt: Any = KeyboardInterrupt()
         unfinished = stop.args[0]._replace(loss=loss)

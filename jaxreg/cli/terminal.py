@@ -12,6 +12,7 @@ import typer
 
 from jaxreg.atomic import Terminated
 from jaxreg.errors import ConvergenceError, InputError
+from jaxreg.progress import hiding_progress
 from jaxreg.text import printable
 
 _PROGRESS_BYTES = 2**25  # a smaller file is read before a bar could be seen
@@ -80,7 +81,8 @@ def progress(title: str, size: int) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+    with hiding_progress(), bar:
         task = bar.add_task(title, total=size)
         yield lambda done: bar.update(task, completed=done)
 

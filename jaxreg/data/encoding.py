@@ -123,6 +123,9 @@ class Encoded(LazyMatrix):
     def numeric_part(self) -> Matrix:
         return np.empty((len(self), 0)) if self._encoding.missing == "mean" else self._numbers
 
+    def indicators(self) -> ndarray:
+        return self._encoding.is_indicator
+
     def count_filled(self, weights: ndarray | None) -> int:
         """Count the gaps that get a column's mean, in the rows of positive weight."""
         if self._encoding.missing != "mean":

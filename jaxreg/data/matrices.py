@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.linalg.blocks import Block, DenseBlock
 from jaxreg.linalg.sparse_blocks import SparseBlock
 from jaxreg.parallel import block_ranges
@@ -37,6 +38,10 @@ class LazyMatrix(ABC):
     def numeric_part(self) -> "Matrix":
         """Return the columns that may hold NaN, which leaves out any indicators."""
         return self
+
+    def indicators(self) -> ndarray:
+        """Return whether each column is known to hold only 0 and 1."""
+        return np.zeros(self.shape[1], bool)
 
     def take(self, numbers: ndarray) -> "LazyMatrix":
         """Return the matrix of these rows."""
@@ -73,6 +78,18 @@ class SparseMatrix(LazyMatrix):
             return SparseBlock(self.matrix, *rows.indices(len(self))[:2])
         chosen = self.matrix[rows]
         return SparseBlock(chosen, 0, chosen.shape[0])
+
+    def indicators(self) -> ndarray:
+        return self._indicators
+
+    @cached_property
+    def _indicators(self) -> ndarray:
+        result = np.ones(self.shape[1], bool)
+        for part in block_ranges(self.matrix.nnz, 1):
+            values = self.matrix.data[part.start : part.stop]
+            columns = self.matrix.indices[part.start : part.stop]
+            result[columns[(values != 1) & (values != 0)]] = False
+        return result
 
     def take(self, numbers: ndarray) -> "SparseMatrix":
         part = SparseMatrix(self.matrix[numbers])
@@ -145,6 +162,13 @@ class SelectedRows(LazyMatrix):
         if isinstance(self._source, LazyMatrix):
             return self._source.block(self._numbers[rows])
         return super().block(rows)
+
+    def indicators(self) -> ndarray:
+        return find_indicators(self._source)
+
+
+def find_indicators(X: Matrix) -> ndarray:
+    return X.indicators() if isinstance(X, LazyMatrix) else np.zeros(X.shape[1], bool)
 
 
 def stored_per_row(X: Matrix) -> float | None:

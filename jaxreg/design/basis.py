@@ -36,7 +36,7 @@ def factor_by_cholesky(design: Design, ridge: ndarray) -> InverseFactor | None:
     inverse = inverse_cholesky(scaled)
     if inverse is None:
         return None
-    error = 4 * EPS * float(np.vdot(inverse, inverse))
+    error = 4 * EPS * design.gram_rounding * float(np.vdot(inverse, inverse))
     if not error < LARGEST_ERROR:
         return None
     inverse *= scale[:, None]

@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
 from jaxreg.data.dataset import Chunk
+from jaxreg.data.matrices import find_indicators
 from jaxreg.design.design import Design
 from jaxreg.design.refinement import refine
 from jaxreg.linalg.factors import (
@@ -182,9 +183,8 @@ def _holds_among_indicators(
     A row that broke one would add at least its own weight to the relation's sum of squares.
     """
     dataset, first = design.dataset.in_memory(), design.first_term
-    encoding = dataset.schema.encoding
     columns = np.append(independent, dependent)
-    if design.is_wide or encoding is None or not encoding.is_indicator[columns - first].all():
+    if design.is_wide or not find_indicators(dataset.X)[columns - first].all():
         return False
     statistics = design.statistics()
     relations = np.zeros((design.n_params, len(dependent)))

@@ -52,12 +52,13 @@ class Design:
         if self.n_params == 0:
             raise InputError("X has no columns and intercept=False, which leaves nothing to fit")
         if not dataset.stored_per_row:  # sparse columns may never need a factor
-            self._require_room()
+            self.require_room()
         if has_intercept:
             self.shift = self._find_shift()
         else:
             self.shift = np.zeros(self.n_params + self.n_targets)
         self._statistics: SufficientStatistics | None = None
+        self.exact_products: TwoFloat | None = None  # ZᵀWZ, if `exact_gram.py` has measured it
         self._moments: ColumnMoments | None = None
         self._factored: SufficientStatistics | None = None
         self._with_intercept: Self | None = None
@@ -78,7 +79,7 @@ class Design:
     @property
     def gram_rounding(self) -> float:
         """How many times eps an entry of the Gram matrix is off by, relative to its columns."""
-        return _LONG_SUMS if self.dataset.stored_per_row else 1
+        return _LONG_SUMS if self.dataset.stored_per_row and self.exact_products is None else 1
 
     @property
     def has_statistics(self) -> bool:
@@ -91,7 +92,7 @@ class Design:
         other = self._copy()
         other.dataset = dataset
         other._statistics = statistics
-        other._moments = other._factored = other._with_intercept = None
+        other._moments = other._factored = other._with_intercept = other.exact_products = None
         return other
 
     def with_shift(self, shift: ndarray) -> Self:
@@ -265,6 +266,11 @@ class Design:
             self._statistics = self._find_statistics()
         return self._statistics
 
+    def adopt_exact_products(self, products: TwoFloat, rounded: SufficientStatistics) -> None:
+        self.check_values(rounded.squares)
+        self.exact_products = products
+        self._statistics = rounded
+
     def moments(self) -> ColumnMoments:
         """Return the columns' sums and squares, from the statistics if those have been made."""
         if self._statistics is not None:
@@ -305,7 +311,7 @@ class Design:
 
     def row_statistics(self) -> SufficientStatistics:
         """Return the sufficient statistics whose factor is all the weighted rows, checked."""
-        self._require_room()
+        self.require_room()
         chunk = self.dataset.in_memory().whole()
         with np.errstate(invalid="ignore", over="ignore"):
             statistics = self.wrap(factor=weigh_rows(self.dense(chunk), chunk.weights))
@@ -389,31 +395,7 @@ class Design:
             name = names[int(is_used.argmax()) - self.first_term]
             raise InputError(f"all of {name!r} is smaller than {1 / LARGEST_VALUE:g}; rescale it")
 
-    def _find_statistics(self) -> SufficientStatistics:
-        if self.is_wide:
-            return self.row_statistics()
-        if self.has_intercept:
-            return self._gram_statistics()
-        # The summary asks whether the columns span a constant, and then needs no further pass.
-        other = self.with_intercept()
-        statistics = other._gram_statistics() if other.is_wide else other.statistics()
-        return statistics.without_intercept()
-
-    def _gram_statistics(self) -> SufficientStatistics:
-        if self.dataset.stored_per_row:
-            self._require_room()
-        with np.errstate(invalid="ignore", over="ignore"):
-            products = self.dataset.reduce(self.cross_products, CrossProducts.merge, self.gram_pass)
-        statistics = self.wrap(products)
-        self.check_values(statistics.squares)
-        return statistics
-
-    def _copy(self) -> Self:
-        other = object.__new__(type(self))  # `copy.copy` would be a fortieth of a tiny fit
-        other.__dict__ = self.__dict__.copy()
-        return other
-
-    def _require_room(self) -> None:
+    def require_room(self) -> None:
         """Refuse a design whose Gram matrix, or if it is wide whose rows, would be too large."""
         n_obs, n_terms = self.dataset.n_obs, self.n_params - self.first_term
         remedy = (
@@ -432,6 +414,30 @@ class Design:
             )
         if self.is_wide:
             self.dataset.in_memory().require_room_for_all(remedy)
+
+    def _find_statistics(self) -> SufficientStatistics:
+        if self.is_wide:
+            return self.row_statistics()
+        if self.has_intercept:
+            return self._gram_statistics()
+        # The summary asks whether the columns span a constant, and then needs no further pass.
+        other = self.with_intercept()
+        statistics = other._gram_statistics() if other.is_wide else other.statistics()
+        return statistics.without_intercept()
+
+    def _gram_statistics(self) -> SufficientStatistics:
+        if self.dataset.stored_per_row:
+            self.require_room()
+        with np.errstate(invalid="ignore", over="ignore"):
+            products = self.dataset.reduce(self.cross_products, CrossProducts.merge, self.gram_pass)
+        statistics = self.wrap(products)
+        self.check_values(statistics.squares)
+        return statistics
+
+    def _copy(self) -> Self:
+        other = object.__new__(type(self))  # `copy.copy` would be a fortieth of a tiny fit
+        other.__dict__ = self.__dict__.copy()
+        return other
 
     def _assemble(self, chunk: Chunk, shift: ndarray) -> ndarray:
         X = self.dataset.schema.expand(chunk.X.dense(), chunk.numbers)

@@ -7,6 +7,7 @@ from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
 from jaxreg.design.design import Design, weigh_rows
+from jaxreg.design.exact_gram import find_exact_gram
 from jaxreg.errors import ConvergenceError
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat
 from jaxreg.linalg.factors import InverseFactor, invert_upper, norms, sum_squares
@@ -26,7 +27,10 @@ def polish(design: Design, factor: InverseFactor) -> InverseFactor:
     def exact_gram(Z: TwoFloat, weights: ndarray | None) -> ndarray:
         return gram(SlicedMatrix(Z[:, :p], lost_bits).matvec(TwoFloat.of(B)).hi, weights)
 
-    if lost_bits > 0:
+    exact = find_exact_gram(design)
+    if exact and exact.allows(factor.condition**2 / 1e3):  # variances need fewer digits than θ
+        almost_identity = B.T @ exact.times(slice(p), TwoFloat.of(B)).hi[:p]
+    elif lost_bits > 0:
         almost_identity = design.reduce_exact(exact_gram, np.add)
     else:
         almost_identity = design.reduce_dense(
@@ -63,10 +67,22 @@ def refine(
         weighted = residual if weights is None else residual * weights[:, None]
         return A.rmatvec(weighted), np.einsum("ij,ij->j", weighted.hi, residual.hi)
 
+    def measure() -> tuple[TwoFloat, ndarray]:
+        """Return the negative gradient and the residual sums of squares at θ."""
+        if exact and exact.allows(magnification):
+            products = exact.matrix[:, targets] - exact.times(columns, theta)
+            descent = products[columns]
+            rss = products.hi[targets].diagonal() - np.vecdot(theta.hi.T, descent.hi.T)
+            cancelled = sum_squares(scale * theta.hi) + target_norms**2
+            if (rss > 0).all() and exact.allows((cancelled / rss).max()):
+                return descent, rss
+        return design.reduce_exact(visit, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+
+    exact = find_exact_gram(design)
     theta = TwoFloat.of(start)
     previous = np.inf
     for _ in range(_MAX_PASSES):
-        descent, rss = design.reduce_exact(visit, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        descent, rss = measure()
         whitened_step = B.T @ (descent - theta * ridge[:, None]).hi
         step = B @ whitened_step
         theta = theta + step

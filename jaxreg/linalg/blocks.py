@@ -62,6 +62,10 @@ class Block(ABC):
         """Return the columns that the design should shift, judging by these rows."""
         return np.arange(self.shape[1])
 
+    def sparse_part(self) -> "Block":
+        """Return a block with the same sparse columns, and no promise about any others."""
+        return self
+
     def prefers_dense(self, shift: ndarray, is_weighted: bool) -> bool:
         """Whether one product of a dense copy, with y beside it, beats `gram` and `rmatvec`."""
         return False

@@ -1,6 +1,7 @@
 """Double-double arithmetic: about 32 digits, from pairs of float64 NumPy arrays."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,10 @@ class TwoFloat:
     @staticmethod
     def of(value: ndarray) -> "TwoFloat":
         return TwoFloat(value, np.zeros_like(value))
+
+    @property
+    def T(self) -> "TwoFloat":
+        return TwoFloat(self.hi.T, self.lo.T)
 
     def __getitem__(self, index: _Index) -> "TwoFloat":
         return TwoFloat(self.hi[index], self.lo[index])
@@ -58,6 +63,28 @@ def exact_sum(a: ndarray, b: ndarray) -> TwoFloat:
     np.subtract(a, error, out=error)
     error += np.subtract(b, from_b, out=from_b)
     return TwoFloat(total, error)
+
+
+def slice_columns(columns: Iterable[TwoFloat], bits: int, count: int) -> tuple[ndarray, ndarray]:
+    """Cut each column into up to `count` slices of so many bits, and a remainder if one is left.
+
+    Return the slices side by side, and the column that each came from.
+    """
+    slices, origins = [], []
+    for at, column in enumerate(columns):
+        rest = column.hi
+        bound = _power_of_two_above(rest)
+        for depth in range(1, count + 1):
+            slices.append(_round_to_grid(rest, bound, depth * bits))
+            origins.append(at)
+            rest = rest - slices[-1]
+            if not rest.any():
+                break
+        rest += column.lo
+        if rest.any():
+            slices.append(rest)
+            origins.append(at)
+    return np.array(slices).T, np.array(origins)
 
 
 class SlicedMatrix:

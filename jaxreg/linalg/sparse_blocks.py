@@ -52,16 +52,20 @@ class SparseBlock(_MostlyZeroBlock):
         return self._wrap(self._data**2, is_transposed=True) @ weights
 
     def gram(self, weights: ndarray | None = None, columns: ndarray | None = None) -> ndarray:
-        X = self._take(columns)
-        if weights is not None:
-            X = X.copy() if X is self._rows else X
-            X.data *= np.repeat(np.sqrt(weights[:, 0]), np.diff(X.indptr))
+        X = weighted = self._take(columns)
+        if weights is not None:  # their roots would be rounded, which the exact Gram matrix forbids
+            weighted = X.copy()
+            weighted.data *= np.repeat(weights[:, 0], np.diff(X.indptr))
         n, d = X.shape
         if X.nnz <= _DENSE_ENOUGH * n * d:
-            return (X.T @ X).toarray()
-        size = max(_DENSE_CELLS // d, d)
-        parts = (gram_matrix(X[at : at + size].toarray()) for at in range(0, n, size))
-        return sum(parts, np.zeros((d, d)))
+            return (X.T @ weighted).toarray()
+        gram, size = np.zeros((d, d)), max(_DENSE_CELLS // d, d)
+        for at in range(0, n, size):
+            part = X[at : at + size].toarray()
+            gram += (
+                gram_matrix(part) if weights is None else part.T @ (weights[at : at + size] * part)
+            )
+        return gram
 
     def dense(self, columns: ndarray | None = None) -> ndarray:
         return self._take(columns).toarray()
@@ -201,6 +205,8 @@ class PartlyDenseBlock(Block):
 
     def dense(self, columns: ndarray | None = None) -> ndarray:
         places, values = self._among(columns)
+        if columns is not None and len(places) == len(columns):
+            return values
         result = self._rest.dense(columns)
         result[:, places] = values
         return result
@@ -220,6 +226,9 @@ class PartlyDenseBlock(Block):
 
     def columns_to_shift(self, weights: ndarray) -> ndarray:
         return np.union1d(self._columns, self._rest.columns_to_shift(weights))
+
+    def sparse_part(self) -> Block:
+        return self._rest
 
     def _among(self, columns: ndarray | None) -> tuple[ndarray, ndarray]:
         """Return where the dense columns stand among these, and the values of those that do."""

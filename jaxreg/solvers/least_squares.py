@@ -9,6 +9,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import EPS
 from jaxreg.design.basis import find_inverse_factor
 from jaxreg.design.design import Design
+from jaxreg.design.exact_gram import find_exact_gram
 from jaxreg.design.refinement import polish, refine
 from jaxreg.errors import ConvergenceError
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat
@@ -19,6 +20,7 @@ from jaxreg.solvers.problem import CovarianceFactor, Estimate, ShiftedModel
 
 _PLAIN_MAGNIFICATION = 1e3  # of rounding errors in row space; up to here float64 residuals will do
 _LARGEST_KERNEL_CONDITION = 1e11
+_SMALL_EXACT_GRAM = 1000  # columns; a larger one is made only if float64 proves too rough
 
 
 def solve_least_squares(design: Design, l2: ndarray) -> Estimate:
@@ -39,6 +41,9 @@ def solve_least_squares(design: Design, l2: ndarray) -> Estimate:
 
 def _solve(design: Design, l2: ndarray) -> Estimate:
     p, n_obs = design.n_params, design.dataset.n_obs
+    exact = None
+    if not design.has_statistics and p <= _SMALL_EXACT_GRAM:
+        exact = find_exact_gram(design)  # where there is one, no other pass is needed
     statistics = design.statistics()
     lam = float(l2.max())
     ridge = l2 * design.dataset.total_weight
@@ -58,7 +63,8 @@ def _solve(design: Design, l2: ndarray) -> Estimate:
 
     # Uncentring a polynomial mixes its coefficients, so the small ones need every digit too.
     found = None
-    if not (design.is_wide or design.dataset.schema.is_centred):
+    needs_no_pass = exact and exact.allows(factor.condition**2)
+    if not (design.is_wide or design.dataset.schema.is_centred or needs_no_pass):
         found = solve_in_float64(design, factor, start, ridge)
     if found is None:
         y_norms = np.sqrt(statistics.squares[p:])

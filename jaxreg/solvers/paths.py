@@ -8,6 +8,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import EPS
 from jaxreg.design.design import LARGEST_FACTOR, Design
 from jaxreg.errors import InputError
+from jaxreg.progress import report
 from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.iterative import IterativeSolver
 from jaxreg.solvers.lasso import LassoSolver
@@ -87,8 +88,9 @@ class PathSolver:
         if self._null is not None:
             thetas[is_null] = self._null
         inside = order[((lambdas > 0) & ~is_null)[order]]
-        for at, theta in zip(inside, self._solver.solve_path(lambdas[inside]), strict=True):
-            thetas[at] = theta
+        for done, theta in enumerate(self._solver.solve_path(lambdas[inside])):
+            thetas[inside[done]] = theta
+            report(note=f"λ {done + 1} of {len(inside)}")
         if not lambdas.all():
             thetas[lambdas == 0] = self._solve_unpenalised()
 

@@ -1,13 +1,13 @@
 """A run of gradient descent: scan after scan, until it has converged or taken its steps."""
 
 import math
-import sys
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy import ndarray
 
+from jaxreg import progress
 from jaxreg.design.design import Design
 from jaxreg.errors import ConvergenceError, InputError
 from jaxreg.model.linear import Params
@@ -21,7 +21,6 @@ MAX_STEPS = 200_000
 LARGEST_RECORD = 250_000_000  # numbers in a history and its path: 2 GB
 
 _BETWEEN_TESTS = 500  # steps, at most, for a run that stops by itself
-_QUIET_SECONDS = 1  # before a progress bar shows
 _SCAN_WORK = 2e8  # multiplications in one scan; about a fifth of a second
 
 
@@ -198,7 +197,7 @@ def _scan_length(descent: RidgeDescent, size: int, solver: GradientDescent) -> i
 def _show_progress(bar: Any, total: int | None, done: int, cost: float) -> Any:
     """Show a bar on standard error, in a terminal or a notebook, once a run has lasted a second."""
     if bar is None:
-        if not ("ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()):
+        if not (progress.is_watched()):
             return None
         from tqdm import tqdm
 
@@ -207,7 +206,7 @@ def _show_progress(bar: Any, total: int | None, done: int, cost: float) -> Any:
             total=total,
             unit=" steps",
             unit_scale=True,
-            delay=_QUIET_SECONDS,
+            delay=progress.QUIET_SECONDS,
             leave=False,
         )
     bar.set_postfix_str(f"cost {cost:.6g}", refresh=False)

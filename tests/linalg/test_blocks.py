@@ -9,9 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from jaxreg.data.device import DeviceWindows
-from jaxreg.data.matrices import SparseMatrix
 from jaxreg.linalg.blocks import DenseBlock, InterceptBlock
-from jaxreg.linalg.sparse_blocks import CategoricalBlock, Factor, PartlyDenseBlock
+from jaxreg.linalg.sparse_blocks import CategoricalBlock, Factor, PartlyDenseBlock, SparseBlock
 
 
 def on_device(X):
@@ -33,9 +32,7 @@ KINDS = {
     "strided": lambda X: DenseBlock(X.repeat(2, axis=1)[:, ::2]),
     "copy": lambda X: DenseBlock(X.copy(order="F"), is_copy=True),
     "device": on_device,
-    "sparse": lambda X: SparseMatrix(sparse.csr_array(np.vstack([X, X]))).block(
-        slice(len(X), None)
-    ),
+    "sparse": lambda X: SparseBlock(sparse.csr_array(np.vstack([X, X])), len(X), 2 * len(X)),
     "codes": as_codes,
 }
 

@@ -15,7 +15,7 @@ from optimality import draw
 from reference import problem, textbook_descent, with_condition
 
 import jaxreg
-from jaxreg import L1, L2, ConvergenceError, GradientDescent
+from jaxreg import L1, L2, ConvergenceError, GradientDescent, progress
 from jaxreg.backend import register
 from jaxreg.traced import descent_run
 
@@ -205,7 +205,7 @@ def test_ctrl_c_stops_a_run_that_can_then_resume(rng, monkeypatch):
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_progress_shows_only_in_a_terminal(rng, monkeypatch, capsys, is_terminal):
     monkeypatch.setattr(descent_run, "_scan_length", lambda *_: 5)
-    monkeypatch.setattr(descent_run, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     descend(*problem(rng), 0.01, 20)
     shown = capsys.readouterr()
