@@ -13,6 +13,8 @@ from harness import Case, Contender
 
 import jaxreg
 
+_QR_ROWS = 2**20
+
 
 def train(case: Case):
     X, y = case.data()
@@ -51,13 +53,30 @@ def least_squares(case: Case):
     def lstsq(xp, Z, y):
         return xp.linalg.lstsq(Z, y[:, None], rcond=None)[0][:-1, 0]
 
-    def normal_equations():
-        return np.linalg.solve(design.T @ design, y @ design)[:-1]
+    def blocked_lstsq(xp, Z, y):
+        """cuSOLVER refuses a very tall matrix, so QR first reduces each block of rows."""
+        if len(y) <= _QR_ROWS:
+            return lstsq(xp, Z, y)
+        parts = [slice(at, at + _QR_ROWS) for at in range(0, len(y), _QR_ROWS)]
+        factors = [xp.linalg.qr(xp.column_stack([Z[each], y[each]]), mode="r") for each in parts]
+        R = xp.vstack([getattr(each, "R", each) for each in factors])
+        return lstsq(xp, R[:, :-1], R[:, -1])
 
-    return normal_equations(), [
-        *_peers(lstsq, design, y, with_numpy=X.size < 3e7),
+    def normal_equations(xp, Z, y):
+        return xp.linalg.solve(Z.T @ Z, y @ Z)[:-1]
+
+    right = np.linalg.solve(gram := design.T @ design, y @ design)
+    right += np.linalg.solve(gram, (y - design @ right) @ design)
+    unchecked = [
+        replace(
+            each, name=f"{each.name}, normal equations", note=each.note or "no checks; unstable"
+        )
+        for each in _peers(normal_equations, design, y)
+    ]
+    return right[:-1], [
+        *_peers(blocked_lstsq, design, y, with_numpy=X.size < 3e7),
         _peer("jnp", lstsq, jax.numpy, jax.device_put, np.asarray, design, y),
-        Contender("NumPy normal equations", [normal_equations], "no checks; unstable"),
+        *unchecked,
         *_ours(lambda X, y, **place: jaxreg.fit(X, y, **place).coef, X, y),
     ]
 

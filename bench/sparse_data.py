@@ -3,7 +3,6 @@
 An answer's error is the largest entry of the cost's gradient there, relative to that at zero.
 """
 
-
 import numpy as np
 import outside
 import pandas as pd

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -37,7 +37,8 @@ from jaxreg.data.sources import Merge
 from jaxreg.errors import InputError
 from jaxreg.linalg.blocks import Block, DenseBlock
 from jaxreg.model.features import FeatureMap
-from jaxreg.parallel import block_ranges, map_reduce
+from jaxreg.parallel import block_ranges, map_reduce, merge_pairwise
+from jaxreg.progress import report
 
 Result = TypeVar("Result")
 
@@ -201,10 +202,15 @@ class ArrayDataset(Dataset):
             return map_reduce(visit, merge, windows.ranges)
         is_sparse = bool(products and self.stored_per_row)
         ranges = self.sparse_ranges(products) if products and is_sparse else self._ranges
-        if among is None:
-            return map_reduce(visit, merge, ranges, is_sparse)
         size = len(ranges[0])
-        return map_reduce(visit, merge, np.split(among, range(size, len(among), size)), is_sparse)
+        parts: Sequence[RowNumbers] = ranges
+        if among is not None:
+            parts = np.split(among, range(size, len(among), size))
+        if is_sparse and not isinstance(self.X, SparseMatrix):
+            # Counting codes holds Python's lock, so threads would only hinder each other.
+            report(passes=1)
+            return merge_pairwise(merge, map(visit, parts))
+        return map_reduce(visit, merge, parts, is_sparse)
 
     def sparse_ranges(self, products: Products) -> list[range]:
         """Divide the rows into an even number of chunks, each with more work than its result."""

@@ -21,6 +21,7 @@ from jaxreg.data.matrices import (
 from jaxreg.errors import InputError, listed
 from jaxreg.linalg.blocks import Block
 from jaxreg.linalg.sparse_blocks import CategoricalBlock, Factor, PartlyDenseBlock
+from jaxreg.parallel import block_ranges
 
 Missing = Literal["raise", "drop", "mean"]
 
@@ -107,7 +108,6 @@ class Encoded(LazyMatrix):
             assert isinstance(raw.values, SeparateColumns)
             self._numbers = raw.values.select(numeric) if len(numeric) else np.empty((n, 0))
         self._codes = {at: join_pieces(raw.non_numeric[at].pieces) for at in encoding.categorical}
-        self._indicators = {at: self._indicator_of_each_code(at) for at in encoding.categorical}
         if self._codes and _are_codes_quicker(n, self.shape[1], len(self._codes), len(numeric)):
             self.stored_per_row = len(encoding.inputs)
 
@@ -143,27 +143,35 @@ class Encoded(LazyMatrix):
         if self._encoding.missing == "mean":
             numbers = np.where(np.isnan(numbers), self._fills, numbers)
         factors = []
-        for at, table in self._indicators.items():
+        for at, of_all_rows in self._indicators.items():
             width = int(self._encoding.widths[at])
-            indicators = table.take(self._codes[at][rows])
+            indicators = of_all_rows[rows]
             if indicators.min(initial=0) < 0:
                 # A row with a NaN is dropped or refused anyway, whatever its labels are.
                 is_unseen = (indicators < 0) & ~np.isnan(numbers).any(axis=1)
                 if is_unseen.any():
                     self._refuse_unseen(at, self._codes[at][rows][is_unseen.argmax()])
-                indicators[indicators < 0] = width
+                indicators = np.where(indicators < 0, width, indicators)
             factors.append(Factor(indicators, int(self._starts[at]), width))
         return numbers, factors
 
-    def _indicator_of_each_code(self, at: int) -> ndarray:
-        """Return each code's indicator, as `Factor` numbers them, or −1 for a new level."""
+    @cached_property
+    def _indicators(self) -> dict[int, ndarray]:
+        return {at: self._indicator_of_each_row(at) for at in self._codes}
+
+    def _indicator_of_each_row(self, at: int) -> ndarray:
+        """Return each row's indicator, as `Factor` numbers them, or −1 for a new level."""
         column = self._encoding.inputs[at]
         first = int(column.has_reference)
         in_order = *column.levels[first:], *column.levels[:first]
         known = {level: place for place, level in enumerate(in_order)}
-        return np.array(
-            [known.get(label, -1) for label in self._raw.non_numeric[at].labels], np.intp
-        )
+        places = [known.get(label, -1) for label in self._raw.non_numeric[at].labels]
+        table = np.array(places, np.min_scalar_type(-1 - len(in_order)))
+        codes = self._codes[at]
+        result = np.empty(len(codes), table.dtype)
+        for part in block_ranges(len(codes), 1):  # `take` widens its codes, so not all at once
+            result[part.start : part.stop] = table.take(codes[part.start : part.stop])
+        return result
 
     def _refuse_unseen(self, at: int, code: int) -> None:
         column, label = self._encoding.inputs[at], self._raw.non_numeric[at].labels[code]

@@ -149,7 +149,7 @@ def _read_small_pandas(X: Any, names: Names) -> RawColumns | None:
 
 
 def _as_frame(X: Any, names: Names) -> "nw.DataFrame[Any] | None":
-    if not hasattr(X, "columns") and not hasattr(X, "to_frame"):
+    if not (hasattr(type(X), "columns") or hasattr(X, "columns")) and not hasattr(X, "to_frame"):
         return None
     import narwhals as nw  # arrays never need it
 

@@ -31,6 +31,9 @@ _PLURALS = {
     "category": "categories",
 }
 
+_FEW_LEVELS = 8
+_FIRST_LOOK = 61  # every so many rows, which mostly shows all of a factor's levels
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -265,7 +268,12 @@ def _levels(name: str, column: Column, weights: ndarray | None) -> tuple[Label, 
     codes = join_pieces(column.pieces)
     codes = codes if weights is None else codes[weights > 0]
     is_seen = np.zeros(len(column.labels), bool)
-    is_seen[codes] = True
+    is_seen[codes[::_FIRST_LOOK]] = True
+    (unseen,) = np.nonzero(~is_seen)
+    if len(unseen) > _FEW_LEVELS:
+        is_seen[codes] = True
+    else:  # a search is far quicker than that; a code may count from the end
+        is_seen[unseen] = [at in codes or at - len(is_seen) in codes for at in unseen.tolist()]
     levels = tuple(dict.fromkeys(compress(column.labels, is_seen)))
     require_categories(name, levels, len(codes) if column.kind == "text" else None)
     return levels

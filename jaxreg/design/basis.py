@@ -13,6 +13,7 @@ from jaxreg.linalg.factors import LARGEST_ERROR, Dependence, InverseFactor, inve
 from jaxreg.model.penalties import PenaltyWeights
 
 _PLAIN_CONDITION = 1e3  # up to here, unpenalised columns need no orthogonalising
+_KERNEL_CONDITION = 1e3  # up to here, a kernel's rounding leaves an answer its 13 digits
 _UNSCALED = np.ones((1, 1))
 
 
@@ -54,6 +55,21 @@ def factor_by_cholesky(design: Design, ridge: ndarray) -> InverseFactor | None:
     return InverseFactor(inverse, column_norms, error, dependence, is_cholesky=True)
 
 
+class RowMix(NamedTuple):
+    """The matrix of a row-space basis, as factors. It would be as large as X, and slow to form."""
+
+    rows: ndarray  # of the terms, each times the root of its weight
+    shares: ndarray  # each term's inverse ridge, as a share of the least
+    to_mix: ndarray  # from the terms' coordinates to each row's part in w
+    means: ndarray  # of the coordinates' columns, for the intercept to take off; no row without one
+    terms: ndarray  # the unweighted rows in the basis, without the column of ones
+
+    def __matmul__(self, phi: ndarray) -> ndarray:
+        intercept, others = np.split(phi, [len(self.means)])
+        w = self.shares[:, None] * (self.rows.T @ (self.to_mix @ others))
+        return np.vstack([intercept - self.means @ others, w])
+
+
 class Basis(NamedTuple):
     """Coordinates φ for a design's parameters θ: θ = matrix @ φ, or with no matrix φ / scale.
 
@@ -62,7 +78,7 @@ class Basis(NamedTuple):
 
     design: Design
     penalty: PenaltyWeights  # on φ
-    matrix: ndarray | None = None
+    matrix: ndarray | RowMix | None = None
     scale: ndarray = _UNSCALED  # (parameters, 1)
     rank: int | None = None  # of the terms, if choosing the basis has shown it
     dependence: Dependence | None = None
@@ -98,7 +114,7 @@ def newton_basis(design: Design, penalty: PenaltyWeights) -> Basis:
     if not penalty.is_smooth or (has_ridge and not design.is_wide):
         return Basis(design, penalty)
     if has_ridge:
-        return _row_space_basis(design, penalty)
+        return _kernel_basis(design, penalty) or _row_space_basis(design, penalty)
     # The factor spans the solution of smallest norm, so no step leaves that space.
     factor = find_inverse_factor(design, penalty.l2, design.scale)
     size, first = factor.matrix.shape[1], design.first_term
@@ -147,13 +163,54 @@ def _scaled_basis(design: Design, penalty: PenaltyWeights, scale: ndarray) -> Ba
     return Basis(design, scaled, scale=scale[:, None])
 
 
+def _kernel_basis(design: Design, penalty: PenaltyWeights) -> Basis | None:
+    """A ridge solution is a mix of the rows, so n coordinates do for all the penalised columns.
+
+    They are the eigenvectors of the kernel XXᵀ. Return None if that is ill-conditioned.
+    """
+    first, l2 = design.first_term, penalty.l2
+    if not l2[first:].all():
+        return None
+    ones, rows, _ = np.hsplit(design.statistics().R, [first, design.n_params])
+    lam, total = l2.max(), design.dataset.total_weight
+    shares = lam / l2[first:]
+    X = rows if shares.max() == 1 else rows * np.sqrt(shares)
+    kernel = X @ X.T
+    mixes = _possible_mixes(ones)
+    values, vectors = np.linalg.eigh(mixes.T @ kernel @ mixes)
+    largest = values[-1] + (ones.T @ kernel @ ones).sum() / total
+    if len(X) == 1 or not largest < _KERNEL_CONDITION * values[0]:
+        return None
+    vectors = mixes @ vectors
+    to_mix = vectors * (math.sqrt(total) / values)
+    means = ones.T @ kernel @ to_mix / total
+
+    dataset = design.dataset.in_memory()
+    weights = np.ones(len(X)) if dataset.weights is None else dataset.weights[dataset.is_used]
+    terms = vectors * np.sqrt(total / weights.astype(np.float64))[:, None]
+    own_l2 = np.append(np.zeros(first), lam * total / values)
+    own_penalty = PenaltyWeights(0 * own_l2, own_l2, np.zeros(len(own_l2), bool))
+    return Basis(design, own_penalty, RowMix(rows, shares, to_mix, means, terms))
+
+
+def _possible_mixes(ones: ndarray) -> ndarray:
+    """Return an orthonormal basis of the mixes of rows, given the weighted column of ones or none.
+
+    With an intercept, the rows' parts in a solution add up to zero. Any other mix would be a
+    direction that only the ridge decides, and a faint ridge decides it with few digits.
+    """
+    if not ones.shape[1] or len(ones) == 1:
+        return np.eye(len(ones))
+    return np.linalg.qr(ones, mode="complete")[0][:, 1:]
+
+
 def _row_space_basis(design: Design, penalty: PenaltyWeights) -> Basis:
-    """A ridge solution is a mix of the rows, so n coordinates do for all the penalised columns."""
+    """Return such coordinates for any rows, by a QR factorisation, which is slower."""
     columns = design.statistics().mean_columns()
     (penalised,) = np.nonzero(penalty.penalised)
     (free,) = np.nonzero(~penalty.penalised)
     root = np.sqrt(penalty.l2[penalised, None])
-    scaled = columns[penalised] / root
+    scaled = columns[penalised] @ _possible_mixes(design.intercept_part(columns).T) / root
     order = np.argsort(-np.vecdot(scaled, scaled))  # largest first, which keeps QR accurate for all
     matrix = np.zeros((len(columns), len(free) + min(scaled.shape)))
     matrix[free, np.arange(len(free))] = 1

@@ -26,6 +26,7 @@ LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 i
 RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come from the rows
 
 _SHIFT_BITS = 6  # the shift is rounded to about this many binary places below the spread
+_SAMPLE_CELLS = 2**18  # in the sample that the shift comes from
 _FEW_ROWS = 32  # in sums this short, rounding errors have no room to build up
 _LONG_SUMS = 64  # sparse blocks add up a hundred thousand rows in turn, and so round more
 _FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
@@ -451,7 +452,10 @@ class Design:
 
     def _find_shift(self) -> ndarray:
         """Return about the mean of each column of Z, from a sample, and zero for the ones."""
-        sample = self.dataset.in_memory().sample(min(31 + self.n_params, 256))
+        size = min(31 + self.n_params, 256)
+        if not self.dataset.stored_per_row:
+            size = min(size, max(_SAMPLE_CELLS // self.n_params, _FEW_ROWS))
+        sample = self.dataset.in_memory().sample(size)
         shift = np.zeros(self.n_params + self.n_targets)
         places: slice | ndarray = slice(1, None)
         with np.errstate(invalid="ignore", over="ignore"):

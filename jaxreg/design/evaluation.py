@@ -13,7 +13,7 @@ from jaxreg.data.arrays import EPS
 from jaxreg.data.dataset import LARGEST_EXPANSION, ArrayDataset, Chunk, Dataset, Products
 from jaxreg.data.schema import Schema
 from jaxreg.data.sources import Merge
-from jaxreg.design.basis import Basis
+from jaxreg.design.basis import Basis, RowMix
 from jaxreg.design.hessian_operator import GramSpectrum, HessianOperator, HessianPiece
 from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 from jaxreg.linalg.factors import gram_root, qr_factor, quick_order, sum_squares
@@ -103,8 +103,10 @@ class TargetDesign:
             gram = design.statistics().gram / dataset.total_weight if has_gram else None
             rounding = EPS
         else:
-            rounding = EPS * (column_rms @ abs(basis.matrix)).max(initial=1)
-            column_rms = np.ones(basis.matrix.shape[1])
+            rounding = EPS
+            if isinstance(basis.matrix, ndarray):
+                rounding *= (column_rms @ abs(basis.matrix)).max(initial=1)
+            column_rms = np.ones(len(basis.penalty.l2))
             noise = 0 * column_rms
             gram = None
         k = targets.stop - targets.start
@@ -132,6 +134,23 @@ class TargetDesign:
             rows = dataset.subset(np.asarray(dataset.sample_numbers(size)))
             return replace(self, dataset=rows, gram=None)
         return replace(self._with_dense_copy(dataset.sample(size)), gram=None)
+
+    def with_columns(self, columns: ndarray) -> "TargetDesign":
+        """Return the design of these columns, which include any intercept. They are copied once."""
+        terms = columns[1:] - 1 if self.has_intercept else columns
+        copies: dict[tuple[int, int], Chunk] = {}
+
+        def read(chunk: Chunk) -> Chunk:
+            size = len(chunk.y)
+            key = int(chunk.numbers[0]) if size else 0, size
+            if key not in copies:
+                whole = self.read(chunk) if self.read else chunk
+                copies[key] = whole._replace(X=whole.X.with_columns(terms))
+            return copies[key]
+
+        return replace(
+            self, column_rms=self.column_rms[columns], noise=self.noise[columns], read=read
+        )
 
     @property
     def has_dense_rows(self) -> bool:
@@ -230,12 +249,16 @@ class TargetDesign:
             sums = self.dataset.reduce(visit, partial(_merge, as_rows), products)
         return self._means(loss, theta, sums, request, as_rows)
 
-    def gradient(self, loss: Loss, theta: ndarray) -> ndarray:
-        """Make a lighter pass, for the gradient of the mean loss alone."""
+    def gradient(self, loss: Loss, theta: ndarray, part: "TargetDesign | None" = None) -> ndarray:
+        """Make a lighter pass, for the gradient of the mean loss alone.
 
-        def visit(chunk: Chunk) -> ndarray:
-            chunk = self.prepare(chunk)
-            scores = loss.derivative(self.predict(chunk, theta), chunk.y)
+        With `part`, which comes from `with_columns`, θ has entries for those columns only.
+        """
+
+        def visit(given: Chunk) -> ndarray:
+            chunk = self.prepare(given)
+            predictions = self.predict(part.prepare(given) if part else chunk, theta)
+            scores = loss.derivative(predictions, chunk.y)
             return chunk.X.rmatvec(_weigh(chunk, scores)).ravel()
 
         with np.errstate(invalid="ignore", over="ignore"):
@@ -342,6 +365,8 @@ def _read(basis: Basis, follows_residual: bool, targets: slice, chunk: Chunk) ->
     design = basis.design
     if basis.matrix is None:
         X = design.term_block(chunk)
+    elif isinstance(basis.matrix, RowMix):  # a wide design is read whole
+        X = DenseBlock(basis.matrix.terms)
     else:
         X = DenseBlock(design.block(chunk).matvec(basis.matrix[:, design.first_term :]))
     y = chunk.y[:, targets].astype(np.float64, copy=False)

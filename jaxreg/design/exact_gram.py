@@ -18,6 +18,7 @@ from jaxreg.design.design import Design
 from jaxreg.design.statistics import CrossProducts
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat, exact_sum, slice_columns
 
+_SCRATCH = 6  # numbers for each row, while a column is sliced
 _EXTRA_BITS = 30  # beyond float64's, in the matrix and in its products
 _MOST_MAGNIFICATION = 1e10  # of its rounding errors; up to here, an answer keeps 13 digits
 
@@ -84,7 +85,7 @@ def _measure(design: Design, others: ndarray) -> None:
     parts = design.dataset.reduce(
         lambda chunk: _chunk_parts(chunk, other_columns),
         _Parts.merge,
-        Products(p * p, 2 * len(places)),
+        Products(p * p, len(places) + _SCRATCH),
     )
     matrix = TwoFloat.of(np.zeros((size, size)))
     matrix[first:p, first:p] = parts.among_indicators

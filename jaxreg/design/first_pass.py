@@ -17,9 +17,14 @@ from jaxreg.data.dataset import ArrayDataset
 from jaxreg.data.missing import NONE_MISSING, MissingCounts
 from jaxreg.data.sources import Batch, Source, merge_optional
 from jaxreg.data.splits import StreamFolds
+from jaxreg.design.basis import factor_by_cholesky
+from jaxreg.design.dependence import factor_past_dependence
 from jaxreg.design.design import Design
+from jaxreg.design.exact_gram import find_exact_gram
+from jaxreg.design.refinement import polish
 from jaxreg.design.statistics import SufficientStatistics, trimmed
 from jaxreg.errors import listed
+from jaxreg.linalg.extended import TwoFloat
 from jaxreg.linalg.factors import qr_factor
 from jaxreg.model.features import FeatureMap
 
@@ -96,12 +101,28 @@ def _summarise(dataset: ArrayDataset, with_extremes: bool) -> SufficientStatisti
         R, theta = found
         R[-1, p:] = np.sqrt(design.rss(theta, _RESOLVED_RSS))
     else:
-        R = design.factored_statistics().R
+        R = _careful_factor(design)
     statistics = design.wrap(factor=trimmed(R, p))
     statistics.log_weights = dataset.log_weights()
     if with_extremes:
         statistics.extremes = design.shift + design.measure_moments(with_extremes=True).extremes
     return statistics
+
+
+def _careful_factor(design: Design) -> ndarray:
+    """Return a factor as accurate as that of QR, from the exact Gram matrix where there is one."""
+    p = design.n_params
+    no_ridge = np.zeros(p)
+    exact = find_exact_gram(design)
+    factor = exact and (
+        factor_by_cholesky(design, no_ridge) or factor_past_dependence(design, no_ridge, None)
+    )
+    if not (exact and factor and exact.allows(factor.condition**2)):
+        return design.factored_statistics().R
+    B = polish(design, factor).matrix
+    rows = exact.times(slice(p), TwoFloat.of(B)).hi.T  # QᵀZ, for the orthonormal Q = A @ B
+    residual_norms = np.sqrt(design.rss(B @ rows[:, p:], _RESOLVED_RSS))
+    return np.vstack([qr_factor(rows), np.append(no_ridge, residual_norms)])
 
 
 def _recode(

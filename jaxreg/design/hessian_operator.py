@@ -76,14 +76,14 @@ class HessianOperator(NamedTuple):
         scaled = v / size
         return self._sum(lambda piece: piece.times(scaled)) * (size / self.n_obs)
 
-    def preconditioner(self, l2: ndarray) -> Callable[[ndarray], ndarray]:
-        """Return a function that roughly inverts the Hessian plus this ridge.
+    def preconditioner(self, l2: ndarray, is_active: ndarray) -> Callable[[ndarray], ndarray]:
+        """Return a function that roughly inverts the Hessian plus a ridge on the active entries.
 
         It works on centred terms, which the intercept is then independent of.
         """
         first = int(self.has_intercept)
         if self.spectrum is None:
-            means, invert = self._diagonal_inverse(l2)
+            means, invert = self._diagonal_inverse(np.where(is_active, l2, np.inf))
         else:
             means = self.spectrum.means[:, None]
             invert = self._kronecker_inverse(self.spectrum, float(l2.max()))
@@ -97,7 +97,7 @@ class HessianOperator(NamedTuple):
                 result[0] -= (means * result[1:]).sum(axis=0)
             if v.shape[1] > 1:  # no step need add to every class alike
                 result -= result.mean(axis=1, keepdims=True)
-            return result
+            return result * is_active
 
         return apply
 

@@ -62,6 +62,10 @@ class Block(ABC):
         """Return the columns that the design should shift, judging by these rows."""
         return np.arange(self.shape[1])
 
+    def with_columns(self, columns: ndarray) -> "Block":
+        """Return the block of these columns alone, for many products."""
+        return DenseBlock(self.dense(columns))
+
     def sparse_part(self) -> "Block":
         """Return a block with the same sparse columns, and no promise about any others."""
         return self

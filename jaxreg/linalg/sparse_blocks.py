@@ -4,17 +4,21 @@ Such a column is never shifted, since the intercept takes up a mean that is with
 few columns that lie further from zero are nearly full anyway, and are held as dense ones.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.caching import cached_property
 from jaxreg.linalg.blocks import Block
 from jaxreg.linalg.factors import column_extremes, gram_matrix, product
 
 _FAR_FROM_ZERO = 0.9  # of a column's mean square that is due to its mean; the mean is then 3 sd
 _DENSE_ENOUGH = 0.08  # from this share of stored values, a dense Gram product is the quicker
+_ROWS_PER_CELL = 8  # at least, where factors are taken together
 _DENSE_CELLS = 2**18  # that such a product makes at once
 
 
@@ -78,6 +82,9 @@ class SparseBlock(_MostlyZeroBlock):
         np.maximum.at(greatest, self._indices, self._data)
         return result
 
+    def with_columns(self, columns: ndarray) -> Block:
+        return SparseBlock(self._take(columns), 0, self.shape[0])
+
     def _take(self, columns: ndarray | None) -> Any:
         is_all = columns is None or len(columns) == self.shape[1]
         return self._rows if is_all else self._rows[:, columns]
@@ -109,6 +116,29 @@ class Factor(NamedTuple):
         return np.bincount(self.codes, values, self.width + 1)[:-1]
 
 
+class _Cells(NamedTuple):
+    """Some factors as one, with a level for each combination of theirs. Such a level is a cell."""
+
+    codes: ndarray  # each row's cell
+    of_rows: list[Factor]
+    of_cells: list[Factor]  # the same factors, with a code for each cell
+
+    @staticmethod
+    def of(factors: list[Factor]) -> "_Cells":
+        codes = factors[0].codes.astype(np.int32)
+        for factor in factors[1:]:
+            codes *= factor.width + 1
+            codes += factor.codes
+        levels = np.indices([each.width + 1 for each in factors]).reshape(len(factors), -1)
+        of_cells = [each._replace(codes=own) for each, own in zip(factors, levels, strict=True)]
+        return _Cells(codes.astype(np.intp), factors, of_cells)
+
+    def sums(self, values: ndarray | None) -> ndarray:
+        return np.bincount(self.codes, values, len(self.of_cells[0].codes)).astype(
+            float, copy=False
+        )
+
+
 class CategoricalBlock(_MostlyZeroBlock):
     """The indicators of some factors, which are never made. Any other column is zero."""
 
@@ -116,18 +146,36 @@ class CategoricalBlock(_MostlyZeroBlock):
         self._factors = factors
         self.shape = len(factors[0].codes), n_columns
 
+    @cached_property
+    def _groups(self) -> list[_Cells]:
+        """The factors in groups of few cells, so that one sweep of the rows serves a group."""
+        groups: list[list[Factor]] = []
+        for factor in sorted(self._factors, key=lambda each: -each.width):
+            for group in groups:
+                cells = math.prod(each.width + 1 for each in [*group, factor])
+                if cells * _ROWS_PER_CELL <= self.shape[0]:
+                    group.append(factor)
+                    break
+            else:
+                groups.append([factor])
+        return [_Cells.of(group) for group in groups]
+
     def matvec(self, w: ndarray) -> ndarray:
         result = np.zeros((self.shape[0], w.shape[1]))
-        for factor in self._factors:
-            effects = np.vstack([w[factor.columns], np.zeros(w.shape[1])])
-            result += effects.take(factor.codes, axis=0)
+        for cells in self._groups:
+            effects = np.zeros((len(cells.of_cells[0].codes), w.shape[1]))
+            for factor in cells.of_cells:
+                effects += np.vstack([w[factor.columns], np.zeros(w.shape[1])])[factor.codes]
+            result += effects.take(cells.codes, axis=0)
         return result
 
     def rmatvec(self, v: ndarray) -> ndarray:
         result = np.zeros((self.shape[1], v.shape[1]))
         for at, values in enumerate(np.ascontiguousarray(v.T)):
-            for factor in self._factors:
-                result[factor.columns, at] = factor.sums(values)
+            for cells in self._groups:
+                sums = cells.sums(values)
+                for factor in cells.of_cells:
+                    result[factor.columns, at] = factor.sums(sums)
         return result
 
     def squares(self, weights: ndarray) -> ndarray:
@@ -136,14 +184,23 @@ class CategoricalBlock(_MostlyZeroBlock):
     def gram(self, weights: ndarray | None = None, columns: ndarray | None = None) -> ndarray:
         values = None if weights is None else np.ascontiguousarray(weights[:, 0])
         gram = np.zeros((self.shape[1], self.shape[1]))
-        for at, a in enumerate(self._factors):
-            np.fill_diagonal(gram[a.columns, a.columns], a.sums(values))
-            for b in self._factors[:at]:  # two factors' part is their table of counts
-                pairs = a.codes * (b.width + 1)
-                pairs += b.codes
-                table = np.bincount(pairs, values, (a.width + 1) * (b.width + 1))
-                gram[a.columns, b.columns] = table.reshape(a.width + 1, -1)[:-1, :-1]
-                gram[b.columns, a.columns] = gram[a.columns, b.columns].T
+
+        def cross_tabulate(a: Factor, b: Factor, values: ndarray | None) -> None:
+            pairs = np.multiply(a.codes, b.width + 1, dtype=np.intp)
+            pairs += b.codes
+            table = np.bincount(pairs, values, (a.width + 1) * (b.width + 1))
+            gram[a.columns, b.columns] = table.reshape(a.width + 1, -1)[:-1, :-1]
+            gram[b.columns, a.columns] = gram[a.columns, b.columns].T
+
+        for cells in self._groups:
+            sums = cells.sums(values)
+            for factor in cells.of_cells:
+                np.fill_diagonal(gram[factor.columns, factor.columns], factor.sums(sums))
+            for a, b in itertools.combinations(cells.of_cells, 2):
+                cross_tabulate(a, b, sums)
+        for first, second in itertools.combinations(self._groups, 2):
+            for a, b in itertools.product(first.of_rows, second.of_rows):
+                cross_tabulate(a, b, values)
         if columns is None or len(columns) == len(gram):
             return gram
         return gram[np.ix_(columns, columns)]
@@ -156,7 +213,7 @@ class CategoricalBlock(_MostlyZeroBlock):
         result = np.zeros((n, len(columns)), order="F")
         for factor in self._factors:
             if (places[factor.columns] >= 0).any():
-                place = np.append(places[factor.columns], -1)[factor.codes]
+                place = np.append(places[factor.columns], -1).take(factor.codes)
                 (rows,) = np.nonzero(place >= 0)
                 result[rows, place[rows]] = 1
         return result
@@ -167,6 +224,15 @@ class CategoricalBlock(_MostlyZeroBlock):
             return super().extremes()
         counts = self.rmatvec(np.ones((n, 1)))[:, 0]
         return np.array([counts == n, counts > 0], float)
+
+    def with_columns(self, columns: ndarray) -> Block:
+        factors = []
+        for factor in self._factors:
+            start, stop = columns.searchsorted([factor.start, factor.start + factor.width]).tolist()
+            new_codes = np.full(factor.width + 1, stop - start)
+            new_codes[columns[start:stop] - factor.start] = np.arange(stop - start)
+            factors.append(Factor(new_codes.take(factor.codes), start, stop - start))
+        return CategoricalBlock(factors, len(columns))
 
 
 class PartlyDenseBlock(Block):
@@ -226,6 +292,11 @@ class PartlyDenseBlock(Block):
 
     def columns_to_shift(self, weights: ndarray) -> ndarray:
         return np.union1d(self._columns, self._rest.columns_to_shift(weights))
+
+    def with_columns(self, columns: ndarray) -> Block:
+        places, values = self._among(columns)
+        rest = self._rest.with_columns(columns)
+        return PartlyDenseBlock(rest, places, values) if len(places) else rest
 
     def sparse_part(self) -> Block:
         return self._rest

@@ -1,6 +1,7 @@
 """Newton's step without a Hessian, by preconditioned conjugate gradients, and when it pays."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -18,6 +19,7 @@ _LEAST_PRODUCTS = 100
 _USUAL_PRODUCTS = 25  # for each Hessian that Newton's method would form in their place
 _QUICK_HESSIAN = 2e7  # nanoseconds; a Hessian that takes less is formed, since it cannot fail
 _FLOAT32_REDUCTION = 1e-4  # the most that products in float32 can be trusted to reduce a residual
+_MOST_GUESSES = 20  # of the signs, in one step
 _FINEST = 0.05  # of the bound on the gradient's rounding, which is about what that comes to
 
 
@@ -29,9 +31,11 @@ def product_budget(design: TargetDesign, penalty: PenaltyWeights) -> int:
     dataset, k = design.dataset, design.n_classes
     if not (dataset.is_in_memory and (k > 1 or dataset.stored_per_row)):
         return 0
-    unpenalised = np.count_nonzero(penalty.l2 == 0) // k
+    unpenalised = np.count_nonzero((penalty.l2 == 0) & (penalty.l1 == 0)) // k
     most = MOST_UNPENALISED if dataset.stored_per_row else design.has_intercept
-    if not penalty.is_smooth or unpenalised > most or not penalty.l2.any():
+    if unpenalised > most or unpenalised * k == len(penalty.l2):
+        return 0
+    if k > 1 and not penalty.is_smooth:
         return 0
     size = len(penalty.l2)
     if size > LARGEST_FACTOR:
@@ -59,29 +63,68 @@ def conjugate_gradient_step(
     Far from the minimum a rough step will do. Nearer, the residual is reduced by the root of the
     gradient's relative size, which keeps the convergence superlinear.
     """
-    shape = -1, design.n_classes
-    l2 = penalty.l2.reshape(shape)
-    precondition = hessian.preconditioner(l2)
-    # A column of zeros has no rounding to hide a stray coefficient in, so it must stay put.
-    is_used = (design.column_rms > 0).reshape(shape)
-    rounding = _FINEST * design.gradient_noise(at).reshape(shape)
-    residual = -(at.gradient + penalty.l2 * at.theta).reshape(shape) * is_used
     reduction = min(0.3, math.sqrt(EPS * design.optimality_error(at, penalty)))
     reduction = max(reduction, _FLOAT32_REDUCTION * hessian.is_float32)
+    rounding = _FINEST * design.gradient_noise(at)
+    system = _System(
+        hessian, design.n_classes, reduction, rounding, product_budget(design, penalty)
+    )
+    gradient = at.gradient + penalty.l2 * at.theta
+    # A column of zeros has no rounding to hide a stray coefficient in, so it must stay put.
+    is_used = design.column_rms > 0
+    if penalty.is_smooth:
+        return system.solve(penalty.l2, -gradient, is_used)
 
-    step = np.zeros(residual.shape)
-    direction = precondition(residual) * is_used
-    size = first_size = np.vdot(residual, direction)
-    for _ in range(product_budget(design, penalty)):
-        if size <= reduction**2 * first_size or (abs(residual) <= rounding).all():
-            return step.ravel(), True
-        change = hessian.times(direction) + l2 * direction
-        curvature = np.vdot(direction, change)
-        if not curvature > 0:
-            break
-        step += size / curvature * direction
-        residual -= size / curvature * change
-        preconditioned = precondition(residual) * is_used
-        last_size, size = size, np.vdot(residual, preconditioned)
-        direction = preconditioned + size / last_size * direction
-    return step.ravel(), False
+    # With the signs fixed, the L1 penalty is linear. Entries that would cross zero stop there.
+    is_entering = penalty.excess(at.gradient) > design.gradient_noise(at)
+    sign = np.where(at.theta != 0, np.sign(at.theta), -np.sign(gradient) * is_entering)
+    sign *= ~penalty.free
+    gradient += np.where(sign != 0, penalty.l1, 0) * sign
+    is_active = is_used & (penalty.free | (sign != 0))
+    # The active columns may be dependent. The damping vanishes as the minimum comes near.
+    ridge = penalty.l2 + reduction**2 * at.mean_curvature * design.column_rms**2 * ~penalty.free
+    step, residual = np.zeros(len(gradient)), -gradient
+    for guess in range(_MOST_GUESSES):
+        move, is_solved = system.solve(ridge, residual, is_active)
+        step += move
+        is_crossing = is_active & (sign * (at.theta + step) < 0)
+        if not is_crossing.any():
+            return step, is_solved and (not guess or gradient @ step <= 0)
+        is_active &= ~is_crossing
+        step = np.where(is_active, 0, -at.theta)
+        residual = -gradient - system.times(ridge, step)
+    return step, False
+
+
+class _System(NamedTuple):
+    """A Hessian, and how closely to solve with it. Vectors are flat, as θ is."""
+
+    hessian: HessianOperator
+    n_classes: int
+    reduction: float  # of the residual's size
+    rounding: ndarray  # a residual that is this small need not fall further
+    budget: int  # products
+
+    def times(self, ridge: ndarray, v: ndarray) -> ndarray:
+        return self.hessian.times(v.reshape(-1, self.n_classes)).ravel() + ridge * v
+
+    def solve(self, ridge: ndarray, right: ndarray, is_active: ndarray) -> tuple[ndarray, bool]:
+        """Solve (Hessian + ridge)·x = right on the active entries. Also say if that succeeded."""
+        shape = -1, self.n_classes
+        invert = self.hessian.preconditioner(ridge.reshape(shape), is_active.reshape(shape))
+        x, residual = np.zeros(len(right)), right * is_active
+        direction = invert(residual.reshape(shape)).ravel()
+        size = first_size = residual @ direction
+        for _ in range(self.budget):
+            if size <= self.reduction**2 * first_size or (abs(residual) <= self.rounding).all():
+                return x, True
+            change = self.times(ridge, direction) * is_active
+            curvature = direction @ change
+            if not curvature > 0:
+                break
+            x += size / curvature * direction
+            residual -= size / curvature * change
+            preconditioned = invert(residual.reshape(shape)).ravel()
+            last_size, size = size, residual @ preconditioned
+            direction = preconditioned + size / last_size * direction
+        return x, False

@@ -102,7 +102,7 @@ def lacks_entries(
     design: TargetDesign, penalty: PenaltyWeights, hessian: Hessian, at: Evaluation
 ) -> bool:
     """Whether an entry that this Hessian does not cover is in use, or should leave zero."""
-    if hessian.is_operator:  # which is cheap to renew, and serves only a smooth penalty
+    if hessian.is_operator:  # which is cheap to renew, and covers every entry
         return at.hessian is None
     is_covered = _is_pinned(design, penalty)
     is_covered[hessian.request.entries] = True

@@ -27,6 +27,7 @@ from jaxreg.solvers.newton import (
 )
 from jaxreg.solvers.piecewise import solve_piecewise
 from jaxreg.solvers.problem import CovarianceFactor, LikelihoodSums, Problem
+from jaxreg.solvers.working_sets import WorkingSet, solve_on_working_sets, suits_working_sets
 
 _SAMPLE_TOLERANCE = 3e-3  # for a fit that only serves as a start
 _QUICK_FACTOR = 1000  # coefficients
@@ -132,6 +133,7 @@ class TargetSolver:
         self._wants_hessian = wants_hessian
         self._state = NewtonState(design.null_model(loss))
         self._dual_gradient: ndarray | None = None  # from the interior-point method
+        self._working: WorkingSet | None = None
         self._is_warm = False
 
     @property
@@ -158,7 +160,7 @@ class TargetSolver:
             )
             max_steps = _STEPS_BEFORE_INTERIOR if has_fallback else MAX_NEWTON_STEPS
             try:
-                self._state = run_newton(problem, self._state, max_steps)
+                self._run_newton(problem, max_steps)
                 self._dual_gradient = None
                 return self.theta
             except ConvergenceError:
@@ -175,6 +177,7 @@ class TargetSolver:
         self.loss = loss
         self._host_loss = on_host(loss)
         self._state = self._state.restarted(theta)
+        self._working = None
 
     def evaluate(self, theta: ndarray, request: HessianRequest | None = None) -> Evaluation:
         return self.target_design.evaluate(self._host_loss, theta, request)
@@ -222,6 +225,15 @@ class TargetSolver:
 
         return design.reduce(visit, np.add)
 
+    def _run_newton(self, problem: NewtonProblem, max_steps: int) -> None:
+        working, self._working = self._working, None  # it is out of date if this run fails
+        if suits_working_sets(problem):
+            self._state, self._working = solve_on_working_sets(
+                problem, self._state, working, max_steps
+            )
+        else:
+            self._state = run_newton(problem, self._state, max_steps)
+
     def _warm_up(self, penalty: PenaltyWeights) -> None:
         """Find a better start than the null model, where that is worth its cost."""
         dataset, loss = self.target_design.dataset, self.loss
@@ -235,7 +247,11 @@ class TargetSolver:
             return
         # A robust loss is flat far from the data, so least squares is the better start.
         squares = NewtonProblem(self.target_design, SQUARED, penalty, tolerance=1e-8)
-        theta = run_newton(squares, NewtonState(self.theta)).theta
+        start = NewtonState(self.theta)
+        if suits_working_sets(squares):
+            theta = solve_on_working_sets(squares, start, None, MAX_NEWTON_STEPS)[0].theta
+        else:
+            theta = run_newton(squares, start).theta
         if loss.follows_residual or self._cost(penalty, theta) < self._cost(penalty, self.theta):
             self._state = NewtonState(theta)
 

@@ -89,3 +89,19 @@ def test_a_full_set_of_sparse_indicators_is_never_dense(rng, monkeypatch):
     fit = jaxreg.fit(sparse.csr_array(X), y)
     assert fit.rank == 9
     assert_allclose(fit.coef, exact_fit(X, y)[0], rtol=1e-12)
+
+
+@pytest.mark.parametrize("is_dependent", [False, True])
+def test_a_stream_never_makes_its_indicators(rng, monkeypatch, is_dependent):
+    table, X, y = routes(rng, 1e-2, n=900)
+    if is_dependent:
+        table["county"] = pd.Categorical(table.town.cat.codes // 3)
+        X = np.column_stack([X, table.county.cat.codes])
+    (w, b), whole = exact_fit(X, y), jaxreg.fit(X, y)
+    monkeypatch.setattr(Design, "exact", None)
+    monkeypatch.setattr(Design, "dense", None)
+    fit = jaxreg.fit_batches((table[at : at + 300], y[at : at + 300]) for at in (0, 300, 600))
+    assert fit.rank == 8
+    assert scaled_error(X, fit.coef, w) < 1e-12
+    assert_allclose(fit.intercept, b, rtol=1e-9)
+    assert_allclose(fit.summary().std_error, whole.summary().std_error, rtol=1e-9)

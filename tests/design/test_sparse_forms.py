@@ -39,6 +39,7 @@ def small_chunks_of_codes(monkeypatch):
 def take_the_routes_of_large_problems(monkeypatch):
     monkeypatch.setattr(problem, "_LARGEST_SHARED_GRAM", 0)
     monkeypatch.setattr(problem, "_gram_is_quicker", lambda *_: False)
+    monkeypatch.setattr("jaxreg.solvers.working_sets._LEAST_COLUMNS", 0)
     monkeypatch.setattr(conjugate_gradients, "_QUICK_HESSIAN", 0)
     monkeypatch.setattr(conjugate_gradients, "_USUAL_PRODUCTS", 0)
     monkeypatch.setattr(conjugate_gradients, "_LEAST_PRODUCTS", 500)

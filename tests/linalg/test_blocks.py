@@ -61,4 +61,23 @@ def test_a_block_is_its_dense_matrix(kind, has_intercept, seed, n, is_shifted):
     assert_allclose(block.gram(weights, columns), expected, atol=1e-13)
     assert_allclose(block.squares(v), A.T**2 @ v, atol=1e-13)
     assert_allclose(block.extremes(), [A.min(axis=0), A.max(axis=0)])
+    assert_allclose(
+        block.with_columns(columns).matvec(w[columns]), A[:, columns] @ w[columns], atol=1e-13
+    )
     assert_array_equal(given, X)
+
+
+@given(seed=st.integers(0, 2**32), widths=st.lists(st.integers(0, 6), min_size=1, max_size=5))
+def test_factors_that_share_a_sweep_keep_their_products(seed, widths):
+    rng = np.random.default_rng(seed)
+    starts = np.cumsum([0, *widths])
+    factors = [
+        Factor(rng.integers(w + 1, size=200), at, w) for at, w in zip(starts, widths, strict=False)
+    ]
+    A = np.hstack([np.eye(each.width + 1)[each.codes, :-1] for each in factors])
+    block = CategoricalBlock(factors, starts[-1])
+    w, v = rng.random((starts[-1], 2)), rng.random((200, 2))
+    assert_allclose(block.matvec(w), A @ w)
+    assert_allclose(block.rmatvec(v), A.T @ v)
+    assert_allclose(block.gram(v[:, :1]), A.T @ (v[:, :1] * A))
+    assert_array_equal(block.gram(), A.T @ A)

@@ -1,0 +1,78 @@
+"""Far more columns than rows: a ridge in row space, and an L1 penalty on working sets."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from optimality import violations
+from scipy import sparse
+
+import jaxreg
+from jaxreg import L1, L2, ElasticNet
+from jaxreg.design import basis
+from jaxreg.solvers import conjugate_gradients, problem
+
+LOSSES = {"logistic": jaxreg.Logistic(), "poisson": jaxreg.Poisson(), "huber": jaxreg.Huber(0.7)}
+
+
+def target(name, linear, rng):
+    if name == "logistic":
+        return (linear > rng.logistic(size=len(linear))).astype(int)
+    return (
+        rng.poisson(np.exp(linear / 2)) if name == "poisson" else linear + rng.random(len(linear))
+    )
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("lam", [1, 1e-6])
+@pytest.mark.parametrize("name", [*LOSSES, "softmax", "quantile"])
+def test_the_kernel_gives_the_answer_of_qr(rng, monkeypatch, name, lam, intercept):
+    X = rng.standard_normal((30, 400)) + rng.uniform(-50, 50, 400) * intercept
+    y = np.arange(30) % 3 if name == "softmax" else target(name, X[:, 0] - X[:, 0].mean(), rng)
+    options = {
+        "loss": (LOSSES | {"softmax": jaxreg.Softmax(), "quantile": jaxreg.Quantile(0.3)})[name],
+        "penalty": L2(lam, factors=rng.uniform(0.5, 2, 400)),
+        "weights": np.append(0, rng.uniform(1, 3, 29)),
+        "intercept": intercept,
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(basis, "_row_space_basis", None)
+        found = jaxreg.fit(X, y, **options)
+    monkeypatch.setattr(basis, "_KERNEL_CONDITION", 0)
+    expected = jaxreg.fit(X, y, **options)
+    assert_allclose(found.coef, expected.coef, rtol=0, atol=1e-12 * abs(expected.coef).max())
+    assert_allclose(found.linear_predictor(X), expected.linear_predictor(X), rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("penalty", [L1(), L1(positive=True), ElasticNet()])
+@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize("name", LOSSES)
+def test_working_sets_reach_the_optimum(rng, monkeypatch, name, is_sparse, penalty):
+    monkeypatch.setattr(problem, "_SMALL_CELLS", 0)
+    monkeypatch.setattr(conjugate_gradients, "_QUICK_HESSIAN", 0)
+    monkeypatch.setattr(conjugate_gradients, "_USUAL_PRODUCTS", 0)
+    X = rng.poisson(0.03, (200, 1500)).astype(float)
+    X[:, 5:8] = X[:, :3] * [1, 2, -1]  # as words that occur together are
+    y = target(name, X[:, :20] @ rng.standard_normal(20), rng)
+    given = sparse.csr_array(X) if is_sparse else X
+    path = jaxreg.path(given, y, loss=LOSSES[name], penalty=penalty, lambdas=8)
+    last = replace(penalty, lam=path.lambdas[-1])
+    answers = [*zip(path.lambdas, path.coef, path.intercept, strict=True)]
+    answers.append((last.lam, *jaxreg.fit(given, y, loss=LOSSES[name], penalty=last).params))
+    for lam, w, b in answers:
+        errors = violations(name, X, y, (w, b), replace(penalty, lam=lam), loss=LOSSES[name])
+        assert errors.max() < 1e-10 * lam
+    assert np.count_nonzero(path.coef[-1]) > 20
+
+
+@pytest.mark.parametrize("limit", [0, basis._KERNEL_CONDITION])
+@pytest.mark.parametrize("lam", [1e-3, 1e-6, 1e-9])
+def test_a_faint_ridge_on_a_wide_quantile_gives_the_smallest_exact_fit(
+    rng, monkeypatch, lam, limit
+):
+    monkeypatch.setattr(basis, "_KERNEL_CONDITION", limit)
+    X, y = rng.standard_normal((30, 400)) + rng.uniform(-50, 50, 400), rng.standard_normal(30)
+    w = np.linalg.lstsq(X - X.mean(axis=0), y - y.mean(), rcond=1e-10)[0]
+    fit = jaxreg.fit(X, y, loss=jaxreg.Quantile(0.3), penalty=L2(lam))
+    assert_allclose(fit.coef, w, rtol=0, atol=1e-12 * abs(w).max())
