@@ -119,8 +119,8 @@ def summary_from_gram(
     """Return the summary of the numeric rows of a fit, from the Gram matrix that it made."""
     if statistics is None or (found := statistics.cholesky_factor()) is None:
         raise InputError(
-            "the rows of that fit are too few, or its columns too close to dependent, to go on "
-            "from it exactly; add them again, by partial_fit from the start"
+            "the rows of that fit are too few, or its columns too close to dependent or too many, "
+            "to go on from it exactly; add them again, by partial_fit from the start"
         )
     R, theta = found
     R[-1, len(theta) :] = np.sqrt(np.maximum(statistics.rss(theta)[0], 0))

@@ -10,6 +10,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import LARGEST_VALUE
 from jaxreg.data.dataset import Chunk, Dataset, Products
 from jaxreg.data.sources import Merge
+from jaxreg.design.shift import find_shift
 from jaxreg.design.statistics import ColumnMoments, CrossProducts, SufficientStatistics
 from jaxreg.errors import InputError
 from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
@@ -25,9 +26,6 @@ Rows = TypeVar("Rows", ndarray, TwoFloat)
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
 RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come from the rows
 
-_SHIFT_BITS = 6  # the shift is rounded to about this many binary places below the spread
-_SAMPLE_CELLS = 2**18  # in the sample that the shift comes from
-_FEW_ROWS = 32  # in sums this short, rounding errors have no room to build up
 _LONG_SUMS = 64  # sparse blocks add up a hundred thousand rows in turn, and so round more
 _FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
 
@@ -451,23 +449,7 @@ class Design:
         return Z
 
     def _find_shift(self) -> ndarray:
-        """Return about the mean of each column of Z, from a sample, and zero for the ones."""
-        size = min(31 + self.n_params, 256)
-        if not self.dataset.stored_per_row:
-            size = min(size, max(_SAMPLE_CELLS // self.n_params, _FEW_ROWS))
-        sample = self.dataset.in_memory().sample(size)
-        shift = np.zeros(self.n_params + self.n_targets)
-        places: slice | ndarray = slice(1, None)
-        with np.errstate(invalid="ignore", over="ignore"):
-            if self.dataset.stored_per_row:
-                columns = sample.X.columns_to_shift(sample.weights_or_ones()[:, None])
-                X = sample.X.dense(columns)
-                places = np.append(1 + columns, np.arange(self.n_params, len(shift)))
-            else:
-                X = self.dataset.schema.expand(sample.X.dense(), sample.numbers)
-            rows = np.concatenate([X, sample.y_less_offset()], axis=1, dtype=np.float64)
-            shift[places] = _rough_mean(rows, sample.weights, self.dataset.n_obs > _FEW_ROWS)
-        return shift
+        return find_shift(self.dataset.in_memory())
 
     def _rough_variances(self) -> ndarray:
         block = self.block(self.dataset.in_memory().sample(64))
@@ -480,21 +462,3 @@ def weigh_rows(Z: ndarray, weights: ndarray | None) -> ndarray:
     if weights is not None:
         Z *= np.sqrt(weights)[:, None]
     return Z
-
-
-def _rough_mean(rows: ndarray, weights: ndarray | None, is_rounded: bool) -> ndarray:
-    def average(values: ndarray) -> ndarray:
-        if weights is None:
-            return np.add.reduce(values) / len(values)
-        return weights @ values / weights.sum()
-
-    # Taken about one row, the mean of a constant column is exactly that constant.
-    origin = rows[0 if weights is None else weights.argmax()]
-    moved = rows - origin
-    mean = origin + average(moved)
-    if not is_rounded:
-        return mean
-    # Less a round number, counts and indicators have products that add up exactly. Otherwise
-    # their rounding errors repeat from row to row, and do not average out.
-    anchor = average(abs(moved)) * 2.0 ** (52 - _SHIFT_BITS)
-    return (mean + anchor) - anchor

@@ -14,29 +14,23 @@ from jaxreg.data.dataset import LARGEST_EXPANSION, ArrayDataset, Chunk, Dataset,
 from jaxreg.data.schema import Schema
 from jaxreg.data.sources import Merge
 from jaxreg.design.basis import Basis, RowMix
+from jaxreg.design.chunk_hessians import (
+    HessianRequest,
+    chunk_hessian,
+    chunk_softmax_hessian,
+    compressed,
+    damp,
+    weigh,
+)
 from jaxreg.design.hessian_operator import GramSpectrum, HessianOperator, HessianPiece
 from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
-from jaxreg.linalg.factors import gram_root, qr_factor, quick_order, sum_squares
-from jaxreg.model.families import softmax_hessian, softmax_hessian_root
+from jaxreg.linalg.factors import gram_root, quick_order, sum_squares
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
 
 Result = TypeVar("Result")
 
 _HELD_CELLS = 2**20  # up to this size, the rows are prepared once and not for every pass
-
-
-class HessianRequest(NamedTuple):
-    """Which Hessian a pass is to make, and how it is to be damped."""
-
-    entries: ndarray  # of θ
-    by_qr: bool = False  # for when a Gram matrix would lose too many digits
-    # Each row's curvature gains |score|/radius, which bounds a step's effect by about the radius.
-    radius: float = math.inf
-    # Each row's curvature is at least this share of score/residual. At 1, the step is that of
-    # iteratively reweighted least squares, which is safe wherever the loss is flat.
-    reweighting: float = 0.0
-    as_operator: ndarray | None = None  # for products alone; this is the ridge that will be added
 
 
 class Evaluation(NamedTuple):
@@ -223,26 +217,28 @@ class TargetDesign:
             values, scores, curvatures = loss.evaluate(predictions, chunk.y)
             if not loss.is_convex:
                 curvatures = np.maximum(curvatures, 0)
-            weighted_values = _weigh(chunk, values)
-            weighted_scores = _weigh(chunk, scores)
+            weighted_values = weigh(chunk, values)
+            weighted_scores = weigh(chunk, scores)
             scalars = [
                 weighted_values.sum(),
                 np.vdot(weighted_values, values),
                 np.vdot(weighted_scores, scores),
-                _weigh(chunk, curvatures).sum(),
-                np.vdot(_weigh(chunk, predictions), predictions),
+                weigh(chunk, curvatures).sum(),
+                np.vdot(weigh(chunk, predictions), predictions),
             ]
             hessian: Any = None
             if request is not None:
-                curvatures = _damp(request, curvatures, scores, predictions, chunk.y)
+                curvatures = damp(request, curvatures, scores, predictions, chunk.y)
                 shares = loss.inverse_link(predictions) if self.n_classes > 1 else None
                 if request.as_operator is not None:
                     is_float32 = spectrum is not None and spectrum.suits_float32
                     hessian = [self._piece(chunk, curvatures, shares, is_float32)]
                 elif shares is None:
-                    hessian = _hessian(chunk, curvatures, request.entries, as_rows)
+                    hessian = chunk_hessian(chunk, curvatures, request.entries, as_rows)
                 else:
-                    hessian = _softmax_hessian(chunk, curvatures, shares, request.entries, as_rows)
+                    hessian = chunk_softmax_hessian(
+                        chunk, curvatures, shares, request.entries, as_rows
+                    )
             return LossSums(np.array(scalars), chunk.X.rmatvec(weighted_scores).ravel(), hessian)
 
         with np.errstate(invalid="ignore", over="ignore"):
@@ -259,7 +255,7 @@ class TargetDesign:
             chunk = self.prepare(given)
             predictions = self.predict(part.prepare(given) if part else chunk, theta)
             scores = loss.derivative(predictions, chunk.y)
-            return chunk.X.rmatvec(_weigh(chunk, scores)).ravel()
+            return chunk.X.rmatvec(weigh(chunk, scores)).ravel()
 
         with np.errstate(invalid="ignore", over="ignore"):
             return self.dataset.reduce(visit, np.add, self._products()) / self.dataset.total_weight
@@ -382,53 +378,10 @@ def _to_float32(values: ndarray) -> ndarray:
     return np.where(values > 1e-15, values, 0).astype(np.float32)
 
 
-def _weigh(chunk: Chunk, values: ndarray) -> ndarray:
-    return values if chunk.weights is None else chunk.weights[:, None] * values
-
-
-def _damp(
-    request: HessianRequest, curvatures: ndarray, scores: ndarray, predictions: ndarray, y: ndarray
-) -> ndarray:
-    if request.radius < math.inf:
-        curvatures = curvatures + abs(scores) / request.radius
-    if request.reweighting:
-        distances = abs(predictions - y)
-        secants = abs(scores) / np.where(distances > 0, distances, np.inf)
-        curvatures = np.maximum(curvatures, request.reweighting * secants)
-    return curvatures
-
-
-def _hessian(chunk: Chunk, curvatures: ndarray, entries: ndarray, as_rows: bool) -> ndarray:
-    """Return the chunk's part of the Hessian, or with `as_rows` rows whose Gram matrix that is."""
-    weights = _weigh(chunk, curvatures)
-    if as_rows:
-        return _compressed(chunk.X.dense(entries) * np.sqrt(weights))
-    return chunk.X.gram(weights, entries)
-
-
-def _softmax_hessian(
-    chunk: Chunk, curvatures: ndarray, probabilities: ndarray, entries: ndarray, as_rows: bool
-) -> ndarray:
-    k = probabilities.shape[1]
-    columns, places = np.unique(entries // k, return_inverse=True)
-    A = chunk.X.dense(columns)
-    if chunk.weights is not None:
-        A = A * np.sqrt(chunk.weights)[:, None]
-    if as_rows:
-        rows = A[:, None, places] * softmax_hessian_root(probabilities)[:, :, entries % k]
-        return _compressed(rows.reshape(-1, len(entries)))
-    wanted = places * k + entries % k
-    return softmax_hessian(A, curvatures, probabilities)[np.ix_(wanted, wanted)]
-
-
 def _merge(as_rows: bool, a: LossSums, b: LossSums) -> LossSums:
     hessian = None
     if a.hessian is not None and b.hessian is not None:
         hessian = (
-            _compressed(np.vstack([a.hessian, b.hessian])) if as_rows else a.hessian + b.hessian
+            compressed(np.vstack([a.hessian, b.hessian])) if as_rows else a.hessian + b.hessian
         )
     return LossSums(a.scalars + b.scalars, a.gradient + b.gradient, hessian)
-
-
-def _compressed(rows: ndarray) -> ndarray:
-    return qr_factor(rows) if len(rows) > rows.shape[1] else rows

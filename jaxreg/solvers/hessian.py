@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from jaxreg.design.chunk_hessians import HessianRequest
 from jaxreg.design.design import LARGEST_FACTOR
-from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
+from jaxreg.design.evaluation import Evaluation, TargetDesign
 from jaxreg.design.hessian_operator import HessianOperator
 from jaxreg.errors import InputError
 from jaxreg.linalg.factors import gram_root

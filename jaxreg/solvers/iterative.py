@@ -10,8 +10,9 @@ from numpy import ndarray
 
 from jaxreg.data.dataset import Chunk, Dataset
 from jaxreg.design.basis import newton_basis
+from jaxreg.design.chunk_hessians import HessianRequest
 from jaxreg.design.design import LARGEST_FACTOR
-from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
+from jaxreg.design.evaluation import Evaluation, TargetDesign
 from jaxreg.errors import ConvergenceError, InputError
 from jaxreg.linalg.factors import invert_upper, qr_factor
 from jaxreg.model.losses import SQUARED, Huber, Loss, on_host

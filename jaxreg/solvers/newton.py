@@ -13,8 +13,9 @@ from numpy import ndarray
 
 from jaxreg.caching import cached_property
 from jaxreg.data.arrays import EPS
+from jaxreg.design.chunk_hessians import HessianRequest
 from jaxreg.design.design import LARGEST_FACTOR
-from jaxreg.design.evaluation import Evaluation, HessianRequest, TargetDesign
+from jaxreg.design.evaluation import Evaluation, TargetDesign
 from jaxreg.errors import ConvergenceError
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
