@@ -3,10 +3,14 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 QUIET_SECONDS = 1  # before a bar shows
 
@@ -31,19 +35,22 @@ def is_watched() -> bool:
     return "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
 
 
-@contextmanager
-def showing_progress() -> Iterator[None]:
-    """Show what this thread reports, once a second has passed. Only the outermost use counts."""
-    if _current.progress is not None or not is_watched():
-        yield
-        return
-    _current.progress = progress = _Progress(time.monotonic())
-    try:
-        yield
-    finally:
-        _current.progress = None
-        if progress.bar is not None:
-            progress.bar.close()
+def shows_progress(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Show what this thread reports during a call, once a second has passed."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if _current.progress is not None or not is_watched():
+            return function(*arguments, **keywords)
+        _current.progress = progress = _Progress(time.monotonic())
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            _current.progress = None
+            if progress.bar is not None:
+                progress.bar.close()
+
+    return call
 
 
 @contextmanager

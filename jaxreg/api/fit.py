@@ -19,13 +19,13 @@ from jaxreg.inference.covariance import (
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty
 from jaxreg.model.scaling import Method
-from jaxreg.progress import hiding_progress, showing_progress
+from jaxreg.progress import shows_progress
 from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.problem import Estimate, Problem
 from jaxreg.traced.options import GradientDescent
 
 
-@showing_progress()
+@shows_progress
 def fit(
     X: Any,
     y: Any,
@@ -110,8 +110,7 @@ def fit_design(
             f"init was fitted on the columns {earlier.input_names}; give X the same, in order"
         )
     try:
-        with hiding_progress():
-            estimate = solve_by_descent(problem, solver)
+        estimate = solve_by_descent(problem, solver)
     except Interrupted as stop:
         interrupt: Any = KeyboardInterrupt()
         unfinished = stop.args[0]._replace(loss=loss)

@@ -28,6 +28,7 @@ from jaxreg.model.scaling import Method, require_method
 from jaxreg.solvers.problem import Problem
 
 LARGEST_LAMBDA = 1e200
+_MISSING = get_args(Missing)
 _LARGEST_FACTOR = 1e40  # of a penalty
 
 
@@ -218,8 +219,8 @@ def _check_options(loss: Any, intercept: bool, scale: Method | None, missing: Mi
         raise InputError(f"intercept must be True or False, not {intercept!r}")
     if scale is not None:
         require_method(scale)
-    if not isinstance(missing, str) or missing not in get_args(Missing):
-        raise InputError(f"missing must be one of {get_args(Missing)}, not {missing!r}")
+    if not isinstance(missing, str) or missing not in _MISSING:
+        raise InputError(f"missing must be one of {_MISSING}, not {missing!r}")
     loss = as_loss(loss)
     require_solvable(loss)
     if not loss.requirement:

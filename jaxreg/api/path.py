@@ -14,7 +14,7 @@ from jaxreg.errors import InputError, require_count
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import L1, Penalty
 from jaxreg.model.scaling import Method
-from jaxreg.progress import showing_progress
+from jaxreg.progress import shows_progress
 from jaxreg.solvers.paths import PathSolver
 
 MOST_LAMBDAS = 100_000
@@ -40,7 +40,7 @@ class Path:
     classes: ndarray | None = field(repr=False)
 
 
-@showing_progress()
+@shows_progress
 def path(
     X: Any,
     y: Any = None,

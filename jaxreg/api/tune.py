@@ -33,7 +33,7 @@ from jaxreg.errors import ConvergenceError, InputError, require_aligned, require
 from jaxreg.model.losses import SQUARED
 from jaxreg.model.penalties import L1, ElasticNet, Penalty
 from jaxreg.model.scaling import Method
-from jaxreg.progress import showing_progress
+from jaxreg.progress import shows_progress
 from jaxreg.solvers.paths import PathSolver
 
 _LASSO = L1()
@@ -65,7 +65,7 @@ class Tuning:
         return self.best_trial.scores
 
 
-@showing_progress()
+@shows_progress
 def tune(
     X: Any,
     y: Any = None,

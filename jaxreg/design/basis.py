@@ -50,7 +50,7 @@ def factor_by_cholesky(design: Design, ridge: ndarray) -> InverseFactor | None:
         no_mix = np.zeros((0, len(constant)))
         dependence = Dependence(constant[:0], constant, no_mix, tolerance, False)
     column_norms = np.sqrt(squares)
-    if (design.noise(column_norms) ** 2 @ inverse**2).max(initial=0) >= 1:
+    if np.count_nonzero(np.square(design.noise(column_norms)) @ np.square(inverse) >= 1):
         return None
     return InverseFactor(inverse, column_norms, error, dependence, is_cholesky=True)
 

@@ -377,9 +377,9 @@ class Design:
         A pass has computed those anyway, so good data is never read just to be checked.
         """
         sizes = np.hypot(np.sqrt(squares / self.dataset.total_weight), self.shift)
-        if not np.maximum.reduce(sizes) <= LARGEST_VALUE:
+        if not sizes[sizes.argmax()] <= LARGEST_VALUE:  # quicker than `max`, and finds NaN too
             self.dataset.in_memory().refuse_bad_values()
-        if np.minimum.reduce(sizes) >= 1 / LARGEST_VALUE:
+        if sizes[sizes.argmin()] >= 1 / LARGEST_VALUE:
             return
 
         def visit(chunk: Chunk) -> ndarray:

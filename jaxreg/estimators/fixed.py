@@ -23,7 +23,7 @@ from jaxreg.estimators.adaptor import Adaptor, total_weight
 from jaxreg.model import penalties
 from jaxreg.model.families import Logistic, Poisson, Softmax
 from jaxreg.model.losses import SQUARED, Quantile
-from jaxreg.progress import showing_progress
+from jaxreg.progress import shows_progress
 
 _RESULTS = "coef_", "intercept_", "model_"
 _NEVER = -40.0  # log-odds at which a probability is lost in rounding
@@ -44,7 +44,7 @@ class _Squares(_Regressor):
     _rows: RowSummary | None = None  # those of `partial_fit`
     _rows_of_fit: Callable[[], RowSummary] | None = None  # made only if `partial_fit` follows `fit`
 
-    @showing_progress()
+    @shows_progress
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._check(X, y, sample_weight)
         design = array_inputs(X, y, weights=weights, intercept=self.fit_intercept).design()

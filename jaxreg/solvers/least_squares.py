@@ -45,7 +45,7 @@ def _solve(design: Design, l2: ndarray) -> Estimate:
     if not design.has_statistics and p <= _SMALL_EXACT_GRAM:
         exact = find_exact_gram(design)  # where there is one, no other pass is needed
     statistics = design.statistics()
-    lam = float(l2.max())
+    lam = float(l2[l2.argmax()])
     ridge = l2 * design.dataset.total_weight
     scale = design.scale  # of the norm that the solution is to be smallest in
     if lam:

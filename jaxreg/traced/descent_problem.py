@@ -81,7 +81,7 @@ class RidgeDescent:
 
     def has_risen(self, first: float, costs: ndarray) -> bool:
         """Whether these costs show that the run, which began at the cost `first`, is diverging."""
-        last, least = costs[-1], costs.min()
+        last, least = costs[-1], costs[costs.argmin()]
         if not last < math.inf:
             return True
         if last <= least:
