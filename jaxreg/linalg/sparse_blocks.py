@@ -7,6 +7,7 @@ few columns that lie further from zero are nearly full anyway, and are held as d
 import itertools
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,18 +126,23 @@ class _Cells(NamedTuple):
 
     @staticmethod
     def of(factors: list[Factor]) -> "_Cells":
-        codes = factors[0].codes.astype(np.int32)
+        codes: ndarray = factors[0].codes.astype(np.int32 if len(factors) > 1 else np.intp)
         for factor in factors[1:]:
             codes *= factor.width + 1
             codes += factor.codes
-        levels = np.indices([each.width + 1 for each in factors]).reshape(len(factors), -1)
+        levels = _levels_of_cells(tuple(each.width + 1 for each in factors))
         of_cells = [each._replace(codes=own) for each, own in zip(factors, levels, strict=True)]
-        return _Cells(codes.astype(np.intp), factors, of_cells)
+        return _Cells(codes.astype(np.intp, copy=False), factors, of_cells)
 
     def sums(self, values: ndarray | None) -> ndarray:
         return np.bincount(self.codes, values, len(self.of_cells[0].codes)).astype(
             float, copy=False
         )
+
+
+@lru_cache(16)
+def _levels_of_cells(sizes: tuple[int, ...]) -> ndarray:
+    return np.indices(sizes).reshape(len(sizes), -1)
 
 
 class CategoricalBlock(_MostlyZeroBlock):
@@ -162,10 +168,11 @@ class CategoricalBlock(_MostlyZeroBlock):
 
     def matvec(self, w: ndarray) -> ndarray:
         result = np.zeros((self.shape[0], w.shape[1]))
+        reference = np.zeros((1, w.shape[1]))
         for cells in self._groups:
             effects = np.zeros((len(cells.of_cells[0].codes), w.shape[1]))
             for factor in cells.of_cells:
-                effects += np.vstack([w[factor.columns], np.zeros(w.shape[1])])[factor.codes]
+                effects += np.concatenate([w[factor.columns], reference]).take(factor.codes, axis=0)
             result += effects.take(cells.codes, axis=0)
         return result
 
