@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The oldest supported Python, for JAX 0.10 and for adelie. The variable lets pyenv find it.
+OLDEST_PYTHON ?= PYENV_VERSION=3.11 python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -15,7 +17,7 @@ test-oldest: .venv-oldest/.test
 	.venv-oldest/bin/python -m pytest --numprocesses 2 --ignore tests/test_bench.py
 
 .venv-oldest/.test: pyproject.toml
-	$(PYTHON) -m venv $(@D)
+	$(OLDEST_PYTHON) -m venv $(@D)
 	grep -oE '[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' $< | sed -E 's/(\[.*\])?>=/==/' > $(@D)/oldest.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/oldest.txt --editable ".[test]"
 	touch $@
@@ -31,7 +33,7 @@ bench: $(VENV)/.bench .venv-adelie
 
 # adelie needs NumPy 1. Where it does not install, the benchmark says that it was not run.
 .venv-adelie:
-	-$(PYTHON) -m venv $@ && $@/bin/python -m pip install --quiet adelie
+	-$(OLDEST_PYTHON) -m venv $@ && $@/bin/python -m pip install --quiet adelie
 
 gpu: $(VENV)/.cuda
 	$(BIN)/python bench/gpu.py

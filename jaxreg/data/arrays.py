@@ -184,7 +184,7 @@ def refuse_cells(
         raise InputError(f"{name} holds {found} at {position(cell)}{label}; {why}")
 
 
-def position(index: Iterable[int]) -> str:
+def position(index: Iterable[int | np.integer]) -> str:
     """Describe a cell's index for a message, as in "row 3, column 1"."""
     return ", ".join(f"{axis} {at}" for axis, at in zip(("row", "column"), index, strict=False))
 
