@@ -30,12 +30,35 @@ _LIMIT_VARIABLES = "VECLIB_MAXIMUM_THREADS", "OPENBLAS_NUM_THREADS", "OMP_NUM_TH
 
 # BLAS's limit may be process-wide, so only the thread that holds this lock changes it.
 _lock = threading.RLock()
-# For each open `borrowed_cores`, outermost first: the cores, and what restores BLAS's limit.
-_loans: list[tuple[int, Any]] = []
+_loans: list["_Loan"] = []  # the one that is open, if any
 
 # Once glibc has freed a buffer this large, it reuses the blocks' scratch memory instead of
 # returning it to the system and faulting it in again for every block.
 np.empty(2**21)
+
+
+class _Loan:
+    """Cores that BLAS has given up, and the threads that use them until the loan ends."""
+
+    def __init__(self) -> None:
+        self.cores = _allowed_threads()
+        self.blas_limit = limit_blas(1)
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+
+    def map(self, run: Callable[[int], Result], tasks: range, workers: int) -> Iterator[Result]:
+        """Yield the tasks' results in order."""
+        if workers not in self._pools:  # starting threads costs as much as a short pass
+            share = self.cores // workers
+            self._pools[workers] = ThreadPoolExecutor(workers, "jaxreg", limit_blas, (share,))
+        others = self._pools[workers].map(run, tasks[1:])
+        # Two threads that wake together often start on one core, so this one does not go to sleep.
+        yield run(tasks[0])
+        yield from others
+
+    def end(self) -> None:
+        with self.blas_limit:  # which restores the earlier limit
+            for pool in self._pools.values():
+                pool.shutdown(cancel_futures=True)
 
 
 def block_ranges(n: int, width: int, least: int = 1) -> list[range]:
@@ -74,10 +97,8 @@ def map_reduce(
         if cores == 1:
             return merge_pairwise(merge, map(run, tasks))
         workers = min(cores, len(items) // per_worker)
-        share = cores // workers
-        pool = ThreadPoolExecutor(workers, initializer=limit_blas, initargs=(share,))
-        with limit_blas(share), pool:
-            return merge_pairwise(merge, pool.map(run, tasks))
+        with limit_blas(cores // workers) if cores >= 2 * workers else nullcontext():
+            return merge_pairwise(merge, _loans[0].map(run, tasks, workers))
 
 
 def many_passes(
@@ -117,13 +138,14 @@ def borrowed_cores() -> Iterator[int]:
         yield 1
         return
     try:
-        cores = loans[0][0] if loans else _allowed_threads()
-        with limit_blas(1) as limit:
-            loans.append((cores, limit))
-            try:
-                yield cores
-            finally:
-                loans.pop()
+        if loans:
+            yield loans[0].cores
+            return
+        loans.append(_Loan())
+        try:
+            yield loans[0].cores
+        finally:
+            loans.pop().end()
     finally:
         lock.release()
 
@@ -155,8 +177,7 @@ def _reset_after_fork() -> None:
     """Give back borrowed cores in a forked child, where the thread that took them is gone."""
     global _lock, _loans
     if _loans:
-        _, limit = _loans[0]
-        limit.restore_original_limits()
+        _loans[0].blas_limit.restore_original_limits()
     _lock = threading.RLock()
     _loans = []
 

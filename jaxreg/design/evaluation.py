@@ -78,6 +78,7 @@ class TargetDesign:
     targets: slice | None = None  # which of the dataset's are this one's; None for all
     gram: ndarray | None = None  # the mean cross-products of the columns, if they are at hand
     multiplies_only: bool = False  # whether its passes leave X on a device, or sparse
+    is_orthonormal: bool = False  # whether the columns are, so that only the curvature couples them
     rounding: float = EPS  # of A's entries, relative to their size; a change of basis adds to it
 
     def __post_init__(self) -> None:
@@ -114,6 +115,7 @@ class TargetDesign:
             targets=targets,
             gram=gram,
             multiplies_only=basis.matrix is None,
+            is_orthonormal=isinstance(basis.matrix, RowMix),
             rounding=rounding,
         )
         is_small = dataset.is_in_memory and dataset.n_obs * p <= _HELD_CELLS
@@ -318,7 +320,7 @@ class TargetDesign:
 
     def _spectrum_for(self, l2: ndarray) -> GramSpectrum | None:
         """Return what preconditions dense softmax. One serves every multiple of the same ridge."""
-        if self.is_sparse:
+        if self.is_sparse or self.n_classes == 1:
             return None
         if self._spectrum is None:
             gram = self.gram

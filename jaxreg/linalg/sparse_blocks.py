@@ -44,8 +44,14 @@ class SparseBlock(_MostlyZeroBlock):
         self._indices = matrix.indices[first:end]
         self._starts = matrix.indptr[start : stop + 1] - first
         self.shape = stop - start, matrix.shape[1]
-        self._rows = self._wrap(self._data)
-        self._columns = self._wrap(self._data, is_transposed=True)
+
+    @cached_property
+    def _rows(self) -> Any:
+        return self._wrap(self._data)
+
+    @cached_property
+    def _columns(self) -> Any:
+        return self._wrap(self._data, is_transposed=True)
 
     def matvec(self, w: ndarray) -> ndarray:
         return self._rows @ w

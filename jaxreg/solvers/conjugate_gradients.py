@@ -18,6 +18,7 @@ MOST_PRODUCTS = 5_000  # for one step, where no Hessian could be formed instead
 _LEAST_PRODUCTS = 100
 _USUAL_PRODUCTS = 25  # for each Hessian that Newton's method would form in their place
 _QUICK_HESSIAN = 2e7  # nanoseconds; a Hessian that takes less is formed, since it cannot fail
+_FEW_ORTHONORMAL = 150  # columns; up to here a Hessian costs less than the calls of the products
 _FLOAT32_REDUCTION = 1e-4  # the most that products in float32 can be trusted to reduce a residual
 _MOST_GUESSES = 20  # of the signs, in one step
 _FINEST = 0.05  # of the bound on the gradient's rounding, which is about what that comes to
@@ -29,6 +30,8 @@ def product_budget(design: TargetDesign, penalty: PenaltyWeights) -> int:
     A step that takes more would have been cheaper with the Hessian, which then takes over.
     """
     dataset, k = design.dataset, design.n_classes
+    if design.is_orthonormal and k == 1:
+        return len(penalty.l2) // 2 * (len(penalty.l2) > _FEW_ORTHONORMAL)
     if not (dataset.is_in_memory and (k > 1 or dataset.stored_per_row)):
         return 0
     unpenalised = np.count_nonzero((penalty.l2 == 0) & (penalty.l1 == 0)) // k

@@ -140,19 +140,27 @@ def is_worth_renewing(
     n, k = design.dataset.n_obs, design.n_classes
     size = len(hessian.request.entries)
     # The cost of a pass with and without a Hessian, about in nanoseconds.
-    with_hessian = n * size * (1 + size / 40) + size**3 / 20 + 3e5
-    without = 0.45 * n * (len(design.column_rms) // k + 60 * k) + 3e5
+    with_hessian = n * size * (1 + size / 40)
+    without = 0.45 * n * (len(design.column_rms) // k + 60 * k)
+    if design.is_sparse and k == 1:
+        stored = design.dataset.stored_per_row or 0
+        with_hessian = min(with_hessian, n * stored**2)
+        without = n * (stored + 25)
+    with_hessian += size**3 / 20 + 3e5
+    without += 3e5
     steps_left = math.log(goal / step_size) / math.log(contraction)
     return steps_left > 3.5 + with_hessian / without
 
 
 def correct_sample_hessian(
     sample: TargetDesign, design: TargetDesign, hessian: Hessian, theta: ndarray
-) -> Hessian:
-    """Turn a sample's Hessian into a better guess at that of all the rows.
+) -> Hessian | None:
+    """Turn a sample's Hessian into a better guess at that of all the rows, if that is of use.
 
     Much of its sampling error is that of the Gram matrix, which is known for all the rows.
     """
+    if design.is_sparse and design.n_classes == 1:  # a sample hardly sees the rare columns
+        return None
     if design.gram is None or design.n_classes > 1 or not isinstance(hessian.form, HessianRoot):
         return hessian
     entries = hessian.request.entries
