@@ -45,6 +45,7 @@ Result = TypeVar("Result")
 LARGEST_EXPANSION = 250_000_000  # cells that a fit may hold beyond what X itself does: 2 GB
 
 _SPARSE_WORK = 2**18  # stored values in a chunk, at least
+_ROW_WORK = 8  # stored values that cost as much as a row does of itself
 
 
 class Chunk(NamedTuple):
@@ -216,6 +217,8 @@ class ArrayDataset(Dataset):
         """Divide the rows into an even number of chunks, each with more work than its result."""
         n = len(self.y)
         work = n * ((self.stored_per_row or 0) + products.row_size)
+        if isinstance(self.X, SparseMatrix):  # whose chunks run in threads
+            work += n * _ROW_WORK
         count = max(2 * int(work / max(_SPARSE_WORK, 4 * products.result_size) / 2), 1)
         size = math.ceil(n / count)
         return [range(at, min(at + size, n)) for at in range(0, n, size)]

@@ -301,7 +301,12 @@ class TargetDesign:
         if request.as_operator is not None:
             spectrum = self._spectrum_for(request.as_operator)
             operator = HessianOperator(
-                sums.hessian, self.dataset.n_obs, self.has_intercept, self.is_sparse, spectrum
+                sums.hessian,
+                self.dataset.n_obs,
+                self.has_intercept,
+                self.is_sparse,
+                loss.is_quadratic,
+                spectrum,
             )
             return found._replace(hessian=operator)
         if as_rows:

@@ -65,7 +65,12 @@ class HessianOperator(NamedTuple):
     n_obs: int  # the pieces' weights add up to this
     has_intercept: bool
     is_sparse: bool
+    is_constant: bool  # whether it is the same at every point, as that of the squared loss is
     spectrum: GramSpectrum | None
+
+    @property
+    def n_classes(self) -> int:
+        return self.pieces[0].diagonal.shape[1]
 
     @property
     def is_float32(self) -> bool:

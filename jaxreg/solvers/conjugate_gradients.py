@@ -1,7 +1,6 @@
 """Newton's step without a Hessian, by preconditioned conjugate gradients, and when it pays."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -20,7 +19,9 @@ _USUAL_PRODUCTS = 25  # for each Hessian that Newton's method would form in thei
 _QUICK_HESSIAN = 2e7  # nanoseconds; a Hessian that takes less is formed, since it cannot fail
 _FEW_ORTHONORMAL = 150  # columns; up to here a Hessian costs less than the calls of the products
 _FLOAT32_REDUCTION = 1e-4  # the most that products in float32 can be trusted to reduce a residual
+_QUADRATIC_REDUCTION = 1e-9  # so that the second step ends at rounding
 _MOST_GUESSES = 20  # of the signs, in one step
+_MOST_DAMPINGS = 8  # in one step, each ten times the last
 _FINEST = 0.05  # of the bound on the gradient's rounding, which is about what that comes to
 
 
@@ -67,67 +68,106 @@ def conjugate_gradient_step(
     gradient's relative size, which keeps the convergence superlinear.
     """
     reduction = min(0.3, math.sqrt(EPS * design.optimality_error(at, penalty)))
+    if hessian.is_constant and penalty.is_smooth:  # a restart would only lose what it has learnt
+        reduction = _QUADRATIC_REDUCTION
     reduction = max(reduction, _FLOAT32_REDUCTION * hessian.is_float32)
     rounding = _FINEST * design.gradient_noise(at)
-    system = _System(
-        hessian, design.n_classes, reduction, rounding, product_budget(design, penalty)
-    )
+    budget = product_budget(design, penalty)
     gradient = at.gradient + penalty.l2 * at.theta
     # A column of zeros has no rounding to hide a stray coefficient in, so it must stay put.
     is_used = design.column_rms > 0
     if penalty.is_smooth:
-        return system.solve(penalty.l2, -gradient, is_used)
+        system = _System(hessian, penalty.l2, is_used, gradient, reduction, rounding, budget)
+        return system.solve(-gradient, is_used)
 
-    # With the signs fixed, the L1 penalty is linear. Entries that would cross zero stop there.
+    # With the signs fixed, the L1 penalty is linear.
     is_entering = penalty.excess(at.gradient) > design.gradient_noise(at)
     sign = np.where(at.theta != 0, np.sign(at.theta), -np.sign(gradient) * is_entering)
     sign *= ~penalty.free
     gradient += np.where(sign != 0, penalty.l1, 0) * sign
     is_active = is_used & (penalty.free | (sign != 0))
-    # The active columns may be dependent. The damping vanishes as the minimum comes near.
-    ridge = penalty.l2 + reduction**2 * at.mean_curvature * design.column_rms**2 * ~penalty.free
-    step, residual = np.zeros(len(gradient)), -gradient
-    for guess in range(_MOST_GUESSES):
-        move, is_solved = system.solve(ridge, residual, is_active)
-        step += move
-        is_crossing = is_active & (sign * (at.theta + step) < 0)
-        if not is_crossing.any():
-            return step, is_solved and (not guess or gradient @ step <= 0)
-        is_active &= ~is_crossing
-        step = np.where(is_active, 0, -at.theta)
-        residual = -gradient - system.times(ridge, step)
+    # The active columns may be dependent, so the Hessian is damped: less as the minimum comes near,
+    # and more for as long as the step fails to lower the quadratic model.
+    damping = reduction**2 * at.mean_curvature * design.column_rms**2 * ~penalty.free
+    for _ in range(_MOST_DAMPINGS):
+        damping *= 10
+        ridge = penalty.l2 + damping
+        system = _System(hessian, ridge, is_active, gradient, reduction, rounding, budget)
+        step, is_solved = _step_within_signs(system, gradient, at.theta, sign, is_active)
+        has_dropped = (is_active & (sign != 0) & (at.theta + step == 0)).any()
+        if not (is_solved and has_dropped):
+            return step, is_solved
+        if step @ (gradient + (system.times(step) - damping * step) / 2) <= 0:
+            return step, True
     return step, False
 
 
-class _System(NamedTuple):
-    """A Hessian, and how closely to solve with it. Vectors are flat, as θ is."""
+def _step_within_signs(
+    system: "_System", gradient: ndarray, theta: ndarray, sign: ndarray, is_active: ndarray
+) -> tuple[ndarray, bool]:
+    """Solve for the active entries. Those that would cross zero stop there, and the rest adapt."""
+    step, residual = np.zeros(len(gradient)), -gradient
+    for _ in range(_MOST_GUESSES):
+        move, is_solved = system.solve(residual, is_active)
+        step += move
+        is_crossing = is_active & (sign * (theta + step) < 0)
+        if not is_crossing.any():
+            return step, is_solved
+        is_active = is_active & ~is_crossing
+        step[is_crossing] = -theta[is_crossing]
+        residual = -gradient - system.times(step)
+    return step, False
 
-    hessian: HessianOperator
-    n_classes: int
-    reduction: float  # of the residual's size
-    rounding: ndarray  # a residual that is this small need not fall further
-    budget: int  # products
 
-    def times(self, ridge: ndarray, v: ndarray) -> ndarray:
-        return self.hessian.times(v.reshape(-1, self.n_classes)).ravel() + ridge * v
+class _System:
+    """Hessian + ridge on the `is_active` entries, and how closely to solve with it.
 
-    def solve(self, ridge: ndarray, right: ndarray, is_active: ndarray) -> tuple[ndarray, bool]:
-        """Solve (Hessian + ridge)·x = right on the active entries. Also say if that succeeded."""
-        shape = -1, self.n_classes
-        invert = self.hessian.preconditioner(ridge.reshape(shape), is_active.reshape(shape))
-        x, residual = np.zeros(len(right)), right * is_active
-        direction = invert(residual.reshape(shape)).ravel()
-        size = first_size = residual @ direction
-        for _ in range(self.budget):
-            if size <= self.reduction**2 * first_size or (abs(residual) <= self.rounding).all():
+    A solve ends when its residual is `reduction` times the size of the gradient, or is within
+    `rounding`. It fails after `budget` products. Vectors are flat, as θ is.
+    """
+
+    def __init__(
+        self,
+        hessian: HessianOperator,
+        ridge: ndarray,
+        is_active: ndarray,
+        gradient: ndarray,
+        reduction: float,
+        rounding: ndarray,
+        budget: int,
+    ) -> None:
+        self._hessian = hessian
+        self._ridge = ridge
+        self._rounding = rounding
+        self._budget = budget
+        self._shape = -1, hessian.n_classes
+        self._invert = hessian.preconditioner(
+            ridge.reshape(self._shape), is_active.reshape(self._shape)
+        )
+        gradient = gradient * is_active
+        self._goal = reduction**2 * (gradient @ self._precondition(gradient))
+
+    def times(self, v: ndarray) -> ndarray:
+        return self._hessian.times(v.reshape(self._shape)).ravel() + self._ridge * v
+
+    def solve(self, right: ndarray, among: ndarray) -> tuple[ndarray, bool]:
+        """Solve for some or all of the active entries. Also say if that succeeded."""
+        x, residual = np.zeros(len(right)), right * among
+        direction = self._precondition(residual) * among
+        size = residual @ direction
+        for _ in range(self._budget):
+            if size <= self._goal or (abs(residual) <= self._rounding).all():
                 return x, True
-            change = self.times(ridge, direction) * is_active
+            change = self.times(direction) * among
             curvature = direction @ change
             if not curvature > 0:
                 break
             x += size / curvature * direction
             residual -= size / curvature * change
-            preconditioned = invert(residual.reshape(shape)).ravel()
+            preconditioned = self._precondition(residual) * among
             last_size, size = size, residual @ preconditioned
             direction = preconditioned + size / last_size * direction
         return x, False
+
+    def _precondition(self, v: ndarray) -> ndarray:
+        return self._invert(v.reshape(self._shape)).ravel()
