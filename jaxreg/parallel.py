@@ -43,17 +43,24 @@ class _Loan:
     def __init__(self) -> None:
         self.cores = _allowed_threads()
         self.blas_limit = limit_blas(1)
-        self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._pools: dict[tuple[int, int], ThreadPoolExecutor] = {}
 
-    def map(self, run: Callable[[int], Result], tasks: range, workers: int) -> Iterator[Result]:
-        """Yield the tasks' results in order."""
-        if workers not in self._pools:  # starting threads costs as much as a short pass
-            share = self.cores // workers
-            self._pools[workers] = ThreadPoolExecutor(workers, "jaxreg", limit_blas, (share,))
-        others = self._pools[workers].map(run, tasks[1:])
-        # Two threads that wake together often start on one core, so this one does not go to sleep.
-        yield run(tasks[0])
-        yield from others
+    def map(
+        self, run: Callable[[int], Result], tasks: range, workers: int, are_short: bool
+    ) -> Iterator[Result]:
+        """Yield the tasks' results in order.
+
+        Threads that wake together often start on one core. So this thread does not go to sleep, but
+        runs the first task, and of short ones its full share.
+        """
+        own = tasks[::workers] if are_short else tasks[:1]
+        size = workers - 1 if are_short else workers
+        share = self.cores // workers
+        if (size, share) not in self._pools:  # starting threads costs as much as a short pass
+            self._pools[size, share] = ThreadPoolExecutor(size, "jaxreg", limit_blas, (share,))
+        others = self._pools[size, share].map(run, [task for task in tasks if task not in own])
+        for task in tasks:
+            yield run(task) if task in own else next(others)
 
     def end(self) -> None:
         with self.blas_limit:  # which restores the earlier limit
@@ -98,7 +105,7 @@ def map_reduce(
             return merge_pairwise(merge, map(run, tasks))
         workers = min(cores, len(items) // per_worker)
         with limit_blas(cores // workers) if cores >= 2 * workers else nullcontext():
-            return merge_pairwise(merge, _loans[0].map(run, tasks, workers))
+            return merge_pairwise(merge, _loans[0].map(run, tasks, workers, is_sparse))
 
 
 def many_passes(

@@ -217,9 +217,11 @@ class ArrayDataset(Dataset):
         """Divide the rows into an even number of chunks, each with more work than its result."""
         n = len(self.y)
         work = n * ((self.stored_per_row or 0) + products.row_size)
-        if isinstance(self.X, SparseMatrix):  # whose chunks run in threads
+        least: float = _SPARSE_WORK
+        if isinstance(self.X, SparseMatrix):  # whose chunks run in threads, and are best large
             work += n * _ROW_WORK
-        count = max(2 * int(work / max(_SPARSE_WORK, 4 * products.result_size) / 2), 1)
+            least = min(max(work // 2, least), 4 * least)
+        count = max(2 * int(work / max(least, 4 * products.result_size) / 2), 1)
         size = math.ceil(n / count)
         return [range(at, min(at + size, n)) for at in range(0, n, size)]
 
