@@ -12,7 +12,6 @@ import numpy as np
 import real_tables
 
 _SHORTEST_SAMPLE = 0.05  # seconds; a faster call is repeated to fill this
-_REST = 0.15  # seconds for the last contender's idle threads to stop spinning
 _TABLES = {"California housing": real_tables.california, "Caravan": real_tables.caravan}
 
 _compile_seconds: list[float] = []
@@ -47,6 +46,7 @@ class Case:
     columns: int = 1
     steps: int = 1000
     repeats: int = 5
+    rest: float = 0.15  # seconds for the last contender's idle threads to stop spinning
     seed: int = 0
     data_kind: str = "centred"  # or "means", "log-normal", or one of the real tables
     tolerance: float = 1e-9
@@ -90,10 +90,11 @@ def run_case(case: Case) -> dict:
         ready = [each for each in contenders if each.calls]
         firsts = {each.name: _first_call(each, right, case) for each in ready}
         rows = {name: row for name, (row, _) in firsts.items()}
-        calls = {each.name: _fastest(each.calls, firsts[each.name][1]) for each in ready}
+        calls = {each.name: _fastest(each.calls, firsts[each.name][1], case.rest) for each in ready}
         # Taking turns spreads the machine's slow spells over all contenders alike.
         rounds = [
-            {name: _sample(call) for name, call in calls.items()} for _ in range(case.repeats)
+            {name: _sample(call, case.rest) for name, call in calls.items()}
+            for _ in range(case.repeats)
         ]
         for each in ready:
             rows[each.name]["warm_ms"] = statistics.median(r[each.name] for r in rounds) * 1e3
@@ -144,17 +145,17 @@ def _relative_error(answer: Any, right: Any) -> float:
     return np.max([np.linalg.norm(np.subtract(a, b)) / np.linalg.norm(b) for a, b in parts])
 
 
-def _fastest(calls: list[Callable[[], Any]], times: tuple) -> Callable[[], Any]:
+def _fastest(calls: list[Callable[[], Any]], times: tuple, rest: float) -> Callable[[], Any]:
     if min(times) > 3:  # too long for warming up to matter
         return calls[times.index(min(times))]
     if len(calls) > 1:
-        return min(calls, key=lambda call: min(_sample(call), _sample(call)))
+        return min(calls, key=lambda call: min(_sample(call, rest), _sample(call, rest)))
     calls[0]()  # the checks of later contenders cleared its compiled code
     return calls[0]
 
 
-def _sample(call: Callable[[], Any]) -> float:
-    time.sleep(_REST)
+def _sample(call: Callable[[], Any], rest: float) -> float:
+    time.sleep(rest)
     times, end = [], time.perf_counter() + _SHORTEST_SAMPLE
     while not times or time.perf_counter() < end:
         times.append(_timed(call)[0])

@@ -7,11 +7,12 @@ import pytest
 from numpy.testing import assert_allclose
 from optimality import violations
 from scipy import sparse
+from sklearn.feature_extraction.text import TfidfTransformer
 
 import jaxreg
 from jaxreg import L1, L2, ElasticNet
 from jaxreg.design import basis
-from jaxreg.solvers import conjugate_gradients, problem
+from jaxreg.solvers import conjugate_gradients, newton, problem
 
 LOSSES = {"logistic": jaxreg.Logistic(), "poisson": jaxreg.Poisson(), "huber": jaxreg.Huber(0.7)}
 
@@ -64,6 +65,21 @@ def test_working_sets_reach_the_optimum(rng, monkeypatch, name, is_sparse, penal
         errors = violations(name, X, y, (w, b), replace(penalty, lam=lam), loss=LOSSES[name])
         assert errors.max() < 1e-10 * lam
     assert np.count_nonzero(path.coef[-1]) > 20
+
+
+def test_a_faint_lasso_on_wide_text_needs_no_factored_hessian(rng, monkeypatch):
+    """Nearly as many columns as rows are in use, so the candidates are dependent."""
+    n, d = 700, 3000
+    odds = 1 / np.arange(1, d + 1)
+    cells = np.arange(n).repeat(40), rng.choice(d, 40 * n, p=odds / odds.sum())
+    X = TfidfTransformer().fit_transform(sparse.csr_array((np.ones(40 * n), cells), (n, d)))
+    y = X @ rng.standard_normal(d) + 0.3 * rng.standard_normal(n)
+    penalty = L1(abs(X.T @ (y - y.mean())).max() / n / 100)
+    monkeypatch.setattr(conjugate_gradients, "_LEAST_PRODUCTS", conjugate_gradients.MOST_PRODUCTS)
+    monkeypatch.delattr(newton, "_give_up_products")
+    found = jaxreg.fit(X, y, penalty=penalty)
+    assert violations("squared", X.toarray(), y, found.params, penalty).max() < 1e-10 * penalty.lam
+    assert np.count_nonzero(found.coef) > 0.8 * n
 
 
 @pytest.mark.parametrize("limit", [0, basis._KERNEL_CONDITION])
