@@ -9,7 +9,14 @@ from numpy import ndarray
 from jaxreg.data.arrays import EPS
 from jaxreg.design.dependence import factor_by_qr, factor_past_dependence
 from jaxreg.design.design import Design
-from jaxreg.linalg.factors import LARGEST_ERROR, Dependence, InverseFactor, inverse_cholesky, norms
+from jaxreg.linalg.factors import (
+    LARGEST_ERROR,
+    Dependence,
+    InverseFactor,
+    arithmetic_eps,
+    inverse_cholesky,
+    norms,
+)
 from jaxreg.model.penalties import PenaltyWeights
 
 _PLAIN_CONDITION = 1e3  # up to here, unpenalised columns need no orthogonalising
@@ -204,13 +211,27 @@ def _possible_mixes(ones: ndarray) -> ndarray:
     return np.linalg.qr(ones, mode="complete")[0][:, 1:]
 
 
+def _independent_mixes(columns: ndarray, mixes: ndarray) -> ndarray:
+    """Return these mixes of the rows, less any that cancel, as the difference of two copies does.
+
+    What is left of such a mix is rounding, along which a faint ridge would let w stray.
+    """
+    mixed = columns @ mixes
+    lengths = np.sqrt(np.vecdot(columns, columns))
+    R = np.linalg.qr(mixed / np.where(lengths > 0, lengths, 1)[:, None], mode="r")
+    _, singular, V = np.linalg.svd(R, full_matrices=False)
+    is_kept = singular >= arithmetic_eps(len(R)) * singular[0]
+    return mixed if is_kept.all() else mixed @ V[is_kept].T
+
+
 def _row_space_basis(design: Design, penalty: PenaltyWeights) -> Basis:
     """Return such coordinates for any rows, by a QR factorisation, which is slower."""
     columns = design.statistics().mean_columns()
     (penalised,) = np.nonzero(penalty.penalised)
     (free,) = np.nonzero(~penalty.penalised)
     root = np.sqrt(penalty.l2[penalised, None])
-    scaled = columns[penalised] @ _possible_mixes(design.intercept_part(columns).T) / root
+    mixes = _possible_mixes(design.intercept_part(columns).T)
+    scaled = _independent_mixes(columns[penalised], mixes) / root
     order = np.argsort(-np.vecdot(scaled, scaled))  # largest first, which keeps QR accurate for all
     matrix = np.zeros((len(columns), len(free) + min(scaled.shape)))
     matrix[free, np.arange(len(free))] = 1

@@ -26,6 +26,10 @@ Rows = TypeVar("Rows", ndarray, TwoFloat)
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
 RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come from the rows
 
+_TO_STAY_SPARSE = (
+    ", unless a penalty on the columns lets X stay sparse. It may leave out 100 columns at most, "
+    "and needs a smooth loss, and folds such as cv=5 in place of leave-one-out"
+)
 _LONG_SUMS = 64  # sparse blocks add up a hundred thousand rows in turn, and so round more
 _FEW_TARGETS = 16  # up to here, the unused products of one target with another cost little
 
@@ -397,11 +401,7 @@ class Design:
     def require_room(self) -> None:
         """Refuse a design whose Gram matrix, or if it is wide whose rows, would be too large."""
         n_obs, n_terms = self.dataset.n_obs, self.n_params - self.first_term
-        remedy = (
-            ", unless a penalty on the columns lets X stay sparse"
-            if self.dataset.stored_per_row
-            else ""
-        )
+        remedy = _TO_STAY_SPARSE if self.dataset.stored_per_row else ""
         if min(n_obs, n_terms) > LARGEST_FACTOR:
             raise InputError(
                 f"there are {n_obs:,} rows and {n_terms:,} terms; one of the two must number "

@@ -81,10 +81,13 @@ class HessianOperator(NamedTuple):
         scaled = v / size
         return self._sum(lambda piece: piece.times(scaled)) * (size / self.n_obs)
 
-    def preconditioner(self, l2: ndarray, is_active: ndarray) -> Callable[[ndarray], ndarray]:
+    def preconditioner(
+        self, l2: ndarray, is_active: ndarray, is_free: ndarray
+    ) -> Callable[[ndarray], ndarray]:
         """Return a function that roughly inverts the Hessian plus a ridge on the active entries.
 
-        It works on centred terms, which the intercept is then independent of.
+        It works on centred terms, which the intercept is then independent of. `is_free` marks the
+        entries that have no kink or constraint at zero.
         """
         first = int(self.has_intercept)
         if self.spectrum is None:
@@ -100,8 +103,8 @@ class HessianOperator(NamedTuple):
             result = invert(centred)
             if first:
                 result[0] -= (means * result[1:]).sum(axis=0)
-            if v.shape[1] > 1:  # no step need add to every class alike
-                result -= result.mean(axis=1, keepdims=True)
+            if v.shape[1] > 1:  # without a kink, no step need add to every class alike
+                result -= result.mean(axis=1, keepdims=True) * is_free
             return result * is_active
 
         return apply

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy import ndarray
+from numpy.typing import DTypeLike
 
 from jaxreg.backend import AnyArray, is_jax, jax_linalg, jnp, namespace
 
@@ -168,9 +169,13 @@ def column_noise(rounding: AnyArray, shifted_norms: AnyArray, size: int) -> AnyA
     norms, plus the rounding of a factorisation of `size` columns.
     """
     xp = namespace(rounding)
-    arithmetic_eps = float(xp.finfo(rounding.dtype).eps) * _leaf_rows(size) / 8
-    noise = _ROUNDING_MARGIN * rounding + arithmetic_eps * shifted_norms
+    noise = _ROUNDING_MARGIN * rounding + arithmetic_eps(size, rounding.dtype) * shifted_norms
     return xp.where(noise > 0, noise, 1)
+
+
+def arithmetic_eps(size: int, dtype: DTypeLike = np.float64) -> float:
+    """Return the rounding of a factorisation of `size` columns, relative to their norms."""
+    return float(np.finfo(np.dtype(dtype)).eps) * _leaf_rows(size) / 8
 
 
 def column_extremes(rows: ndarray) -> ndarray:

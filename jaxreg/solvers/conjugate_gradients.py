@@ -39,7 +39,7 @@ def product_budget(design: TargetDesign, penalty: PenaltyWeights) -> int:
     most = MOST_UNPENALISED if dataset.stored_per_row else design.has_intercept
     if unpenalised > most or unpenalised * k == len(penalty.l2):
         return 0
-    if k > 1 and not penalty.is_smooth:
+    if not (penalty.is_smooth or dataset.stored_per_row):
         return 0
     size = len(penalty.l2)
     if size > LARGEST_FACTOR:
@@ -77,7 +77,7 @@ def conjugate_gradient_step(
     # A column of zeros has no rounding to hide a stray coefficient in, so it must stay put.
     is_used = design.column_rms > 0
     if penalty.is_smooth:
-        system = _System(hessian, penalty.l2, is_used, gradient, reduction, rounding, budget)
+        system = _System(hessian, penalty, is_used, gradient, reduction, rounding, budget)
         return system.solve(-gradient, is_used)
 
     # With the signs fixed, the L1 penalty is linear.
@@ -91,8 +91,8 @@ def conjugate_gradient_step(
     damping = reduction**2 * at.mean_curvature * design.column_rms**2 * ~penalty.free
     for _ in range(_MOST_DAMPINGS):
         damping *= 10
-        ridge = penalty.l2 + damping
-        system = _System(hessian, ridge, is_active, gradient, reduction, rounding, budget)
+        damped = penalty._replace(l2=penalty.l2 + damping)
+        system = _System(hessian, damped, is_active, gradient, reduction, rounding, budget)
         step, is_solved = _step_within_signs(system, gradient, at.theta, sign, is_active)
         has_dropped = (is_active & (sign != 0) & (at.theta + step == 0)).any()
         if not (is_solved and has_dropped):
@@ -120,7 +120,7 @@ def _step_within_signs(
 
 
 class _System:
-    """Hessian + ridge on the `is_active` entries, and how closely to solve with it.
+    """The Hessian plus the ridge on the `is_active` entries, and how closely to solve with it.
 
     A solve ends when its residual is `reduction` times the size of the gradient, or is within
     `rounding`. It fails after `budget` products. Vectors are flat, as θ is.
@@ -129,7 +129,7 @@ class _System:
     def __init__(
         self,
         hessian: HessianOperator,
-        ridge: ndarray,
+        penalty: PenaltyWeights,
         is_active: ndarray,
         gradient: ndarray,
         reduction: float,
@@ -137,12 +137,12 @@ class _System:
         budget: int,
     ) -> None:
         self._hessian = hessian
-        self._ridge = ridge
+        self._ridge = penalty.l2
         self._rounding = rounding
         self._budget = budget
         self._shape = -1, hessian.n_classes
         self._invert = hessian.preconditioner(
-            ridge.reshape(self._shape), is_active.reshape(self._shape)
+            *(each.reshape(self._shape) for each in (penalty.l2, is_active, penalty.free))
         )
         gradient = gradient * is_active
         self._goal = reduction**2 * (gradient @ self._precondition(gradient))
