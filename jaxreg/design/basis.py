@@ -220,7 +220,7 @@ def _independent_mixes(columns: ndarray, mixes: ndarray) -> ndarray:
     lengths = np.sqrt(np.vecdot(columns, columns))
     R = np.linalg.qr(mixed / np.where(lengths > 0, lengths, 1)[:, None], mode="r")
     _, singular, V = np.linalg.svd(R, full_matrices=False)
-    is_kept = singular >= arithmetic_eps(len(R)) * singular[0]
+    is_kept = singular >= arithmetic_eps(len(R), R.dtype) * singular[0]
     return mixed if is_kept.all() else mixed @ V[is_kept].T
 
 

@@ -25,6 +25,7 @@ from jaxreg.design.chunk_hessians import (
 from jaxreg.design.hessian_operator import GramSpectrum, HessianOperator, HessianPiece
 from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 from jaxreg.linalg.factors import gram_root, quick_order, sum_squares
+from jaxreg.linalg.sparse_blocks import accurate_rmatvec
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
 
@@ -132,8 +133,12 @@ class TargetDesign:
         return replace(self._with_dense_copy(dataset.sample(size)), gram=None)
 
     def with_columns(self, columns: ndarray) -> "TargetDesign":
-        """Return the design of these columns, which include any intercept. They are copied once."""
-        terms = columns[1:] - 1 if self.has_intercept else columns
+        """Return the design of these columns, which include any intercept. They are copied once.
+
+        They are given as entries of θ, and so under softmax once for each class.
+        """
+        terms = columns[:: self.n_classes] // self.n_classes
+        terms = terms[1:] - 1 if self.has_intercept else terms
         copies: dict[tuple[int, int], Chunk] = {}
 
         def read(chunk: Chunk) -> Chunk:
@@ -241,7 +246,7 @@ class TargetDesign:
                     hessian = chunk_softmax_hessian(
                         chunk, curvatures, shares, request.entries, as_rows
                     )
-            return LossSums(np.array(scalars), chunk.X.rmatvec(weighted_scores).ravel(), hessian)
+            return LossSums(np.array(scalars), self._sum_scores(chunk, weighted_scores), hessian)
 
         with np.errstate(invalid="ignore", over="ignore"):
             sums = self.dataset.reduce(visit, partial(_merge, as_rows), products)
@@ -257,7 +262,7 @@ class TargetDesign:
             chunk = self.prepare(given)
             predictions = self.predict(part.prepare(given) if part else chunk, theta)
             scores = loss.derivative(predictions, chunk.y)
-            return chunk.X.rmatvec(weigh(chunk, scores)).ravel()
+            return self._sum_scores(chunk, weigh(chunk, scores))
 
         with np.errstate(invalid="ignore", over="ignore"):
             return self.dataset.reduce(visit, np.add, self._products()) / self.dataset.total_weight
@@ -276,6 +281,11 @@ class TargetDesign:
         input_noise = self.noise * ~penalty.penalised * (at.score_size / 32)
         noise = self.gradient_noise(at) + input_noise + 1e-300
         return float((penalty.violation(at.theta, at.gradient) / noise).max())
+
+    def _sum_scores(self, chunk: Chunk, scores: ndarray) -> ndarray:
+        """Return the chunk's part of the gradient, from its rows' weighted scores."""
+        sums = accurate_rmatvec(chunk.X, scores) if self.is_sparse else chunk.X.rmatvec(scores)
+        return sums.ravel()
 
     def _means(
         self,

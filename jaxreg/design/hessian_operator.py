@@ -96,16 +96,18 @@ class HessianOperator(NamedTuple):
             means = self.spectrum.means[:, None]
             invert = self._kronecker_inverse(self.spectrum, float(l2.max()))
 
+        def without_common_part(v: ndarray) -> ndarray:
+            """Where there is no kink, no step need add to every class alike."""
+            return v - v.mean(axis=1, keepdims=True) * is_free if v.shape[1] > 1 else v
+
         def apply(v: ndarray) -> ndarray:
-            centred = v.copy()
+            centred = without_common_part(v).copy()
             if first:
-                centred[1:] -= means * v[0]
+                centred[1:] -= means * centred[0]
             result = invert(centred)
             if first:
                 result[0] -= (means * result[1:]).sum(axis=0)
-            if v.shape[1] > 1:  # without a kink, no step need add to every class alike
-                result -= result.mean(axis=1, keepdims=True) * is_free
-            return result * is_active
+            return without_common_part(result) * is_active
 
         return apply
 

@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from numpy.typing import DTypeLike
 
 from jaxreg.backend import AnyArray, is_jax, jax_linalg, jnp, namespace
 
@@ -173,9 +172,9 @@ def column_noise(rounding: AnyArray, shifted_norms: AnyArray, size: int) -> AnyA
     return xp.where(noise > 0, noise, 1)
 
 
-def arithmetic_eps(size: int, dtype: DTypeLike = np.float64) -> float:
+def arithmetic_eps(size: int, dtype: np.dtype) -> float:
     """Return the rounding of a factorisation of `size` columns, relative to their norms."""
-    return float(np.finfo(np.dtype(dtype)).eps) * _leaf_rows(size) / 8
+    return float(np.finfo(dtype).eps) * _leaf_rows(size) / 8
 
 
 def column_extremes(rows: ndarray) -> ndarray:

@@ -19,8 +19,27 @@ from jaxreg.linalg.factors import column_extremes, gram_matrix, product
 
 _FAR_FROM_ZERO = 0.9  # of a column's mean square that is due to its mean; the mean is then 3 sd
 _DENSE_ENOUGH = 0.08  # from this share of stored values, a dense Gram product is the quicker
+_SHORT_SUM = 4096  # rows; fewer round little in any order
 _ROWS_PER_CELL = 8  # at least, where factors are taken together
 _DENSE_CELLS = 2**18  # that such a product makes at once
+
+
+def accurate_rmatvec(block: Block, v: ndarray) -> ndarray:
+    """Return Xᵀ @ v for a mostly zero block, even if v keeps one sign over long runs of rows.
+
+    Residuals do so when the rows are sorted by y. Such a block adds up its rows in turn, so its
+    running sums then grow large, and their rounding with them. The leading bits of v add up
+    exactly in a column of indicators or counts, and the rest are too small for rounding to matter.
+    """
+    n = len(v)
+    if n < _SHORT_SUM:
+        return block.rmatvec(v)
+    run_sums = np.add.reduceat(v, np.arange(0, n, n // 8))
+    if not abs(run_sums).max() > 3 * math.sqrt(np.vdot(v, v)):  # which chance alone would explain
+        return block.rmatvec(v)
+    large = 64 * n * abs(v).max()
+    leading = (v + large) - large
+    return block.rmatvec(leading) + block.rmatvec(v - leading)
 
 
 class _MostlyZeroBlock(Block):

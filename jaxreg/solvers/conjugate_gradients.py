@@ -25,10 +25,11 @@ _MOST_DAMPINGS = 8  # in one step, each ten times the last
 _FINEST = 0.05  # of the bound on the gradient's rounding, which is about what that comes to
 
 
-def product_budget(design: TargetDesign, penalty: PenaltyWeights) -> int:
+def product_budget(design: TargetDesign, penalty: PenaltyWeights, by_qr: bool = False) -> int:
     """Return how many Hessian-vector products a step may take, or 0 to form the Hessian instead.
 
-    A step that takes more would have been cheaper with the Hessian, which then takes over.
+    A step that takes more would have been cheaper with the Hessian, which then takes over. With
+    `by_qr`, that would have to come from QR, which makes the rows dense.
     """
     dataset, k = design.dataset, design.n_classes
     if design.is_orthonormal and k == 1:
@@ -54,15 +55,21 @@ def product_budget(design: TargetDesign, penalty: PenaltyWeights) -> int:
         one_product = n * (size / 10 + size / k / 2 + 5 * k) + 1e5
         hessian = n * size**2 / 25
     hessian += size**3 / 15
+    if by_qr and stored:
+        hessian += n * k * size * (10 + size / 5)
     if hessian < max(_QUICK_HESSIAN, _USUAL_PRODUCTS * one_product):
         return 0
     return min(max(int(3 * hessian / one_product), _LEAST_PRODUCTS), MOST_PRODUCTS)
 
 
 def conjugate_gradient_step(
-    design: TargetDesign, penalty: PenaltyWeights, hessian: HessianOperator, at: Evaluation
+    design: TargetDesign,
+    penalty: PenaltyWeights,
+    hessian: HessianOperator,
+    at: Evaluation,
+    budget: int,
 ) -> tuple[ndarray, bool]:
-    """Return an inexact Newton step, and whether it was found within the budget.
+    """Return an inexact Newton step, and whether it was found within `budget` products a solve.
 
     Far from the minimum a rough step will do. Nearer, the residual is reduced by the root of the
     gradient's relative size, which keeps the convergence superlinear.
@@ -72,7 +79,6 @@ def conjugate_gradient_step(
         reduction = _QUADRATIC_REDUCTION
     reduction = max(reduction, _FLOAT32_REDUCTION * hessian.is_float32)
     rounding = _FINEST * design.gradient_noise(at)
-    budget = product_budget(design, penalty)
     gradient = at.gradient + penalty.l2 * at.theta
     # A column of zeros has no rounding to hide a stray coefficient in, so it must stay put.
     is_used = design.column_rms > 0

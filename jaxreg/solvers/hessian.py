@@ -70,7 +70,8 @@ def newton_step(
     step = np.zeros(len(at.theta))
     is_solved = True
     if isinstance(hessian.form, HessianOperator):
-        step, is_solved = conjugate_gradient_step(design, penalty, hessian.form, at)
+        budget = hessian.request.budget
+        step, is_solved = conjugate_gradient_step(design, penalty, hessian.form, at, budget)
     elif own.is_smooth:
         inverse = hessian.form.inverse_for(own.l2, own.penalised)
         step[entries] = -inverse.solve(np.arange(len(entries)), gradient + own.l2 * theta)

@@ -390,12 +390,16 @@ def _start_damping(problem: NewtonProblem, state: NewtonState, radius: float) ->
 def _request(
     problem: NewtonProblem, state: NewtonState, theta: ndarray, gradient: ndarray | None
 ) -> HessianRequest:
-    if not state.needs_matrix and product_budget(problem.design, problem.penalty):
-        damping = state.radius, state.reweighting
-        return HessianRequest(np.arange(len(theta)), False, *damping, problem.penalty.l2)
-    entries = wanted_entries(problem.design, problem.penalty, theta, gradient)
-    by_qr = state.needs_qr or (state.hessian is not None and state.hessian.is_ill_conditioned)
-    return HessianRequest(entries, by_qr, state.radius, state.reweighting)
+    design, penalty, hessian = problem.design, problem.penalty, state.hessian
+    damping = state.radius, state.reweighting
+    by_qr = state.needs_qr or (hessian is not None and hessian.is_ill_conditioned)
+    if not state.needs_matrix:
+        budget = product_budget(design, penalty)
+        if not budget and (by_qr or (hessian is not None and hessian.is_operator)):
+            budget = product_budget(design, penalty, by_qr=True)
+        if budget:
+            return HessianRequest(np.arange(len(theta)), False, *damping, penalty.l2, budget)
+    return HessianRequest(wanted_entries(design, penalty, theta, gradient), by_qr, *damping)
 
 
 def _with_new_hessian(

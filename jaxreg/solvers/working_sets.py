@@ -31,7 +31,8 @@ class WorkingSet(NamedTuple):
 def suits_working_sets(problem: NewtonProblem) -> bool:
     design = problem.design
     is_large = design.gram is None and len(design.column_rms) > _LEAST_COLUMNS
-    is_plain = design.dataset.is_in_memory and design.n_classes == 1 and problem.loss.is_convex
+    is_plain = design.dataset.is_in_memory and problem.loss.is_convex
+    is_plain &= design.n_classes == 1 or design.is_sparse
     return is_large and is_plain and bool(problem.penalty.l1.any())
 
 
@@ -46,6 +47,7 @@ def solve_on_working_sets(
         is_rough = False
         if needs_more:
             columns = working_set(penalty, point.theta, point.gradient, design.column_rms)
+            columns = _in_every_class(columns, design.n_classes)
             state = NewtonState(point.theta[columns])
             working = WorkingSet(columns, design.with_columns(columns), state)
             is_rough = _lacks_columns(problem, point, columns)
@@ -66,6 +68,12 @@ def solve_on_working_sets(
         if not (needs_more or is_rough):
             return NewtonState(theta, point), working
     raise not_converged(loss, penalty)
+
+
+def _in_every_class(entries: ndarray, n_classes: int) -> ndarray:
+    """Return these entries of θ, and those of the same columns for the other classes."""
+    firsts = np.unique(entries // n_classes) * n_classes
+    return (firsts[:, None] + np.arange(n_classes)).ravel()
 
 
 def _lacks_columns(problem: NewtonProblem, at: Evaluation, columns: ndarray) -> bool:

@@ -12,6 +12,8 @@ from sklearn.feature_extraction.text import TfidfTransformer
 import jaxreg
 from jaxreg import L1, L2, ElasticNet
 from jaxreg.design import basis
+from jaxreg.linalg.sparse_blocks import SparseBlock
+from jaxreg.model.penalties import PenaltyWeights
 from jaxreg.solvers import conjugate_gradients, newton, problem
 
 LOSSES = {"logistic": jaxreg.Logistic(), "poisson": jaxreg.Poisson(), "huber": jaxreg.Huber(0.7)}
@@ -65,6 +67,47 @@ def test_working_sets_reach_the_optimum(rng, monkeypatch, name, is_sparse, penal
         errors = violations(name, X, y, (w, b), replace(penalty, lam=lam), loss=LOSSES[name])
         assert errors.max() < 1e-10 * lam
     assert np.count_nonzero(path.coef[-1]) > 20
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("lam", [1e-4, 1e-12])
+def test_repeated_rows_of_a_wide_ridge_count_as_one_of_twice_the_weight(rng, lam, intercept):
+    X, y = rng.standard_normal((30, 400)), rng.poisson(3, 40) + 1.0
+    options = {"loss": jaxreg.Poisson(), "penalty": L2(lam), "intercept": intercept}
+    merged = np.append((y[:10] + y[30:]) / 2, y[10:30])
+    expected = jaxreg.fit(X, merged, weights=1 + (np.arange(30) < 10), **options)
+    assert_allclose(jaxreg.fit(np.r_[X, X[:10]], y, **options).coef, expected.coef, atol=1e-14)
+
+
+@pytest.mark.parametrize("penalty", [L1(2e-3), L2(2e-3, positive=True), L1(10.0)])
+@pytest.mark.parametrize("classes", [3, 4])
+def test_sparse_softmax_with_a_kink_never_makes_its_rows_dense(rng, monkeypatch, classes, penalty):
+    X = sparse.csr_array(rng.random((1000, 3000)) * (rng.random((1000, 3000)) < 0.01))
+    y = (X @ rng.standard_normal((3000, classes)) + rng.gumbel(size=(1000, classes))).argmax(axis=1)
+    widths = [0]
+    dense = SparseBlock.dense
+    monkeypatch.setattr(
+        SparseBlock, "dense", lambda block, at: widths.append(len(at)) or dense(block, at)
+    )
+    found = jaxreg.fit(X, y, loss=jaxreg.Softmax(), penalty=penalty)
+    gradient = X.T @ (found.predict_proba(X) - np.eye(classes)[y]) / 1000
+    l1, l2 = penalty.strengths(found.coef)
+    weights = PenaltyWeights(l1, l2, penalty.positive)
+    assert weights.violation(found.coef, gradient).max() < 1e-14
+    assert max(widths) < 200
+
+
+def test_rows_that_are_sorted_by_class_lose_no_digits(rng):
+    """Each of the two levels has its own probability, so the answer is known."""
+    n, lam = 300_000, 1e-3
+    level = rng.integers(2, size=n)
+    y = rng.random(n) < 0.3 + 0.3 * level
+    order = np.argsort(y, kind="stable")
+    X = sparse.csr_array((np.ones(n), (np.arange(n), level[order])), (n, 5000))
+    found = jaxreg.fit(X, y[order], loss=jaxreg.Logistic(), penalty=L1(lam), intercept=False)
+    for at in 0, 1:
+        share = (y[level == at].sum() - n * lam * (2 * at - 1)) / (level == at).sum()
+        assert found.coef[at] == pytest.approx(np.log(share / (1 - share)), abs=1e-14)
 
 
 def test_a_faint_lasso_on_wide_text_needs_no_factored_hessian(rng, monkeypatch):
