@@ -240,7 +240,8 @@ class TargetSolver:
         dataset, loss = self.target_design.dataset, self.loss
         if not loss.is_smooth:
             return
-        size = max(dataset.n_obs // 16, 100 * len(self.theta), 2000)
+        rows_per_entry = 1000 if self.target_design.is_sparse else 100  # most columns may be rare
+        size = max(dataset.n_obs // 16, rows_per_entry * len(self.theta), 2000)
         is_large = dataset.is_in_memory and 5 * size < dataset.n_obs
         if (is_large and self._start_from_sample(penalty, size)) or loss.is_likelihood:
             return

@@ -47,7 +47,7 @@ class Problem(NamedTuple):
             return n * d > _SMALL_CELLS
         if loss.is_quadratic and (is_path or not penalty.is_smooth):  # these gain most from one
             return d > _LARGEST_SHARED_GRAM
-        return not _gram_is_quicker(n, d, stored)
+        return loss.is_likelihood or not _gram_is_quicker(n, d, stored)
 
     def times(self, lam: float) -> "Problem":
         """Return the problem with its penalty multiplied by λ."""
