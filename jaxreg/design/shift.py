@@ -32,18 +32,15 @@ def find_shift(dataset: ArrayDataset) -> ndarray:
 
 
 def _rough_mean(rows: ndarray, weights: ndarray | None, is_rounded: bool) -> ndarray:
-    def average(values: ndarray) -> ndarray:
-        if weights is None:
-            return np.add.reduce(values) / len(values)
-        return weights @ values / weights.sum()
-
+    total = len(rows) if weights is None else weights.sum()
+    weights = np.ones(len(rows)) if weights is None else weights
     # Taken about one row, the mean of a constant column is exactly that constant.
-    origin = rows[0 if weights is None else weights.argmax()]
+    origin = rows[weights.argmax()]
     moved = rows - origin
-    mean = origin + average(moved)
+    mean = origin + weights @ moved / total
     if not is_rounded:
         return mean
     # Less a round number, counts and indicators have products that add up exactly. Otherwise
     # their rounding errors repeat from row to row, and do not average out.
-    anchor = average(abs(moved)) * 2.0 ** (52 - _SHIFT_BITS)
+    anchor = weights @ abs(moved) * (2.0 ** (52 - _SHIFT_BITS) / total)
     return (mean + anchor) - anchor
