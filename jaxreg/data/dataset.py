@@ -218,9 +218,11 @@ class ArrayDataset(Dataset):
         n = len(self.y)
         work = n * ((self.stored_per_row or 0) + products.row_size)
         least: float = _SPARSE_WORK
-        if isinstance(self.X, SparseMatrix):  # whose chunks run in threads, and are best large
+        if isinstance(self.X, SparseMatrix):  # whose chunks run in threads
             work += n * _ROW_WORK
-            least = min(max(work // 2, least), 4 * least)
+            # Products with vectors are quicker on large chunks. A Gram matrix would copy those.
+            if products.result_size < 2 * self.X.shape[1] * max(products.row_size, 1):
+                least = min(max(work // 2, least), 4 * least)
         count = max(2 * int(work / max(least, 4 * products.result_size) / 2), 1)
         size = math.ceil(n / count)
         return [range(at, min(at + size, n)) for at in range(0, n, size)]
