@@ -14,7 +14,7 @@ test: $(VENV)/.test
 
 # The tests again, with every dependency at the least version that pyproject.toml allows.
 test-oldest: .venv-oldest/.test
-	.venv-oldest/bin/python -m pytest --numprocesses 2 --ignore tests/test_bench.py
+	JAXREG_EXAMPLES=20 .venv-oldest/bin/python -m pytest --numprocesses 2 --ignore tests/test_bench.py
 
 .venv-oldest/.test: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
