@@ -212,9 +212,10 @@ def _possible_mixes(ones: ndarray) -> ndarray:
 
 
 def _independent_mixes(columns: ndarray, mixes: ndarray) -> ndarray:
-    """Return these mixes of the rows, less any that cancel, as the difference of two copies does.
+    """Return the linear combinations `mixes` of X's rows, without those that cancel to zero.
 
-    What is left of such a mix is rounding, along which a faint ridge would let w stray.
+    A row less its own copy is one. Only rounding is left of it, and a faint ridge would let w
+    stray in that direction.
     """
     mixed = columns @ mixes
     lengths = np.sqrt(np.vecdot(columns, columns))

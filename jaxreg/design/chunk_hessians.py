@@ -22,7 +22,7 @@ class HessianRequest(NamedTuple):
     # iteratively reweighted least squares, which is safe wherever the loss is flat.
     reweighting: float = 0.0
     as_operator: ndarray | None = None  # for products alone; this is the ridge that will be added
-    budget: int = 0  # of such products, for one solve
+    budget: int = 0  # the most Hessian-vector products that one solve may take
 
 
 def weigh(chunk: Chunk, values: ndarray) -> ndarray:

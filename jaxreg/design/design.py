@@ -24,10 +24,12 @@ Result = TypeVar("Result")
 Rows = TypeVar("Rows", ndarray, TwoFloat)
 
 LARGEST_FACTOR = 25_000  # the smaller of X's two sizes; its square in float64 is 5 GB
+MOST_UNPENALISED = 100  # columns, in a sparse problem that is solved without its Gram matrix
 RESOLVED_RSS = 1e-5  # of its terms' size; a smaller sum of squares must come from the rows
 
 _TO_STAY_SPARSE = (
-    ", unless a penalty on the columns lets X stay sparse. It may leave out 100 columns at most, "
+    ", unless a penalty on the columns lets X stay sparse. "
+    f"It may leave out {MOST_UNPENALISED} columns at most, "
     "and needs a smooth loss, and folds such as cv=5 in place of leave-one-out"
 )
 _LONG_SUMS = 64  # sparse blocks add up a hundred thousand rows in turn, and so round more

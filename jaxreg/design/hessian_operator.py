@@ -97,7 +97,7 @@ class HessianOperator(NamedTuple):
             invert = self._kronecker_inverse(self.spectrum, float(l2.max()))
 
         def without_common_part(v: ndarray) -> ndarray:
-            """Where there is no kink, no step need add to every class alike."""
+            """Remove the mean over the classes from free entries. It changes no probability."""
             return v - v.mean(axis=1, keepdims=True) * is_free if v.shape[1] > 1 else v
 
         def apply(v: ndarray) -> ndarray:

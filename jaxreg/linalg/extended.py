@@ -73,9 +73,9 @@ def slice_columns(columns: Iterable[TwoFloat], bits: int, count: int) -> tuple[n
     slices, origins = [], []
     for at, column in enumerate(columns):
         rest = column.hi
-        bound = _power_of_two_above(rest)
+        bound = power_of_two_above(rest)
         for depth in range(1, count + 1):
-            slices.append(_round_to_grid(rest, bound, depth * bits))
+            slices.append(round_to_grid(rest, bound, depth * bits))
             origins.append(at)
             rest = rest - slices[-1]
             if not rest.any():
@@ -97,11 +97,11 @@ class SlicedMatrix:
     def __init__(self, matrix: TwoFloat, extra_bits: float) -> None:
         self._bits = (52 - max(matrix.hi.shape).bit_length()) // 2
         count = math.ceil(min(extra_bits, 53) / self._bits)
-        self._scale = _power_of_two_above(matrix.hi) if count else np.ones(matrix.hi.shape[1])
+        self._scale = power_of_two_above(matrix.hi) if count else np.ones(matrix.hi.shape[1])
         self._slices = []
         self._rest = matrix.hi
         for depth in range(1, count + 1):
-            self._slices.append(_round_to_grid(self._rest, self._scale, depth * self._bits))
+            self._slices.append(round_to_grid(self._rest, self._scale, depth * self._bits))
             self._rest = self._rest - self._slices[-1]
         if count:
             self._rest += matrix.lo
@@ -117,13 +117,13 @@ class SlicedMatrix:
     def _product(
         self, slices: list[ndarray], rest: ndarray, other: TwoFloat, scale: ndarray | float
     ) -> TwoFloat:
-        grid = _power_of_two_above(other.hi * scale) / scale
+        grid = power_of_two_above(other.hi * scale) / scale
         exact, pieces = [], []
         inexact = rest @ other.hi
         remainder = other.hi
         # The finer a slice, the fewer of the other factor's pieces it needs exactly.
         for depth, part in enumerate(reversed(slices), start=1):
-            pieces.append(_round_to_grid(remainder, grid, depth * self._bits))
+            pieces.append(round_to_grid(remainder, grid, depth * self._bits))
             remainder = remainder - pieces[-1]
             exact += [part @ piece for piece in pieces]
             inexact += part @ (remainder + other.lo)
@@ -141,7 +141,7 @@ def _split(value: ndarray) -> tuple[ndarray, ndarray]:
     return upper, value - upper
 
 
-def _round_to_grid(values: ndarray, bound: ndarray, bits: int) -> ndarray:
+def round_to_grid(values: ndarray, bound: ndarray, bits: int) -> ndarray:
     """Round the values to multiples of bound·2⁻ᵇⁱᵗˢ."""
     anchor = bound * (1.5 * 2.0 ** (52 - bits))
     rounded = values + anchor
@@ -149,7 +149,7 @@ def _round_to_grid(values: ndarray, bound: ndarray, bits: int) -> ndarray:
     return rounded
 
 
-def _power_of_two_above(values: ndarray) -> ndarray:
+def power_of_two_above(values: ndarray) -> ndarray:
     # The floor keeps a column of zeros from coarsening the grid of the others.
     largest = np.maximum(values.max(axis=0, initial=1e-150), -values.min(axis=0, initial=0))
     return np.ldexp(1.0, np.frexp(largest)[1])

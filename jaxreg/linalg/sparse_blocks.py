@@ -15,6 +15,7 @@ from numpy import ndarray
 
 from jaxreg.caching import cached_property
 from jaxreg.linalg.blocks import Block
+from jaxreg.linalg.extended import power_of_two_above, round_to_grid
 from jaxreg.linalg.factors import column_extremes, gram_matrix, product
 
 _FAR_FROM_ZERO = 0.9  # of a column's mean square that is due to its mean; the mean is then 3 sd
@@ -37,8 +38,8 @@ def accurate_rmatvec(block: Block, v: ndarray) -> ndarray:
     run_sums = np.add.reduceat(v, np.arange(0, n, n // 8))
     if not abs(run_sums).max() > 3 * math.sqrt(np.vdot(v, v)):  # which chance alone would explain
         return block.rmatvec(v)
-    large = 64 * n * abs(v).max()
-    leading = (v + large) - large
+    # The bits that are left free make room for a sum of n values, each times a count of up to 64.
+    leading = round_to_grid(v, power_of_two_above(v), 52 - (64 * n).bit_length())
     return block.rmatvec(leading) + block.rmatvec(v - leading)
 
 

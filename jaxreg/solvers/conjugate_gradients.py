@@ -6,11 +6,10 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
-from jaxreg.design.design import LARGEST_FACTOR
+from jaxreg.design.design import LARGEST_FACTOR, MOST_UNPENALISED
 from jaxreg.design.evaluation import Evaluation, TargetDesign
 from jaxreg.design.hessian_operator import HessianOperator
 from jaxreg.model.penalties import PenaltyWeights
-from jaxreg.solvers.problem import MOST_UNPENALISED
 
 MOST_PRODUCTS = 5_000  # for one step, where no Hessian could be formed instead
 
@@ -69,7 +68,7 @@ def conjugate_gradient_step(
     at: Evaluation,
     budget: int,
 ) -> tuple[ndarray, bool]:
-    """Return an inexact Newton step, and whether it was found within `budget` products a solve.
+    """Return an inexact Newton step, and whether each solve for it kept within `budget`.
 
     Far from the minimum a rough step will do. Nearer, the residual is reduced by the root of the
     gradient's relative size, which keeps the convergence superlinear.

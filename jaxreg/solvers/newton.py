@@ -395,6 +395,7 @@ def _request(
     by_qr = state.needs_qr or (hessian is not None and hessian.is_ill_conditioned)
     if not state.needs_matrix:
         budget = product_budget(design, penalty)
+        # Products may still beat QR, and once they have taken its place they keep it.
         if not budget and (by_qr or (hessian is not None and hessian.is_operator)):
             budget = product_budget(design, penalty, by_qr=True)
         if budget:

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.design.design import Design
+from jaxreg.design.design import MOST_UNPENALISED, Design
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat
 from jaxreg.linalg.factors import Dependence
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty, PenaltyWeights
-
-MOST_UNPENALISED = 100  # columns, in a sparse problem that is solved without its Gram matrix
 
 _SMALL_CELLS = 2**20  # a wide X up to this size is made dense
 _QUICK_GRAM = 5e7  # nanoseconds

@@ -76,7 +76,7 @@ def test_repeated_rows_of_a_wide_ridge_count_as_one_of_twice_the_weight(rng, lam
     options = {"loss": jaxreg.Poisson(), "penalty": L2(lam), "intercept": intercept}
     merged = np.append((y[:10] + y[30:]) / 2, y[10:30])
     expected = jaxreg.fit(X, merged, weights=1 + (np.arange(30) < 10), **options)
-    assert_allclose(jaxreg.fit(np.r_[X, X[:10]], y, **options).coef, expected.coef, atol=1e-14)
+    assert_allclose(jaxreg.fit(np.r_[X, X[:10]], y, **options).coef, expected.coef, 0, 1e-14)
 
 
 @pytest.mark.parametrize("penalty", [L1(2e-3), L2(2e-3, positive=True), L1(10.0)])
