@@ -18,9 +18,14 @@ from .data.splits import split as split
 from .errors import ConvergenceError as ConvergenceError
 from .errors import InputError as InputError
 from .inference.summary import FitSummary as FitSummary
+from .model.families import Binomial as Binomial
+from .model.families import Gamma as Gamma
 from .model.families import Logistic as Logistic
+from .model.families import NegativeBinomial as NegativeBinomial
 from .model.families import Poisson as Poisson
-from .model.families import Softmax as Softmax
+from .model.families import Probit as Probit
+from .model.families import Tweedie as Tweedie
+from .model.family import Family as Family
 from .model.features import Fourier as Fourier
 from .model.features import Polynomial as Polynomial
 from .model.features import RadialBasis as RadialBasis
@@ -36,8 +41,10 @@ from .model.objective import gradient as gradient
 from .model.penalties import L1 as L1
 from .model.penalties import L2 as L2
 from .model.penalties import ElasticNet as ElasticNet
+from .model.registry import register_family as register_family
 from .model.scaling import Scaling as Scaling
 from .model.scaling import learn_scaling as learn_scaling
+from .model.softmax import Softmax as Softmax
 from .traced.gradient_check import check_gradient as check_gradient
 from .traced.options import GradientDescent as GradientDescent
 from .traced.solve import Solution as Solution

@@ -113,12 +113,9 @@ def like(array: AnyArray, value: Any) -> AnyArray:
     return namespace(array).asarray(value, array.dtype)
 
 
-def log_gamma(values: AnyArray) -> AnyArray:
-    if is_jax(values):
-        return jax_special.gammaln(values)
-    from scipy.special import gammaln  # slow to import, and only counts need it
-
-    return gammaln(values)
+def special(array: AnyArray) -> Any:
+    """Return `scipy.special` or JAX's counterpart, whichever suits the array."""
+    return jax_special if is_jax(array) else import_module("scipy.special")  # slow to import
 
 
 def repeat_while(condition: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import lsq_linear
 from scipy.special import expit, softmax
+from scipy.stats import norm
 
 import jaxreg
 
@@ -14,6 +15,10 @@ def log_cosh(prediction, y):
 
 def _noisy(rng, signal):
     return signal + 1 + 0.5 * rng.standard_t(3, len(signal))
+
+
+def _amounts(rng, signal):
+    return 0.6 + np.exp(0.5 * signal + 0.5) * rng.gamma(2.5, 0.4, len(signal))
 
 
 def _three_classes(rng, signal):
@@ -40,6 +45,29 @@ LOSSES = {
         jaxreg.Poisson(),
         lambda rng, signal: rng.poisson(np.exp(0.7 * signal + 0.5)).astype(float),
         lambda _, z, y: np.exp(z) - y,
+    ),
+    "probit": (
+        jaxreg.Probit(),
+        lambda rng, signal: np.append(
+            [0.0, 1.0], rng.standard_normal(len(signal) - 2) < signal[2:] / 2
+        ),
+        lambda _, z, y: (1 - 2 * y) * np.exp(norm.logpdf(z) - norm.logcdf((2 * y - 1) * z)),
+    ),
+    "binomial": (
+        jaxreg.Binomial(),
+        lambda rng, signal: np.append([0.0, 1.0], rng.binomial(5, expit(signal[2:])) / 5),
+        lambda _, z, y: expit(z) - y,
+    ),
+    "negative binomial": (
+        jaxreg.NegativeBinomial(2.5),
+        lambda rng, signal: rng.poisson(_amounts(rng, signal)).astype(float),
+        lambda of, z, y: of.theta * (np.exp(z) - y) / (np.exp(z) + of.theta),
+    ),
+    "gamma": (jaxreg.Gamma(), _amounts, lambda _, z, y: 1 - y / np.exp(z)),
+    "tweedie": (
+        jaxreg.Tweedie(1.4),
+        lambda rng, signal: _amounts(rng, signal) * (np.arange(len(signal)) % 4 > 0),
+        lambda of, z, y: (np.exp(z) - y) * np.exp(z) ** (1 - of.power),
     ),
     "custom": (log_cosh, _noisy, lambda _, z, y: np.tanh(z - y)),
 }

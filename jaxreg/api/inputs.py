@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from jaxreg.api.records import decode, encode
 from jaxreg.api.row_summary import RowSummary
-from jaxreg.backend import find_device
+from jaxreg.backend import find_device, is_jax
 from jaxreg.data.arrays import Order, check_weights, column_names, declared_order, encode_labels
 from jaxreg.data.batches import BatchReader
 from jaxreg.data.dataset import Dataset, make_dataset
@@ -22,7 +22,8 @@ from jaxreg.design.design import Design
 from jaxreg.design.scaling import learn_design_scaling
 from jaxreg.design.streaming import StreamDataset, StreamDesign
 from jaxreg.errors import InputError, require_aligned
-from jaxreg.model.losses import SQUARED, Loss, as_loss, require_solvable
+from jaxreg.model.family import Family
+from jaxreg.model.losses import SQUARED, Loss, as_loss, is_user_class, require_solvable
 from jaxreg.model.penalties import Penalty, require_penalty
 from jaxreg.model.scaling import Method, require_method
 from jaxreg.solvers.problem import Problem
@@ -142,10 +143,8 @@ def array_inputs(
     if loss.is_joint and offset is not None and np.shape(offset) != dataset.y.shape:
         shape = dataset.y.shape
         raise InputError(f"offset must have a column for each class, so the shape {shape}")
-    if loss.is_likelihood and not loss.is_classifier:
-        dataset.refuse_negative_counts()
-        if not dataset.count_positive().all():
-            raise InputError("y is zero in every row, so a Poisson fit has no minimum")
+    dataset.refuse_targets_outside(loss)
+    _require_some_events(dataset, loss)
     if dataset.n_targets > 1 and not loss.is_joint:
         dataset.target_names = column_names(given_y)
     if missing != "raise":
@@ -223,6 +222,8 @@ def _check_options(loss: Any, intercept: bool, scale: Method | None, missing: Mi
         raise InputError(f"missing must be one of {_MISSING}, not {missing!r}")
     loss = as_loss(loss)
     require_solvable(loss)
+    if isinstance(loss, Family) and is_user_class(type(loss)):
+        _require_numpy_results(loss)
     if not loss.requirement:
         return loss
     given = {name: value for name, value in vars(loss).items() if value is not None}
@@ -231,6 +232,17 @@ def _check_options(loss: Any, intercept: bool, scale: Method | None, missing: Mi
     if not (loss.lacks_scale or (is_one_number and loss.is_valid())):
         raise InputError(f"{loss.requirement}, but the loss is {loss!r}")
     return replace(loss, **{name: float(value) for name, value in given.items()})
+
+
+def _require_numpy_results(family: Family) -> None:
+    """Refuse a user's family that turns NumPy's arrays into JAX's, which may be float32."""
+    half = np.full((1, 1), 0.5)
+    results = family.value(half, half), family.inverse_link(half), family.link(half)
+    if any(map(is_jax, (*results, *family.evaluate(half, half)))):
+        raise InputError(
+            f"{type(family).__name__} must compute with the library of its arguments: "
+            "use xp = prediction.__array_namespace__() in place of jax.numpy"
+        )
 
 
 def _as_source(whole: Batch) -> Source | None:
@@ -246,11 +258,17 @@ def _as_source(whole: Batch) -> Source | None:
     return Shards(whole, Codec(encode, decode)) if is_sharded(whole.X) else None
 
 
+def _require_some_events(dataset: Dataset, loss: Loss) -> None:
+    has_floor = isinstance(loss, Family) and not loss.is_classifier and loss.domain[0] == 0
+    if has_floor and not dataset.count_positive().all():
+        raise InputError(f"y is zero in every row, so a {type(loss).__name__} fit has no minimum")
+
+
 def _with_present_classes(dataset: Dataset, loss: Loss) -> Dataset:
     """Check y for a fold or a stream. Softmax goes without any class that a fold lacks."""
     if not loss.is_classifier:
-        if not (dataset.is_in_memory or dataset.count_positive().all()):
-            raise InputError("y is zero in every row, so the loss has no minimum")
+        if not dataset.is_in_memory:
+            _require_some_events(dataset, loss)
         return dataset
     counts = dataset.count_positive()
     if loss.is_joint and 1 < np.count_nonzero(counts) < len(counts):

@@ -28,7 +28,7 @@ class Path:
 
     coef: (λ, d) in the user's units, or (λ, d, k) for k targets or classes.
     intercept: (λ,), or (λ, k).
-    loss: with the δ that was held fixed, if it had to be estimated.
+    loss: with the scale (δ or θ) that was held fixed, if it had to be estimated.
     classes: a classifier's labels, in the order of the last axis.
     """
 

@@ -10,6 +10,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import (
     LARGEST_VALUE,
     RowNumbers,
+    as_flags,
     as_labels,
     check_weights,
     per_row,
@@ -23,6 +24,7 @@ from jaxreg.data.schema import Schema
 from jaxreg.errors import InputError, require_aligned
 from jaxreg.inference.covariance import Inference
 from jaxreg.linalg.extended import SlicedMatrix
+from jaxreg.model.family import Family
 from jaxreg.model.features import FeatureMap
 from jaxreg.model.linear import Params
 from jaxreg.model.losses import Loss
@@ -30,6 +32,7 @@ from jaxreg.model.penalties import Penalty
 from jaxreg.model.scaling import Scaling
 from jaxreg.text import Notation
 
+_RESIDUAL_KINDS = "response", "deviance", "pearson"
 _SPARSE_CELLS = 2**20  # stored values that are predicted from at once
 
 
@@ -68,7 +71,7 @@ class Predictor:
         return Params(self.coef, self.intercept)
 
     def predict(self, X: Any, offset: Any = None) -> ndarray:
-        """y as predicted: a number, a Poisson fit's mean, or a classifier's likeliest label."""
+        """y as predicted: a number, a family's mean, or a classifier's likeliest label."""
         linear = self.linear_predictor(X, offset)
         if self.classes is None:
             return self.loss.inverse_link(linear)
@@ -152,17 +155,47 @@ class Predictor:
         rss, tss = rows.reduce(squares, np.add).reshape(2, -1)
         return float(np.mean(1 - rss / np.where(tss > 0, tss, np.nan)))
 
-    def residuals(self, X: Any, y: Any, offset: Any = None) -> ndarray:
-        """y − predict(X)."""
+    def residuals(
+        self, X: Any, y: Any, offset: Any = None, kind: str = "response", weights: Any = None
+    ) -> ndarray:
+        """y less its predicted mean, which for two classes is the probability of the second.
+
+        The kinds "deviance" and "pearson" are those whose squares add up to the deviance and to
+        Pearson's χ², given the fit's `weights`. A row that is dropped or has no weight gets NaN.
+        """
+        loss = self.loss
+        if kind not in _RESIDUAL_KINDS:
+            raise InputError(f"kind must be one of {_RESIDUAL_KINDS}, not {kind!r}")
+        if loss.is_joint:
+            raise InputError("softmax has no residuals; use predict_proba or zero_one_loss")
+        if kind != "response" and not (loss.is_likelihood or loss.is_quadratic):
+            raise InputError(f"{kind} residuals need least squares or a family, such as Poisson")
+        require_aligned(X=X, y=y, weights=weights, offset=offset)
         if self.classes is not None:
-            raise InputError("a classifier has no residuals; use predict_proba or zero_one_loss")
-        rows = self._check_rows(X, y, None, offset)
+            y = self._class_numbers(select_columns("y", y, self._target_names), weights)
+        rows = self._check_rows(X, y, weights, offset)
         numbers, _, kept, _, _ = rows.select(range(len(rows.y)))
         refuse_bad_values("y", kept, numbers)
-        residuals = self._shaped(rows.y) - self.predict(rows.X, offset)
-        if rows.weights is not None:
-            residuals[rows.weights == 0] = np.nan
-        return residuals
+        y = np.where(rows.is_used[:, None], rows.y, np.nan).astype(np.float64, copy=False)
+        linear = self.linear_predictor(rows.X, offset).reshape(y.shape)
+        residuals = y - loss.inverse_link(linear)
+        if kind == "response":
+            return self._shaped(residuals)
+        if isinstance(loss, Family):
+            rows.refuse_targets_outside(loss)
+            with np.errstate(invalid="ignore"):
+                pearson = loss.pearson_residual(linear, y)
+                deviance = np.sign(pearson) * np.sqrt(loss.deviance(linear, y))
+            residuals = pearson if kind == "pearson" else deviance
+        return self._shaped(residuals * np.sqrt(weight_column(rows.weights, len(y))))
+
+    def _class_numbers(self, y: Any, weights: Any) -> ndarray:
+        """Return 1 for the second of two classes, and 0 for the first."""
+        assert self.classes is not None
+        labels, used = as_labels(y, weights)
+        if not (labels[used][..., None] == self.classes).any(axis=-1).all():
+            raise InputError(f"y holds labels other than the fit's, {self.classes.tolist()}")
+        return as_flags(labels, used, self.classes, self.loss)
 
     @property
     def _targets(self) -> int:

@@ -1,6 +1,6 @@
 """The file format: results as versioned JSON with a checksum, which holds no code.
 
-Decoding builds only the record types that are listed here.
+Decoding builds only the record types that are listed here, and the losses of the registry.
 """
 
 import base64
@@ -12,7 +12,7 @@ from dataclasses import fields
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -31,13 +31,12 @@ from jaxreg.design.streaming import TargetSums
 from jaxreg.errors import InputError
 from jaxreg.linalg.extended import TwoFloat
 from jaxreg.linalg.factors import Dependence
-from jaxreg.model.families import Logistic, Poisson, Softmax
 from jaxreg.model.features import CentredPolynomial, Fourier, Polynomial, RadialBasis
-from jaxreg.model.losses import Huber, Quantile, Squared
 from jaxreg.model.penalties import L1, L2, ElasticNet
+from jaxreg.model.registry import LOSSES, parameters_of
 from jaxreg.model.scaling import Scaling
 from jaxreg.solvers.correction import ResidualSums
-from jaxreg.solvers.problem import CovarianceFactor, LikelihoodSums, ShiftedModel
+from jaxreg.solvers.problem import CovarianceFactor, LikelihoodSums, Separation, ShiftedModel
 from jaxreg.text import Notation
 
 
@@ -87,12 +86,6 @@ def _message(cls: Any) -> _Record:
 
 
 _RECORDS = [
-    _record("Squared", Squared),
-    _record("Huber", Huber, "delta"),
-    _record("Quantile", Quantile, "q"),
-    _record("Logistic", Logistic),
-    _record("Softmax", Softmax, "classes"),
-    _record("Poisson", Poisson),
     _record("L1", L1, "lam factors positive"),
     _record("L2", L2, "lam factors positive"),
     _record("ElasticNet", ElasticNet, "lam factors positive l1_ratio"),
@@ -124,7 +117,7 @@ _RECORDS = [
         basis="independent",
         doubt="tolerance",
     ),
-    _record("Likelihood", LikelihoodSums, "log deviance"),
+    _record("Likelihood", LikelihoodSums, "log deviance pearson n_scales"),
     _record("Shifted", ShiftedModel, "x_shift w level"),
     _record("TwoFloat", TwoFloat, "hi lo"),
     _record(
@@ -144,6 +137,8 @@ _RECORDS = [
     _record("CentredPolynomial", CentredPolynomial, "map origin spacing"),
     _record("Gaps", MissingCounts, "dropped filled"),
     _record("Notation", Notation, "column decimal separator unit date_format is_format_given"),
+    # These came with version 3.
+    _record("Separation", Separation, "n_rows terms"),
     *map(_message, [FirstPass, SufficientStatistics, LossSums, ResidualSums, TargetSums]),
 ]
 _BY_CLASS = {record.cls: record for record in _RECORDS}
@@ -151,9 +146,27 @@ _BY_TAG = {record.tag: record for record in _RECORDS}
 _READABLE = 10_000  # numbers; a larger array is written as bytes, which is ten times as fast
 
 
+def _loss_record(cls: type | None) -> _Record | None:
+    for tag, known in LOSSES.items():
+        if known is cls:
+            return _record(tag, known, " ".join(parameters_of(known)))
+    return None
+
+
+def _unknown(tag: str) -> NoReturn:
+    raise _UnknownRecord(
+        f"it holds a {tag[:80]!r}, which is unknown here; "
+        "if that is a family of your own, run its register_family first"
+    )
+
+
+class _UnknownRecord(Exception):
+    pass
+
+
 def encode(value: Any) -> Any:
     """Return the value as what JSON holds. Every kind of sequence comes back as a tuple."""
-    if record := _BY_CLASS.get(type(value)):
+    if record := _BY_CLASS.get(type(value)) or _loss_record(type(value)):
         content = {key: encode(getattr(value, name)) for key, name in record.attributes.items()}
         return {"type": record.tag} | content
     if hasattr(value, "shape"):
@@ -205,19 +218,20 @@ def decode(value: Any) -> Any:
                 flat = np.array(record["values"], record["dtype"])
             return flat.reshape(record["shape"], order=record["order"])
         case tag:
-            _, cls, attributes = _BY_TAG[tag]
+            _, cls, attributes = _BY_TAG.get(tag) or _loss_record(LOSSES.get(tag)) or _unknown(tag)
             return cls(**{attributes[key]: each for key, each in record.items()})
 
 
 Result = TypeVar("Result")
 
-VERSION = 2
+VERSION = 3
 
 # Other programs may write 1.0 as 1. These keys hold floats, and the next ones hold whichever
 # of the two the user gave.
 _FLOATS = {
     *("coef", "intercept", "lam", "factors", "delta", "q", "fill", "rounding", "blur", "origin"),
     *("log_weights", "total_weight", "smoothness", "stable_rate", "condition_number"),
+    *("theta", "power"),
 }
 _EITHER = "l1_ratio", "period", "width"
 
@@ -254,6 +268,8 @@ def read_document(
         for reading in _readings(document):
             if _checksum(reading) == checksum:
                 return build({key: decode(value) for key, value in reading.items()})
+    except _UnknownRecord as error:
+        raise InputError(f"{path} cannot be opened: {error}") from None
     except (
         LookupError,
         TypeError,

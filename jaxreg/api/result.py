@@ -29,12 +29,13 @@ class Fit(Predictor):
     """The result of `fit`. It holds no training rows; statistics that need them take them.
 
     coef: one for each term, in the user's units: (d,), or (d, k) for k targets or classes.
+        Under separation, a large number stands in for one that has no finite estimate.
     intercept: a float, or (k,); zero for a fit without one.
     n_obs: the number of rows of positive weight.
     converged: False only when gradient descent was stopped by `steps`.
     history: gradient descent's cost at the start and after each step; None for an exact fit.
     scaling: what `scale=` learnt from the training rows.
-    loss: with the δ that was estimated, for `Huber()`.
+    loss: with the scale that was estimated, for `Huber()` and `NegativeBinomial()`.
     classes: a classifier's labels, sorted or in a categorical y's own order; otherwise None.
     """
 
@@ -72,20 +73,24 @@ class Fit(Predictor):
         run = self._inference.estimate.run
         return None if isinstance(run, Diagnosis) else run
 
-    def summary(self, level: float = 0.95, target: Any = None) -> FitSummary:
-        """The table of estimates and statistics. With several targets, say which one."""
+    def summary(
+        self, level: float = 0.95, target: Any = None, exponentiate: bool = False
+    ) -> FitSummary:
+        """The table of estimates and statistics. With several targets, say which one.
+
+        `exponentiate` gives exp of the estimates and their bounds: odds ratios, or rate ratios.
+        """
         self._inference.require_converged("summary")
         labels: list[Any] = [] if self.classes is None else self.classes.tolist()
-        if not self.loss.is_joint:
-            found = summarise_fit(self._inference, self._schema, self._check_target(target), level)
-            if labels:
-                found.notes.insert(0, f"Log-odds of {labels[1]!r} against {labels[0]!r}")
-            return found
-        at = self._check_target(
-            labels.index(target) if isinstance(target, str) and target in labels else target
-        )
+        if self.loss.is_joint and isinstance(target, str) and target in labels:
+            target = labels.index(target)
+        at = self._check_target(target)
         found = summarise_fit(self._inference, self._schema, at, level)
-        return replace(found, title=f"Class {labels[at]!r}: {found.title}")
+        if self.loss.is_joint:
+            found = replace(found, title=f"Class {labels[at]!r}: {found.title}")
+        elif labels:
+            found.notes.insert(0, f"{self.loss.link_name} of {labels[1]!r} against {labels[0]!r}")
+        return found.exponentiated() if exponentiate else found
 
     def covariance(self, target: int | None = None) -> ndarray:
         """The covariance of the estimates, intercept first; NaN for a term that has none."""
@@ -106,8 +111,8 @@ class Fit(Predictor):
         """Bounds for a new observation at each row of X, or with "confidence" for its mean.
 
         `weights` are those of the new observations, 1 by default. A row that breaks a dependence
-        between the training columns cannot be estimated, and gets NaN. A logistic or Poisson fit
-        has only "confidence", for the probability of the second class or the mean count.
+        between the training columns cannot be estimated, and gets NaN. A family's fit has only
+        "confidence", for the mean of y or the probability of the second class.
         """
         inference = self._inference
         B = inference.require("an interval").inverse_factor

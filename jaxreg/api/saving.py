@@ -25,7 +25,7 @@ _OF_MODEL = attributes_by_key(
     notations="_notations",
 )
 _OF_ESTIMATE = attributes_by_key(
-    "rank rss tss likelihood geometry shifted",
+    "rank rss tss likelihood geometry shifted separation",
     geometry="covariance_factor",
     shifted="shifted_model",
 )
@@ -36,7 +36,7 @@ _OF_INFERENCE = attributes_by_key(
     gaps="missing_counts",
 )
 _OF_DIAGNOSIS = attributes_by_key("verdict smoothness stable_rate condition_number")
-_LACKED_BY_VERSION_1 = {"notations": (), "gaps": NONE_MISSING, "means": None}
+_LACKED_BY_OLD_VERSIONS = {"notations": (), "gaps": NONE_MISSING, "means": None, "separation": None}
 
 
 def write_model(model: Predictor, diagnosis: Diagnosis, path: str | PathLike[str]) -> None:
@@ -60,7 +60,7 @@ def write_model(model: Predictor, diagnosis: Diagnosis, path: str | PathLike[str
 
 def read_model(path: str | PathLike[str], cls: type[Model]) -> Model:
     def build(saved: dict[str, Any]) -> Model:
-        content = _LACKED_BY_VERSION_1 | saved | saved["statistics"]
+        content = _LACKED_BY_OLD_VERSIONS | saved | saved["statistics"]
         schema = content["terms"]
         b = np.array(content["intercept"], float)
         coef = np.array(content["coef"], float).reshape(schema.n_terms, *b.shape)

@@ -114,7 +114,7 @@ def tune(
     else:
         raise InputError("give either cv or validation, not both")
     if inputs.loss.lacks_scale:
-        inputs = _with_one_delta(inputs, folds, maps, penalties[0])
+        inputs = _with_one_scale(inputs, folds, maps, penalties[0])
 
     validators: dict[Trial, Validator] = {}
     for each in maps:
@@ -242,19 +242,22 @@ def _array_folds(
     return given_folds(dataset.is_used, pairs, X)
 
 
-def _with_one_delta(
+def _with_one_scale(
     inputs: FitInputs, folds: Folds | None, maps: list[Any], penalty: Penalty | None
 ) -> FitInputs:
-    """Fix Huber's δ at the least that any map estimates, so that the scores can be compared."""
+    """Fix the loss's scale at the least noise that any map leaves, so that scores compare."""
     seen = (
         inputs.training_rows(folds.rows(folds.train[0]))
         if folds and len(folds.train) == 1
         else inputs
     )
-    losses: list[Any] = [PathSolver(seen.problem(penalty or _LASSO, each)).loss for each in maps]
-    if np.ndim(losses[0].delta):
-        raise InputError("with several targets, tune needs a delta for Huber")
-    return inputs._replace(loss=min(losses, key=lambda each: each.delta))
+    losses = [PathSolver(seen.problem(penalty or _LASSO, each)).loss for each in maps]
+    if np.ndim(losses[0].spread):
+        loss = inputs.loss
+        raise InputError(
+            f"with several targets, tune needs a {loss.scale_field} for {type(loss).__name__}"
+        )
+    return inputs._replace(loss=min(losses, key=lambda each: each.spread))
 
 
 def _with_validation(

@@ -1,6 +1,6 @@
 """The command's options. Heavy imports wait until it runs, so that `--help` answers at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -10,7 +10,6 @@ import jaxreg
 from jaxreg.cli.options import (
     CovName,
     IntervalKind,
-    LossName,
     MissingPolicy,
     ModelOptions,
     PenaltyName,
@@ -23,6 +22,7 @@ from jaxreg.cli.options import (
 )
 from jaxreg.cli.terminal import reporting_errors
 from jaxreg.errors import InputError
+from jaxreg.model.registry import option_names
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -40,8 +40,8 @@ def _panel(title: str) -> Callable[..., Any]:
 _table, _model, _solver, _output = map(_panel, ["Table", "Model", "Solver", "Output"])
 
 
-def _one_of(choices: Any) -> Any:
-    return _model(f"One of {', '.join(get_args(choices))}.", metavar="NAME")
+def _one_of(choices: Iterable[str]) -> Any:
+    return _model(f"One of {', '.join(choices)}.", metavar="NAME")
 
 
 def _column(help: str) -> Any:
@@ -52,6 +52,9 @@ FilesArgument = Annotated[
     list[str], typer.Argument(help="CSV, TSV, Parquet or gzip files, or a pattern.", metavar="DATA")
 ]
 OffsetOption = Annotated[str | None, _column("A known part of the linear predictor.")]
+ExposureOption = Annotated[
+    str | None, _column("Each row's time or size at risk; its logarithm is an offset.")
+]
 DecimalOption = Annotated[
     str | None, _table("The decimal mark, . or , if the file leaves it open.", metavar="MARK")
 ]
@@ -87,14 +90,17 @@ def fit(
     categorical: Annotated[list[str] | None, _column("Columns to take as categories.")] = None,
     weights: Annotated[str | None, _column("Each row's weight.")] = None,
     offset: OffsetOption = None,
+    exposure: ExposureOption = None,
     missing: Annotated[MissingPolicy, _table("What to do about a missing number.")] = "drop",
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
     date_format: DateFormatOption = None,
-    loss: Annotated[LossName, _one_of(LossName)] = "squared",
+    loss: Annotated[str, _one_of(option_names())] = "squared",
     delta: Annotated[float | None, _model("Huber's delta; estimated by default.")] = None,
     quantile: Annotated[float | None, _model("Which quantile; 0.5 by default.")] = None,
-    penalty: Annotated[PenaltyName, _one_of(PenaltyName)] = "none",
+    power: Annotated[float | None, _model("Tweedie's power, such as 1.5.")] = None,
+    theta: Annotated[float | None, _model("The negative binomial's; estimated by default.")] = None,
+    penalty: Annotated[PenaltyName, _one_of(get_args(PenaltyName))] = "none",
     lam: Annotated[
         str | None,
         _model("The penalty's strength; cv by default.", "--lambda", "--lam", metavar="NUMBER|cv"),
@@ -109,7 +115,7 @@ def fit(
     ] = None,
     intercept: Annotated[bool, _model("Whether to fit one.")] = True,
     cov: Annotated[
-        CovName, _model("Standard errors: classical, or HC0 to HC3.", metavar="NAME")
+        CovName, _model("Standard errors: classical, quasi, or HC0 to HC3.", metavar="NAME")
     ] = "classical",
     solver: Annotated[SolverName, _solver("The exact answer, or gradient steps.")] = "exact",
     learning_rate: Annotated[float | None, _solver("Automatic by default.")] = None,
@@ -118,6 +124,7 @@ def fit(
     device: Annotated[str | None, _solver("cpu, gpu or gpu:1.", metavar="NAME")] = None,
     out: Annotated[Path | None, _output("Save the model as JSON.", metavar="FILE")] = None,
     plot: Annotated[Path | None, _output("Draw a .png, .svg or .pdf.", metavar="FILE")] = None,
+    exponentiate: Annotated[bool, _output("Show odds or rate ratios.", "--exponentiate")] = False,
     as_json: Annotated[bool, _output("Print only a JSON object.", "--json")] = False,
 ) -> None:
     """Fit the target on the other columns, and print the summary."""
@@ -126,6 +133,8 @@ def fit(
             loss=loss,
             delta=delta,
             quantile=quantile,
+            power=power,
+            theta=theta,
             penalty=penalty,
             lam=_number_or("cv", float, "--lambda", lam),
             l1_ratio=l1_ratio,
@@ -138,12 +147,12 @@ def fit(
         method = SolverOptions(solver, learning_rate, steps, batch_size)
         names = columns or [], exclude or [], categorical or []
         table = TableOptions(
-            target, *names, weights, offset, missing, decimal, encoding, date_format
+            target, *names, weights, offset, missing, decimal, encoding, date_format, exposure
         )
 
         from jaxreg.cli.fitting import fit_files
 
-        fit_files(data, table, model, method, seed, device, out, plot, as_json)
+        fit_files(data, table, model, method, seed, device, out, plot, as_json, exponentiate)
 
 
 @app.command()
@@ -160,6 +169,7 @@ def predict(
     unseen: Annotated[UnseenPolicy, _table("What to do about a category that is new.")] = "error",
     weights: Annotated[str | None, _column("Each row's weight, for its interval.")] = None,
     offset: OffsetOption = None,
+    exposure: ExposureOption = None,
     decimal: DecimalOption = None,
     encoding: EncodingOption = None,
     date_format: DateFormatOption = None,
@@ -168,7 +178,16 @@ def predict(
     from jaxreg.cli.predicting import predict_files
 
     options = PredictOptions(
-        interval, level, keep or [], weights, offset, unseen, decimal, encoding, date_format
+        interval,
+        level,
+        keep or [],
+        weights,
+        offset,
+        unseen,
+        decimal,
+        encoding,
+        date_format,
+        exposure,
     )
     with reporting_errors():
         predict_files(model, data, options, out)

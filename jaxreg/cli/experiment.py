@@ -12,7 +12,6 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import jax
 import numpy as np
 import polars as pl
-from scipy.special import expit
 
 import jaxreg
 from jaxreg import metrics
@@ -22,9 +21,11 @@ from jaxreg.cli import report
 from jaxreg.cli.files.columns import input_encodings
 from jaxreg.cli.files.training_table import FrameBatch, TrainingTable
 from jaxreg.cli.fitting import fit_model, read_all_rows, record_file_details
-from jaxreg.cli.options import CLASSIFIERS, ModelOptions, SolverOptions, TableOptions
+from jaxreg.cli.options import ModelOptions, SolverOptions, TableOptions
 from jaxreg.cli.terminal import require_writable, say
 from jaxreg.errors import InputError, require_count, suggestion
+from jaxreg.model.family import Family
+from jaxreg.model.losses import Loss
 
 _OUTPUTS = "model.json", "metrics.json", "summary.txt", "config.toml", "plots.png"
 _MOST_CELLS = 2 * 10**9  # of a simulation, which then takes 16 GB
@@ -194,12 +195,12 @@ def _load_rows(
     """Simulate the rows, or read them from files whose paths are relative to `home`."""
     data = config.data
     if data.simulate:
-        return _simulate(data.simulate, config.model.loss, config.seed), None
+        return _simulate(data.simulate, config.model.make_loss(), config.seed), None
     patterns = []
     for name in [data.path] if isinstance(data.path, str) else data.path or []:
         is_pattern = glob.escape(name) != name
         patterns.append(str(Path(glob.escape(str(home)) if is_pattern else home, name)))
-    table = TrainingTable(patterns, data, config.model.loss)
+    table = TrainingTable(patterns, data, config.model.make_loss())
     if folder.exists():
         require_writable([folder / name for name in _OUTPUTS], table.files.paths)
     return read_all_rows(table), table
@@ -208,12 +209,12 @@ def _load_rows(
 def _split_rows(rows: FrameBatch, config: ExperimentConfig) -> dict[str, FrameBatch]:
     if not config.data.test:
         return {"train": rows}
-    classes = rows.y if config.model.loss in CLASSIFIERS else None
+    classes = rows.y if config.model.make_loss().is_classifier else None
     split = jaxreg.split(len(rows.y), 0, config.data.test, seed=config.seed, stratify=classes)
     return {"train": rows.take(split.train), "test": rows.take(split.test)}
 
 
-def _simulate(plan: SimulationConfig, loss: str, seed: int) -> FrameBatch:
+def _simulate(plan: SimulationConfig, loss: Loss, seed: int) -> FrameBatch:
     """Draw Gaussian columns, and a target from the kind of model that the loss assumes."""
     rng = np.random.default_rng(seed)
     n, d = plan.rows, plan.columns
@@ -221,17 +222,19 @@ def _simulate(plan: SimulationConfig, loss: str, seed: int) -> FrameBatch:
     columns *= (1 - plan.correlation) ** 0.5
     columns += plan.correlation**0.5 * rng.standard_normal(n)
     nonzero = d if plan.nonzero is None else plan.nonzero
-    w = rng.standard_normal((3 if loss == "softmax" else 1, nonzero)) / max(nonzero, 1) ** 0.5
+    w = rng.standard_normal((3 if loss.is_joint else 1, nonzero)) / max(nonzero, 1) ** 0.5
     linear = w @ columns[:nonzero]
-    match loss:
-        case "softmax":
-            y = (linear + rng.gumbel(size=linear.shape)).argmax(axis=0)
-        case "logistic":
-            y = rng.binomial(1, expit(linear[0]))
-        case "poisson":
-            y = rng.poisson(np.exp(linear[0] / 2))
-        case _:
-            y = 1 + linear[0] + plan.noise * rng.standard_normal(n)
+    if loss.is_joint:
+        y = (linear + rng.gumbel(size=linear.shape)).argmax(axis=0)
+    elif not isinstance(loss, Family):
+        y = 1 + linear[0] + plan.noise * rng.standard_normal(n)
+    elif loss.domain == (0, 1):
+        y = rng.binomial(1, loss.inverse_link(linear[0]))
+    else:  # counts or amounts, of the right mean
+        mean = loss.inverse_link(linear[0] / 2)
+        if not loss.is_canonical:
+            mean *= rng.gamma(2, 0.5, n)
+        y = rng.poisson(mean) if loss.allows_zero else mean
     X = pl.DataFrame({f"x{at}": each for at, each in enumerate(columns)})
     return FrameBatch(X, pl.Series("y", y))
 

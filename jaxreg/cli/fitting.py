@@ -14,7 +14,7 @@ from jaxreg.backend import find_device
 from jaxreg.cli import report
 from jaxreg.cli.files.columns import input_encodings
 from jaxreg.cli.files.training_table import Batches, FrameBatch, TrainingTable, concat_batches
-from jaxreg.cli.options import CLASSIFIERS, ModelOptions, SolverOptions, TableOptions
+from jaxreg.cli.options import ModelOptions, SolverOptions, TableOptions
 from jaxreg.cli.report import FitOutcome
 from jaxreg.cli.terminal import progress, require_writable, say
 from jaxreg.data.encoding import Encoding
@@ -40,9 +40,10 @@ def fit_files(
     out: Path | None,
     plot: Path | None,
     as_json: bool,
+    exponentiate: bool = False,
 ) -> None:
     device = find_device(device_name)
-    table = TrainingTable(patterns, table_options, model.loss)
+    table = TrainingTable(patterns, table_options, model.make_loss())
     require_writable([out, plot], table.files.paths)
     if plot:
         report.figure_format(plot)  # refuses a bad name before the work is done
@@ -66,7 +67,7 @@ def fit_files(
     if as_json:
         say(json.dumps(report.as_json(outcome, batches)))
     else:
-        say(report.as_report(outcome, batches, table.roles.target))
+        say(report.as_report(outcome, batches, table.roles.target, exponentiate))
     for note in table.notes + report.notes_on(outcome):
         say(note, to_stderr=as_json)
 
@@ -110,11 +111,12 @@ def fit_model(
 
 
 def _is_worth_streaming(table: TrainingTable, model: ModelOptions, solver: SolverOptions) -> bool:
-    if solver.name != "exact" or model.loss == "quantile" or model.folds == "loo":
+    loss = model.make_loss()
+    if solver.name != "exact" or not loss.is_smooth or model.folds == "loo":
         return False
     if int(model.folds or 0) > MOST_STREAM_FOLDS:
         return False
-    limit = _STREAMED_CELLS if model.loss == "squared" and not model.is_tuned else _HELD_CELLS
+    limit = _STREAMED_CELLS if loss.is_quadratic and not model.is_tuned else _HELD_CELLS
     rows, inputs = table.estimated_rows, len(table.roles.inputs)
     is_tall = rows > 4 * inputs
     return is_tall and rows * (inputs + 1) > limit
@@ -144,7 +146,7 @@ def _folds_as_in_memory(batches: Batches, model: ModelOptions, seed: int) -> Str
     count = DEFAULT_FOLDS if model.folds is None else model.folds
     require_count("cv", count, least=2)
     require_count("seed", seed, least=0)
-    if model.loss in CLASSIFIERS:
+    if model.make_loss().is_classifier:
         labels = concat_batches([FrameBatch(None, each.y, each.weights) for each in batches])
         classes = labels.y.rank("dense").to_numpy()
         is_used = _has_weight(labels)

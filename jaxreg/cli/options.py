@@ -1,32 +1,29 @@
 """The user's choices, as the command line or an experiment's config gives them.
 
-`jaxreg --help` loads this module, so it imports the library only inside functions. It takes losses
-and penalties from their own modules, because their public names would load JAX.
+`jaxreg --help` loads this module, so it imports no more of the library than the losses and the
+penalties. It takes those from their own modules, because their public names would load JAX.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal
 
 import jaxreg
 from jaxreg.errors import InputError
+from jaxreg.model.losses import Loss
+from jaxreg.model.penalties import L1, L2, ElasticNet, Penalty
+from jaxreg.model.registry import find_loss, option_names, parameters_of
 
-if TYPE_CHECKING:
-    from jaxreg.model.losses import Loss
-    from jaxreg.model.penalties import Penalty
-
-LossName = Literal["squared", "huber", "quantile", "logistic", "softmax", "poisson"]
 PenaltyName = Literal["none", "l1", "lasso", "l2", "ridge", "elasticnet"]
 ScaleName = Literal["none", "zscore", "mean", "max"]
-CovName = Literal["classical", "HC0", "HC1", "HC2", "HC3"]
+CovName = Literal["classical", "quasi", "HC0", "HC1", "HC2", "HC3"]
 SolverName = Literal["exact", "descent", "adam"]
 MissingPolicy = Literal["drop", "mean", "raise"]
 IntervalKind = Literal["prediction", "confidence"]
 UnseenPolicy = Literal["error", "blank"]
 
-CLASSIFIERS = "logistic", "softmax"
+# The option that sets each parameter of a loss.
+_LOSS_OPTIONS = {"delta": "delta", "q": "quantile", "power": "power", "theta": "theta"}
 
 
 def split_names(options: Iterable[str]) -> list[str]:
@@ -48,11 +45,13 @@ class TableOptions:
     decimal: str | None = None
     encoding: str | None = None
     date_format: str | None = None
+    exposure: str | None = None
 
     @property
     def named_columns(self) -> list[str]:
         """The columns that the options name, apart from the target."""
         given = [*self.columns, *self.exclude, *self.categorical, self.weights, self.offset]
+        given.append(self.exposure)
         return split_names(filter(None, given))
 
 
@@ -67,13 +66,16 @@ class PredictOptions:
     decimal: str | None
     encoding: str | None
     date_format: str | None
+    exposure: str | None = None
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    loss: LossName = "squared"
+    loss: str = "squared"
     delta: float | None = None
     quantile: float | None = None
+    power: float | None = None
+    theta: float | None = None
     penalty: PenaltyName = "none"
     lam: float | Literal["cv"] | None = None
     l1_ratio: float | None = None
@@ -84,9 +86,8 @@ class ModelOptions:
     cov: CovName = "classical"
 
     def __post_init__(self) -> None:
+        self.make_loss()
         for value, suits, rule in [
-            (self.delta, self.loss == "huber", "delta goes with the huber loss"),
-            (self.quantile, self.loss == "quantile", "quantile goes with the quantile loss"),
             (self.lam, self.penalty != "none", "lambda needs a penalty: l1, l2 or elasticnet"),
             (self.l1_ratio, self.penalty == "elasticnet", "l1_ratio goes with elasticnet"),
             (self.folds, self.is_tuned, "folds go with a penalty whose lambda is cv"),
@@ -107,15 +108,18 @@ class ModelOptions:
         return None if name == "none" else name
 
     def make_loss(self) -> Loss:
-        from jaxreg.model import families, losses
-
-        loss_class = (vars(losses) | vars(families))[self.loss.title()]
-        parameters = [each for each in (self.delta, self.quantile) if each is not None]
-        return loss_class(*parameters)
+        cls: Any = find_loss(self.loss)
+        given = {name: getattr(self, option) for name, option in _LOSS_OPTIONS.items()}
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in given.keys() - parameters_of(cls):
+            owners = [each for each in option_names() if name in parameters_of(find_loss(each))]
+            raise InputError(f"{_LOSS_OPTIONS[name]} goes with the {' or '.join(owners)} loss")
+        for each in fields(cls):
+            if each.default is MISSING and each.name not in given:
+                raise InputError(f"the {self.loss} loss needs a {each.name}")
+        return cls(**given)
 
     def make_penalty(self, lam: Any) -> Penalty | None:
-        from jaxreg.model.penalties import L1, L2, ElasticNet
-
         if self.penalty == "elasticnet":
             return ElasticNet(lam, 0.5 if self.l1_ratio is None else self.l1_ratio)
         if self.penalty == "none":
@@ -138,7 +142,7 @@ class SolverOptions:
         if self.name == "adam" and self.learning_rate is None:
             raise InputError("the solver adam needs a learning rate")
 
-    def make(self) -> jaxreg.GradientDescent | None:
+    def make(self) -> "jaxreg.GradientDescent | None":
         if self.name == "exact":
             return None
         import optax

@@ -14,10 +14,13 @@ from jaxreg.atomic import replacing
 from jaxreg.cli.files.columns import (
     ColumnReader,
     DateReader,
+    ExposureReader,
     LabelReader,
     NumberReader,
     any_of,
+    combine_offsets,
     input_encodings,
+    require_log_link,
 )
 from jaxreg.cli.files.header import INDEX_NAME, ColumnFinder, unescape_name
 from jaxreg.cli.files.table import FileChunk, FileTable
@@ -58,13 +61,17 @@ class FilePredictor:
     """Matches a table's columns to a fit's inputs, and predicts one chunk of rows at a time."""
 
     def __init__(self, fit: jaxreg.Fit, patterns: Sequence[str], options: PredictOptions) -> None:
-        if fit._has_offset and options.offset is None:
-            raise InputError("this model was fitted with an offset; name its column with --offset")
+        if options.exposure is not None:
+            require_log_link(fit.loss)
+        elif fit._has_offset and options.offset is None:
+            raise InputError(
+                "this model was fitted with an offset; name its column with --offset or --exposure"
+            )
         self._fit = fit
         self._options = options
         inputs = input_encodings(fit._schema)
         wanted = [each.name for each in inputs]
-        given = {"weights": options.weights, "offset": options.offset}
+        given = {"weights": options.weights, "offset": options.offset, "exposure": options.exposure}
         others = [*split_names(options.keep), *filter(None, given.values())]
         self._file_notation = _shared_notation(fit._notations)
         self.table = FileTable(
@@ -74,7 +81,9 @@ class FilePredictor:
 
         finder = ColumnFinder(self.table.names)
         self._others = {
-            role: NumberReader(finder.find(name), trained=self._trained_notation(name))
+            role: (ExposureReader if role == "exposure" else NumberReader)(
+                finder.find(name), trained=self._trained_notation(name)
+            )
             for role, name in given.items()
             if name
         }
@@ -152,7 +161,7 @@ class FilePredictor:
 
         X = pl.DataFrame(cells).filter(is_usable) if cells else np.empty((usable, 0))
         others = {role: column.filter(is_usable) for role, column in others.items()}
-        predictions = self._predict_usable(X, others.get("weights"), others.get("offset"))
+        predictions = self._predict_usable(X, others.get("weights"), combine_offsets(others))
         # Put each prediction back in its own row. A null index gathers a row of nulls.
         indices = pl.select(pl.when(is_usable).then(is_usable.cum_sum().cast(pl.Int64) - 1))
         frame = predictions.select(pl.all().gather(indices.to_series()))

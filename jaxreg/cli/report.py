@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +19,8 @@ from jaxreg.cli.files.header import unescape_name
 from jaxreg.cli.files.training_table import Batches, FrameBatch
 from jaxreg.cli.terminal import keywords_as_options
 from jaxreg.errors import InputError
-from jaxreg.inference.summary import as_text
+from jaxreg.inference.display import as_text
+from jaxreg.model.families import NegativeBinomial
 from jaxreg.text import printable
 
 if TYPE_CHECKING:
@@ -45,6 +48,12 @@ def as_json(outcome: FitOutcome, batches: Batches) -> dict[str, Any]:
         result["r_squared"] = finite_or_none(_r_squared(fit, batches))
     else:
         result |= {"classes": fit.classes.tolist(), "accuracy": _accuracy(fit, batches)}
+    if isinstance(fit.loss, NegativeBinomial):
+        result["theta"] = finite_or_none(fit.loss.theta)
+    if fit._inference.estimate.separation is not None:
+        summary = fit.summary(target=0)
+        terms = list(compress(summary.names, summary.separated))
+        result["separated"] = {"rows": summary.n_separated, "terms": terms}
     if fit.penalty is not None:
         result["lambda"] = float(fit.penalty.lam)
     if fit.history is not None:
@@ -52,16 +61,21 @@ def as_json(outcome: FitOutcome, batches: Batches) -> dict[str, Any]:
     return result
 
 
-def as_report(outcome: FitOutcome, batches: Batches, target: str) -> str:
+def as_report(
+    outcome: FitOutcome, batches: Batches, target: str, exponentiate: bool = False
+) -> str:
     fit = outcome.fit
     lines = [f"Target: {printable(unescape_name(target))}"]
     if fit.classes is not None and not fit.loss.is_joint:
-        lines[0] += ", the log-odds of {1!r} against {0!r}".format(*fit.classes.tolist())
+        first, second = fit.classes.tolist()
+        lines[0] += f", the {fit.loss.link_name.lower()} of {second!r} against {first!r}"
     if fit.converged:
         is_joint = fit.loss.is_joint
         targets = range(len(fit.classes)) if fit.classes is not None and is_joint else [None]
-        tables = [as_text(fit.summary(target=k), len(fit.names) + 1) for k in targets]
-        lines.append("\n\n".join(tables))
+        for at, each in enumerate(targets):
+            summary = fit.summary(target=each, exponentiate=exponentiate)
+            summary = replace(summary, advice=keywords_as_options(summary.advice))
+            lines.append("\n" * bool(at) + as_text(summary, len(fit.names) + 1))
     else:
         lines += [f"Unfinished gradient descent on {fit.n_obs:,} rows", "", *_estimate_lines(fit)]
     if fit.classes is not None:

@@ -261,6 +261,9 @@ def argsort_classes(classes: ndarray, order: Order) -> ndarray:
     return np.argsort([places.get(label, len(places)) for label in classes], kind="stable")
 
 
+_FOR_SHARES = "For shares of successes, use Binomial(), with the numbers of trials as weights"
+
+
 def require_classes(classes: ndarray, targets: int, loss: Loss) -> None:
     shown = ", ".join(map(repr, classes[:4].tolist()))
     if len(classes) > 4:
@@ -271,10 +274,14 @@ def require_classes(classes: ndarray, targets: int, loss: Loss) -> None:
         raise InputError("y must be one column of labels; for one-hot rows, pass y.argmax(axis=1)")
     if not loss.is_joint and len(classes) > 2:
         raise InputError(
-            f"Logistic needs two classes, but y holds {len(classes):,}: {shown}. Use Softmax() for "
-            "more; for proportions, give each row as a 0 and a 1, with the counts as weights"
+            f"{type(loss).__name__} needs two classes, but y holds {len(classes):,}: {shown}. "
+            + (_FOR_SHARES if _are_shares(classes) else "Use Softmax() for more")
         )
     require_few_classes(classes)
+
+
+def _are_shares(classes: ndarray) -> bool:
+    return classes.dtype.kind == "f" and classes.min() >= 0 and classes.max() <= 1
 
 
 def require_few_classes(classes: ndarray) -> None:

@@ -269,8 +269,7 @@ class BatchReader:
         self, X: Matrix, y: Any, weights: Any, offset: Any, schema: Schema
     ) -> ArrayDataset:
         dataset = make_dataset(X, y, weights, offset, schema, self.device)
-        if self.loss.is_likelihood and not self.loss.is_classifier:
-            dataset.refuse_negative_counts()
+        dataset.refuse_targets_outside(self.loss)
         return dataset
 
     def _read_columns(self, X: Any) -> RawColumns:

@@ -36,7 +36,9 @@ from jaxreg.data.schema import Schema
 from jaxreg.data.sources import Merge
 from jaxreg.errors import InputError
 from jaxreg.linalg.blocks import Block, DenseBlock
+from jaxreg.model.family import Family
 from jaxreg.model.features import FeatureMap
+from jaxreg.model.losses import Loss
 from jaxreg.parallel import block_ranges, map_reduce, merge_pairwise
 from jaxreg.progress import report
 
@@ -109,6 +111,10 @@ class Dataset(ABC):
     @abstractmethod
     def subset(self, selection: ndarray) -> Self:
         """Return the rows of a fold. `selection` comes from `Folds.rows`."""
+
+    @abstractmethod
+    def without(self, is_dropped: Callable[[Chunk], ndarray]) -> Self:
+        """Return the dataset without the rows that this function marks in each chunk."""
 
     @abstractmethod
     def with_features(self, features: Any, may_centre: bool = False) -> Self:
@@ -276,6 +282,15 @@ class ArrayDataset(Dataset):
             X = SelectedRows(self.X, np.asarray(numbers))
         return replace(self, X=X, y=y, weights=weights, offset=offset)
 
+    def without(self, is_dropped: Callable[[Chunk], ndarray]) -> Self:
+        is_kept = np.ones(len(self.y), bool)
+
+        def visit(chunk: Chunk) -> None:
+            is_kept[as_index(chunk.numbers)] = ~is_dropped(chunk)
+
+        self.reduce(visit, lambda *_: None, Products(1, 1))
+        return self.reweighted(is_kept)
+
     def reweighted(self, counts: ndarray) -> Self:
         """Return the same rows, with each weight multiplied by a count, which may be zero."""
         return replace(self, weights=counts * (1.0 if self.weights is None else self.weights))
@@ -322,7 +337,9 @@ class ArrayDataset(Dataset):
         sample = self._sample_targets(4096)
         weights = sample.weights_or_ones()
         shares = weights / weights.sum()
-        mean = (len(shares) * shares @ sample.y + 0.5) / (len(shares) + 1)  # a class may be absent
+        mean = shares @ sample.y
+        is_extreme = (mean == 0) | (sample.y == 1).all(axis=0)  # the sample may lack a class
+        mean = np.where(is_extreme, (len(shares) * mean + 0.5) / (len(shares) + 1), mean)
         return mean, 0 * mean if sample.offset is None else shares @ sample.offset
 
     def target_median(self) -> ndarray:
@@ -356,9 +373,15 @@ class ArrayDataset(Dataset):
                 self._refuse_bad_inputs(self.take(rows[self.is_used[rows]][:1]))
         self.reduce(check, lambda *_: None)
 
-    def refuse_negative_counts(self) -> None:
-        y = self.y if self.weights is None else np.where(self.weights[:, None] > 0, self.y, 0)
-        refuse_cells("y", y, y < 0, range(len(y)), "Poisson counts cannot be negative")
+    def refuse_targets_outside(self, loss: Loss) -> None:
+        """Raise for the first y that is out of a family's range. NaN is left to a later check."""
+        if not isinstance(loss, Family) or loss.is_classifier:
+            return
+        is_outside = ~loss.accepts(self.y)
+        if is_outside.any():
+            is_outside &= self.is_used[:, None] & ~np.isnan(self.y)
+            why = f"{type(loss).__name__} takes {loss.describe_range()}"
+            refuse_cells("y", self.y, is_outside, range(len(self.y)), why)
 
     def _refuse_bad_inputs(self, chunk: Chunk) -> None:
         X = chunk.X.dense()

@@ -15,6 +15,7 @@ from jaxreg.linalg.factors import (
     InverseFactor,
     arithmetic_eps,
     inverse_cholesky,
+    invert_upper,
     norms,
 )
 from jaxreg.model.penalties import PenaltyWeights
@@ -77,6 +78,27 @@ class RowMix(NamedTuple):
         return np.vstack([intercept - self.means @ others, w])
 
 
+class NullSpace(NamedTuple):
+    """The directions in which θ changes no prediction."""
+
+    vectors: ndarray  # (parameters, dependent columns)
+    coordinates: ndarray  # turns θ into the mix of those that comes closest to its scaled terms
+
+    @staticmethod
+    def of(design: Design, dependence: Dependence) -> "NullSpace":
+        vectors = np.zeros((design.n_params, len(dependence.dependent)))
+        vectors[dependence.independent] = -dependence.mix
+        vectors[dependence.dependent] = np.eye(len(dependence.dependent))
+        units = np.zeros(design.n_params)
+        design.term_part(units)[:] = 1.0 if design.scale is None else design.scale
+        Q, R = np.linalg.qr(units[:, None] * vectors)
+        return NullSpace(vectors, invert_upper(R) @ Q.T * units)
+
+    def remove_from(self, theta: ndarray) -> ndarray:
+        """Return the θ with the same predictions whose scaled terms are smallest."""
+        return theta - self.vectors @ (self.coordinates @ theta)
+
+
 class Basis(NamedTuple):
     """Coordinates φ for a design's parameters θ: θ = matrix @ φ, or with no matrix φ / scale.
 
@@ -89,9 +111,12 @@ class Basis(NamedTuple):
     scale: ndarray = _UNSCALED  # (parameters, 1)
     rank: int | None = None  # of the terms, if choosing the basis has shown it
     dependence: Dependence | None = None
+    null_space: NullSpace | None = None  # if φ is θ with the dependent columns pinned at zero
 
     def theta(self, phi: ndarray) -> ndarray:
-        return phi / self.scale if self.matrix is None else self.matrix @ phi
+        if self.matrix is not None:
+            return self.matrix @ phi
+        return phi / self.scale if self.null_space is None else self.null_space.remove_from(phi)
 
     def coefficients(self, phi: ndarray) -> tuple[ndarray, ndarray]:
         """Return the user's w and b, for one φ or for a stack of them."""
@@ -109,11 +134,12 @@ class Basis(NamedTuple):
         return Z
 
 
-def newton_basis(design: Design, penalty: PenaltyWeights) -> Basis:
+def newton_basis(design: Design, penalty: PenaltyWeights, may_pin: bool = False) -> Basis:
     """Choose the basis for Newton's method and the interior-point method.
 
     Unpenalised columns are made orthonormal if they are ill-conditioned, and a wide ridge is solved
-    in row space. Any other penalty needs the design's own coordinates.
+    in row space. Any other penalty needs the design's own coordinates. `may_pin` lets sparse
+    columns stay sparse though some depend on the others, by holding those at zero.
     """
     if not design.has_statistics:  # a large sparse problem
         return Basis(design, penalty)
@@ -127,6 +153,10 @@ def newton_basis(design: Design, penalty: PenaltyWeights) -> Basis:
     size, first = factor.matrix.shape[1], design.first_term
     if size == design.n_params and factor.condition < _PLAIN_CONDITION:
         return Basis(design, penalty, rank=size - first)
+    is_sparse = may_pin and design.dataset.stored_per_row and not design.is_wide
+    if is_sparse and factor.dependence and factor.condition < _PLAIN_CONDITION:
+        null_space = NullSpace.of(design, factor.dependence)
+        return Basis(design, penalty, None, _UNSCALED, size - first, factor.dependence, null_space)
     matrix = factor.matrix * math.sqrt(design.dataset.total_weight)
     matrix[:first, :first] = 1
     no_penalty = penalty.take(slice(size))

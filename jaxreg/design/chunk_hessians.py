@@ -8,7 +8,7 @@ from numpy import ndarray
 
 from jaxreg.data.dataset import Chunk
 from jaxreg.linalg.factors import qr_factor
-from jaxreg.model.families import softmax_hessian, softmax_hessian_root
+from jaxreg.model.softmax import softmax_hessian, softmax_hessian_root
 
 
 class HessianRequest(NamedTuple):

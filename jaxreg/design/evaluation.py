@@ -31,6 +31,8 @@ from jaxreg.model.penalties import PenaltyWeights
 
 Result = TypeVar("Result")
 
+IMPOSSIBLE = -1e30  # as an offset under softmax, this rules a class out for a row
+
 _HELD_CELLS = 2**20  # up to this size, the rows are prepared once and not for every pass
 
 
@@ -81,6 +83,7 @@ class TargetDesign:
     multiplies_only: bool = False  # whether its passes leave X on a device, or sparse
     is_orthonormal: bool = False  # whether the columns are, so that only the curvature couples them
     rounding: float = EPS  # of A's entries, relative to their size; a change of basis adds to it
+    pinned: ndarray | None = None  # a mask of the entries of θ that are redundant, and stay put
 
     def __post_init__(self) -> None:
         self._spectrum: GramSpectrum | None = None
@@ -118,6 +121,7 @@ class TargetDesign:
             multiplies_only=basis.matrix is None,
             is_orthonormal=isinstance(basis.matrix, RowMix),
             rounding=rounding,
+            pinned=_pinned_entries(basis, k),
         )
         is_small = dataset.is_in_memory and dataset.n_obs * p <= _HELD_CELLS
         if not found.is_sparse and (design.is_wide or is_small):
@@ -149,9 +153,9 @@ class TargetDesign:
                 copies[key] = whole._replace(X=whole.X.with_columns(terms))
             return copies[key]
 
-        return replace(
-            self, column_rms=self.column_rms[columns], noise=self.noise[columns], read=read
-        )
+        pinned = None if self.pinned is None else self.pinned[columns]
+        sizes = {"column_rms": self.column_rms[columns], "noise": self.noise[columns]}
+        return replace(self, **sizes, read=read, pinned=pinned, gram=None)  # type: ignore[arg-type]
 
     @property
     def has_dense_rows(self) -> bool:
@@ -166,7 +170,11 @@ class TargetDesign:
 
     def prepare(self, chunk: Chunk) -> Chunk:
         """Return the chunk with this target alone, and with rows of A in place of those of X."""
-        numbers, X, y, weights, offset = self.read(chunk) if self.read else chunk
+        return self.beside_ones(self.read(chunk) if self.read else chunk)
+
+    def beside_ones(self, chunk: Chunk) -> Chunk:
+        """Return a chunk that `read` has made, with the column of ones if there is an intercept."""
+        numbers, X, y, weights, offset = chunk
         return Chunk(numbers, InterceptBlock(X) if self.has_intercept else X, y, weights, offset)
 
     def whole(self) -> Chunk:
@@ -224,6 +232,9 @@ class TargetDesign:
             values, scores, curvatures = loss.evaluate(predictions, chunk.y)
             if not loss.is_convex:
                 curvatures = np.maximum(curvatures, 0)
+            sizes = predictions
+            if self.n_classes > 1 and chunk.offset is not None:
+                sizes = np.where(chunk.offset > IMPOSSIBLE, predictions, 0)
             weighted_values = weigh(chunk, values)
             weighted_scores = weigh(chunk, scores)
             scalars = [
@@ -231,7 +242,7 @@ class TargetDesign:
                 np.vdot(weighted_values, values),
                 np.vdot(weighted_scores, scores),
                 weigh(chunk, curvatures).sum(),
-                np.vdot(weigh(chunk, predictions), predictions),
+                np.vdot(weigh(chunk, sizes), sizes),
             ]
             hessian: Any = None
             if request is not None:
@@ -372,6 +383,18 @@ class TargetDesign:
         X = np.asarray(X, order=quick_order(X))
         dataset = ArrayDataset(X, y, weights, offset, Schema(X.shape[1], None, 0.0))
         return replace(self, dataset=dataset, read=None, targets=None)
+
+
+def _pinned_entries(basis: Basis, n_classes: int) -> ndarray | None:
+    """Mask dependent columns, and the last class where adding to every class alike is free."""
+    if n_classes == 1 and basis.null_space is None:
+        return None
+    is_pinned = np.zeros((len(basis.penalty.l1), n_classes), bool)
+    if n_classes > 1:
+        is_pinned[:, -1] = ~basis.penalty.penalised
+    if basis.null_space is not None and basis.dependence is not None:
+        is_pinned[basis.dependence.dependent] = True
+    return is_pinned.ravel()
 
 
 def _read(basis: Basis, follows_residual: bool, targets: slice, chunk: Chunk) -> Chunk:

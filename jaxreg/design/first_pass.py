@@ -79,7 +79,9 @@ def make_first_pass(
         if folds.size > 1:
             assigned = folds.folds(start, len(dataset.y))
             parts = (dataset.reweighted(assigned == fold) for fold in range(folds.size))
-        statistics = [_summarise(part, with_extremes) if part.n_obs else None for part in parts]
+        statistics = [
+            summarise_batch(part, with_extremes) if part.n_obs else None for part in parts
+        ]
         return FirstPass(schema, tuple(statistics), reader.count_missing(batch, dataset))
 
     result: FirstPass = source.reduce(visit, FirstPass.merge) or no_rows
@@ -91,7 +93,7 @@ def make_first_pass(
     return result
 
 
-def _summarise(dataset: ArrayDataset, with_extremes: bool) -> SufficientStatistics:
+def summarise_batch(dataset: ArrayDataset, with_extremes: bool) -> SufficientStatistics:
     """Return a batch's triangular factor, from its Gram matrix where that loses nothing of note."""
     design = Design(dataset, True)
     p = design.n_params

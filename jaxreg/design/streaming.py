@@ -22,7 +22,7 @@ from jaxreg.data.sources import Batch, Merge, Source
 from jaxreg.data.splits import StreamFolds
 from jaxreg.design.basis import find_inverse_factor
 from jaxreg.design.design import Design
-from jaxreg.design.first_pass import FirstPass, make_first_pass
+from jaxreg.design.first_pass import FirstPass, make_first_pass, summarise_batch
 from jaxreg.design.statistics import SufficientStatistics
 from jaxreg.errors import InputError
 from jaxreg.linalg.blocks import Block, DenseBlock
@@ -59,6 +59,7 @@ class StreamDataset(Dataset):
     folds: StreamFolds = field(default_factory=StreamFolds)
     chosen: ndarray | None = None  # whether each fold is among these rows; by default all are
     kept_classes: ndarray | None = None
+    filters: tuple[Callable[[Chunk], ndarray], ...] = ()  # each marks rows to leave out
     # One for each feature map so far. The datasets that are made from this one share the list.
     first_passes: list[tuple[FeatureMap | None, FirstPass]] = field(default_factory=list)
 
@@ -107,6 +108,10 @@ class StreamDataset(Dataset):
     @cached_property
     def statistics(self) -> SufficientStatistics:
         """Those of the chosen folds, with an intercept. A classifier's targets are zero in them."""
+        if self.filters:
+            found = self._reduce_batches(self._summarise, SufficientStatistics.merge)
+            assert found is not None
+            return found
         folds = self.first_pass.folds
         chosen = range(len(folds)) if self.chosen is None else np.flatnonzero(self.chosen)
         return reduce(SufficientStatistics.merge, filter(None, (folds[at] for at in chosen)))
@@ -151,7 +156,6 @@ class StreamDataset(Dataset):
     def reduce(
         self, function: Callable[[Chunk], Result], merge: Merge, products: Products | None = None
     ) -> Result:
-        schema, batch_schema = self.schema, self.batch_schema
         reads_x = not (products and self.device)
 
         def visit_chunk(chunk: Chunk) -> tuple[ndarray, Result]:
@@ -161,17 +165,10 @@ class StreamDataset(Dataset):
         def merge_both(a: tuple[ndarray, Result], b: tuple[ndarray, Result]) -> Any:
             return a[0] + b[0], merge(a[1], b[1])
 
-        def visit(batch: Batch, start: int) -> tuple[ndarray, Result] | None:
-            dataset = self.reader.read_again(batch, batch_schema, schema)
-            if dataset is not None and self.chosen is not None:
-                dataset = dataset.reweighted(self.chosen[self.folds.folds(start, len(dataset.y))])
-            if dataset is None or not dataset.n_obs:
-                return None
-            if self.kept_classes is not None:
-                dataset = dataset.with_classes(self.kept_classes)
-            return dataset.reduce(visit_chunk, merge_both, products)
-
-        fingerprint, result = self.source.reduce(visit, merge_both) or (np.zeros(5), None)
+        found = self._reduce_batches(
+            lambda batch: batch.reduce(visit_chunk, merge_both, products), merge_both
+        )
+        fingerprint, result = found or (np.zeros(5), None)
         self._require_same_rows(fingerprint)
         return result  # type: ignore[return-value]
 
@@ -186,6 +183,9 @@ class StreamDataset(Dataset):
 
     def subset(self, selection: ndarray) -> Self:
         return replace(self, chosen=selection)
+
+    def without(self, is_dropped: Callable[[Chunk], ndarray]) -> Self:
+        return replace(self, filters=(*self.filters, is_dropped))
 
     def with_features(self, features: Any, may_centre: bool = False) -> Self:
         mapped = replace(self, features=fixed_map(features))
@@ -216,6 +216,31 @@ class StreamDataset(Dataset):
     def target_spread(self, centre: ndarray | float) -> ndarray:
         distances = abs(self._target_sums.quartiles / self.total_weight - centre).max(axis=0)
         return np.where(distances > 0, distances, 1.0)
+
+    def _reduce_batches(
+        self, function: Callable[[ArrayDataset], Result], merge: Merge
+    ) -> Result | None:
+        """Make a pass of `function` over each batch that holds some of these rows."""
+        schema, batch_schema = self.schema, self.batch_schema
+
+        def visit(batch: Batch, start: int) -> Result | None:
+            dataset = self.reader.read_again(batch, batch_schema, schema)
+            if dataset is not None and self.chosen is not None:
+                dataset = dataset.reweighted(self.chosen[self.folds.folds(start, len(dataset.y))])
+            if dataset is None:
+                return None
+            if self.kept_classes is not None:
+                dataset = dataset.with_classes(self.kept_classes)
+            for is_dropped in self.filters:
+                dataset = dataset.without(is_dropped)
+            return function(dataset) if dataset.n_obs else None
+
+        return self.source.reduce(visit, merge)
+
+    def _summarise(self, batch: ArrayDataset) -> SufficientStatistics:
+        if self.classes is not None:  # as on the first pass
+            batch = replace(batch, y=np.zeros((len(batch.y), 1)), offset=None)
+        return summarise_batch(batch, with_extremes=False)
 
     @cached_property
     def _known_sums(self) -> ndarray:

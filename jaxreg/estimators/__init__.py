@@ -7,18 +7,21 @@ except ModuleNotFoundError as error:
 
 from jaxreg.estimators.fixed import (
     ElasticNet,
+    GammaRegressor,
     Lasso,
     LinearRegression,
     LogisticRegression,
     PoissonRegressor,
     QuantileRegressor,
     Ridge,
+    TweedieRegressor,
 )
 from jaxreg.estimators.tuned import ElasticNetCV, LassoCV, RidgeCV
 
 __all__ = [
     "ElasticNet",
     "ElasticNetCV",
+    "GammaRegressor",
     "Lasso",
     "LassoCV",
     "LinearRegression",
@@ -27,4 +30,5 @@ __all__ = [
     "QuantileRegressor",
     "Ridge",
     "RidgeCV",
+    "TweedieRegressor",
 ]

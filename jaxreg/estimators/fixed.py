@@ -17,12 +17,14 @@ from jaxreg.api.fit import fit, fit_batches, fit_design
 from jaxreg.api.inputs import array_inputs, check_penalty
 from jaxreg.api.result import Fit
 from jaxreg.api.row_summary import RowSummary, summary_from_gram
+from jaxreg.backend import Array, jnp
 from jaxreg.data.arrays import as_labels, distinct
 from jaxreg.errors import InputError
 from jaxreg.estimators.adaptor import Adaptor, total_weight
 from jaxreg.model import penalties
-from jaxreg.model.families import Logistic, Poisson, Softmax
-from jaxreg.model.losses import SQUARED, Quantile
+from jaxreg.model.families import Gamma, Logistic, Poisson, Tweedie
+from jaxreg.model.losses import SQUARED, CustomLoss, Loss, Quantile
+from jaxreg.model.softmax import Softmax
 from jaxreg.progress import shows_progress
 
 _RESULTS = "coef_", "intercept_", "model_"
@@ -158,20 +160,64 @@ class QuantileRegressor(_Regressor, linear_model.QuantileRegressor):
         return {"loss": Quantile(self.quantile), "penalty": _penalty(self.alpha, 1)}
 
 
-class PoissonRegressor(_Regressor, linear_model.PoissonRegressor):
-    """Minimises half the mean deviance, plus ½·alpha·‖w‖²."""
+class _PowerVariance(_Regressor):
+    """The estimators whose variance is a power of the mean."""
+
+    def _power_and_link(self) -> tuple[float, str]:
+        raise NotImplementedError
 
     def _objective(self, total: float) -> dict[str, Any]:
-        return {"loss": Poisson(), "penalty": _penalty(self.alpha, getattr(self, "l1_ratio", 0))}
+        penalty = _penalty(self.alpha, getattr(self, "l1_ratio", 0))
+        return {"loss": _power_loss(*self._power_and_link()), "penalty": penalty}
 
     def predict(self, X: Any) -> ndarray:
         check_is_fitted(self)
         X = validate_data(self, X, accept_sparse=["csr", "csc", "coo"], reset=False)
-        return np.exp(X @ self.coef_ + self.intercept_)
+        linear = X @ self.coef_ + self.intercept_
+        return np.exp(linear) if self._power_and_link()[1] == "log" else linear
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """D², the share of the deviance that is explained."""
-        return d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=1)
+        power = self._power_and_link()[0]
+        return d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=power)
+
+
+def _power_loss(power: float, link: str) -> Loss:
+    if link == "identity":
+        if power:
+            raise InputError("link='identity' goes with power=0; for other powers, use link='log'")
+        return SQUARED
+    if power < 1:
+        return CustomLoss(_half_tweedie_deviance, float(power), inverse_link=jnp.exp)
+    return {1: Poisson(), 2: Gamma()}.get(power, Tweedie(power))  # type: ignore[call-overload]
+
+
+def _half_tweedie_deviance(prediction: Array, y: Array, power: float) -> Array:
+    """The loss for a power below 1, which no family has, less a term in y alone."""
+    fitted = jnp.exp((2 - power) * prediction) / (2 - power)
+    return fitted - y * jnp.exp((1 - power) * prediction) / (1 - power)
+
+
+class PoissonRegressor(_PowerVariance, linear_model.PoissonRegressor):
+    """Minimises half the mean deviance, plus ½·alpha·‖w‖²."""
+
+    def _power_and_link(self) -> tuple[float, str]:
+        return 1, "log"
+
+
+class GammaRegressor(_PowerVariance, linear_model.GammaRegressor):
+    """Minimises half the mean deviance, plus ½·alpha·‖w‖²."""
+
+    def _power_and_link(self) -> tuple[float, str]:
+        return 2, "log"
+
+
+class TweedieRegressor(_PowerVariance, linear_model.TweedieRegressor):
+    """Minimises half the mean deviance, plus ½·alpha·‖w‖². Only power=0 takes the identity link."""
+
+    def _power_and_link(self) -> tuple[float, str]:
+        usual = "log" if self.power > 0 else "identity"
+        return self.power, usual if self.link == "auto" else self.link
 
 
 class LogisticRegression(Adaptor, linear_model.LogisticRegression):

@@ -15,6 +15,7 @@ from jaxreg.design.design import Design
 from jaxreg.errors import ConvergenceError, InputError
 from jaxreg.inference.sandwich import LEVERAGE_POWERS, Clustering, group_rows, sandwich_meat
 from jaxreg.linalg.factors import Dependence, invert_upper, norms, sum_squares
+from jaxreg.model.family import Family
 from jaxreg.model.features import FeatureMap
 from jaxreg.model.losses import Loss
 from jaxreg.solvers.problem import CovarianceFactor, Estimate
@@ -23,7 +24,7 @@ _ZERO_VARIANCE = 1e-12  # relative to a usual one; rounding leaves about 1e-16 o
 _CLEARLY_INDEPENDENT = 1e-2  # a column's part outside the earlier ones, relative to its length
 
 
-KINDS = ("classical", *LEVERAGE_POWERS, "cluster")
+KINDS = ("classical", "quasi", *LEVERAGE_POWERS, "cluster")
 _SPELLINGS = {kind.lower(): kind for kind in KINDS} | {"clustered": "cluster"}
 
 
@@ -44,12 +45,12 @@ def check_covariance(cov: Any, clusters: Any, dataset: Dataset) -> CovarianceCho
     if clusters is None:
         if kind == "cluster":
             raise InputError('cov="cluster" needs clusters=, a label for each row')
-        if kind != "classical":
+        if kind in LEVERAGE_POWERS:
             dataset.require_repeat("robust errors take a second pass")
         return CovarianceChoice(kind)
     if not dataset.is_in_memory:
         raise InputError("clustered errors need all the rows in one array")
-    if kind in LEVERAGE_POWERS:
+    if kind in (*LEVERAGE_POWERS, "quasi"):
         raise InputError(f'clusters= goes with cov="cluster", not with cov="{kind}"')
     return CovarianceChoice("cluster", group_rows(clusters, dataset.in_memory()))
 
@@ -75,9 +76,14 @@ class Inference:
         design: Design, estimate: Estimate, is_penalised: bool, choice: CovarianceChoice
     ) -> "Inference":
         dataset, factor = design.dataset, estimate.covariance_factor
+        fitted, clustering = estimate.remaining or design, choice.clustering
+        if clustering is not None and fitted is not design:
+            clustering = clustering.among(fitted.dataset.in_memory().is_used)
+        estimate = estimate._replace(remaining=None)
         meat = None
-        if choice.kind != "classical" and factor and factor.inverse_factor.shape[1] < dataset.n_obs:
-            meat = sandwich_meat(design, estimate, choice.kind, choice.clustering)
+        is_sandwich = choice.kind not in ("classical", "quasi")
+        if is_sandwich and factor and factor.inverse_factor.shape[1] < fitted.dataset.n_obs:
+            meat = sandwich_meat(fitted, estimate, choice.kind, clustering)
         means = None
         has_statistics = estimate.converged and (estimate.loss.is_quadratic or not is_penalised)
         if has_statistics and not design.has_intercept and design.has_statistics:
@@ -90,7 +96,7 @@ class Inference:
             is_penalised=is_penalised,
             cov=choice.kind,
             meat=meat,
-            clusters=None if choice.clustering is None else len(choice.clustering.starts),
+            clusters=None if clustering is None else len(clustering.starts),
             missing_counts=dataset.missing_counts,
             means=means,
             features=dataset.schema.features,
@@ -108,19 +114,33 @@ class Inference:
         return factor
 
     @property
-    def df_resid(self) -> float:
-        """Rows less identified parameters. NaN under a penalty, where it is no whole number."""
+    def n_parameters(self) -> float:
+        """The number of independent coefficients. NaN under a penalty, where it is not whole."""
         if self.is_penalised or self.estimate.rank is None:
             return math.nan
         classes = len(self.estimate.b) - 1 if self.estimate.loss.is_joint else 1
-        return self.n_obs - (self.estimate.rank + self.n_ones) * classes
+        return (self.estimate.rank + self.n_ones) * classes
+
+    @property
+    def df_resid(self) -> float:
+        """Rows less parameters. Separated rows, and what only they determine, do not count."""
+        separation, factor = self.estimate.separation, self.estimate.covariance_factor
+        if separation is None or factor is None:
+            return self.n_obs - self.n_parameters
+        return self.n_obs - int(separation.n_rows[0]) - factor.inverse_factor.shape[1]
+
+    @property
+    def estimates_dispersion(self) -> bool:
+        """Whether the classical errors rest on an estimate of the dispersion, and not on 1."""
+        loss = self.estimate.loss
+        return not isinstance(loss, Family) or loss.has_dispersion or self.cov == "quasi"
 
     @property
     def df_test(self) -> float:
-        """The degrees of freedom of t. A likelihood has no variance to estimate, and so uses z."""
+        """The degrees of freedom of t. With no dispersion to estimate, it is the normal z."""
         if self.clusters is not None:
             return self.clusters - 1
-        return math.inf if self.estimate.loss.is_likelihood else self.df_resid
+        return self.df_resid if self.estimates_dispersion else math.inf
 
     @property
     def why_no_errors(self) -> str | None:
@@ -128,16 +148,25 @@ class Inference:
 
     @property
     def has_errors(self) -> bool:
-        if self.estimate.loss.is_likelihood:
-            return self.estimate.covariance_factor is not None
-        return self.df_resid > 0 and not self.why_no_errors
+        if self.why_no_errors:
+            return False
+        if self.estimates_dispersion or self.cov != "classical":
+            return self.df_resid > 0
+        return self.estimate.covariance_factor is not None
+
+    @property
+    def dispersion(self) -> ndarray:
+        """Pearson's χ² over the degrees of freedom. For least squares, σ² of each target."""
+        likelihood = self.estimate.likelihood
+        squares = self.estimate.rss if likelihood is None else likelihood.pearson
+        if squares is None or self.why_no_errors or not self.df_resid > 0:
+            return np.full(len(self.estimate.b), np.nan)
+        return squares / self.df_resid
 
     @property
     def variance(self) -> ndarray:
-        """The dispersion: σ² for each target at weight 1, or 1 for a likelihood."""
-        if self.estimate.loss.is_likelihood:
-            return np.ones(1)
-        return self.estimate.rss / (self.df_resid if self.has_errors else math.nan)
+        """The factor of the classical covariance, for each target."""
+        return self.dispersion if self.estimates_dispersion else np.ones(1)
 
     def require_converged(self, what: str) -> None:
         if not self.estimate.converged:
@@ -237,20 +266,28 @@ class Inference:
         factor, w = self.estimate.covariance_factor, self.estimate.w
         if factor is None:
             return np.full(self.n_ones + len(w), self.estimate.rank == len(w))
-        is_identified = np.ones(self.n_ones + len(w), bool)
         if not (dependence := factor.dependence):
-            return is_identified
-        is_identified[dependence.dependent] = False
-        is_identified[dependence.independent] = ~dependence.mix.any(axis=1)
-        # Gradient descent may have given part of the intercept to a constant column.
-        constant = dependence.dependent[~dependence.mix[self.n_ones :].any(axis=0)]
-        is_shared = (factor.shift[constant, None] * w[constant - self.n_ones]).any()
-        is_identified[: self.n_ones] = not (dependence.involves_intercept or is_shared)
+            return ~self.separated(0)
+        is_identified = dependence.identified(self.n_ones + len(w), bool(self.n_ones))
+        if self.n_ones and self.estimate.separation is None:
+            # Gradient descent may have given part of the intercept to a constant column.
+            constant = dependence.dependent[~dependence.mix[1:].any(axis=0)]
+            is_identified[0] &= not (factor.shift[constant, None] * w[constant - 1]).any()
+        return ~(self._in_users_terms(~is_identified) | self.separated(0))
+
+    def separated(self, target: int) -> ndarray:
+        """Return whether each parameter has no finite estimate."""
+        if self.estimate.separation is None:
+            return np.zeros(self.n_ones + len(self.estimate.w), bool)
+        return self._in_users_terms(self.estimate.separation.terms[:, target])
+
+    def _in_users_terms(self, is_marked: ndarray) -> ndarray:
+        """Mark each of the user's terms that draws on a marked term of a centred polynomial."""
         if self.features is None:
-            return is_identified
-        marks = np.where(is_identified, 0.0, np.nan)
-        self.features.uncentre(marks)  # since the user's terms draw on the centred ones
-        return ~np.isnan(marks)
+            return is_marked
+        marks = np.where(is_marked, np.nan, 0.0)
+        self.features.uncentre(marks)
+        return np.isnan(marks)
 
     def estimable(self, A: ndarray) -> ndarray:
         """Return whether each of these rows of the design obeys the training rows' dependences."""

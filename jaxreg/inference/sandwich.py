@@ -13,6 +13,7 @@ from jaxreg.data.dataset import ArrayDataset, Chunk
 from jaxreg.design.design import Design, weigh_rows
 from jaxreg.errors import InputError
 from jaxreg.linalg.factors import sum_squares
+from jaxreg.model.family import Family
 from jaxreg.parallel import block_ranges, map_reduce
 from jaxreg.solvers.problem import Estimate
 
@@ -23,11 +24,48 @@ class Clustering(NamedTuple):
     order: ndarray  # the rows of positive weight, cluster by cluster
     starts: ndarray  # where each cluster begins in that order
 
+    def among(self, is_kept: ndarray) -> "Clustering":
+        """Return the clusters of only these rows."""
+        is_kept = is_kept[self.order]
+        sizes = np.add.reduceat(is_kept, self.starts, dtype=int)
+        if np.count_nonzero(sizes) < 2:
+            raise InputError("only one cluster has rows that are not separated; two are needed")
+        return Clustering(self.order[is_kept], (np.cumsum(sizes) - sizes)[sizes > 0])
+
 
 def sandwich_meat(
     design: Design, estimate: Estimate, kind: str, clustering: Clustering | None
 ) -> ndarray:
     """Return M for each target, (targets, rank, rank), with the usual small-sample corrections."""
+    meat = _score_products(design, estimate, kind, clustering)
+    loss = estimate.loss
+    if not isinstance(loss, Family) or loss.is_canonical:
+        return meat
+    # B inverts the expected Hessian. A sandwich must hold for a wrong model too, so its bread is
+    # the observed one.
+    bread = np.linalg.inv(_observed_hessian(design, estimate, loss))
+    return bread @ meat @ bread
+
+
+def _observed_hessian(design: Design, estimate: Estimate, family: Family) -> ndarray:
+    """Return BᵀHB for the Hessian H of the loss."""
+    factor = estimate.covariance_factor
+    assert factor is not None
+
+    def visit(chunk: Chunk) -> ndarray:
+        A = design.dense(chunk)[:, : design.n_params]
+        predictions = A @ factor.theta + (0 if chunk.offset is None else chunk.offset)
+        curvatures = family.curvature(predictions, chunk.y.astype(np.float64))
+        whitened = A @ factor.inverse_factor
+        return whitened.T @ (chunk.weights_or_ones()[:, None] * curvatures * whitened)
+
+    return design.dataset.reduce(visit, np.add)
+
+
+def _score_products(
+    design: Design, estimate: Estimate, kind: str, clustering: Clustering | None
+) -> ndarray:
+    """Return the sum of the outer products of the rows' or the clusters' whitened scores."""
     assert estimate.covariance_factor is not None
     B = estimate.covariance_factor.inverse_factor
     n = design.dataset.n_obs
@@ -77,15 +115,15 @@ def _working_rows(design: Design, estimate: Estimate, chunk: Chunk) -> tuple[nda
     assert estimate.covariance_factor is not None
     theta, p = estimate.covariance_factor.theta, design.n_params
     Z = design.dense(chunk)
-    if estimate.loss.is_quadratic:
+    if not isinstance(estimate.loss, Family):
         Z = weigh_rows(Z, chunk.weights)
         return Z[:, :p], Z[:, p:] - Z[:, :p] @ theta
-    # At the optimum, a likelihood is least squares on rows weighted by their curvature.
+    # At the optimum, a likelihood is least squares on rows weighted by their information.
     predictions = Z[:, :p] @ theta + (0 if chunk.offset is None else chunk.offset)
-    _, scores, curvatures = estimate.loss.evaluate(predictions, chunk.y.astype(np.float64))
-    curvatures = np.maximum(curvatures, 1e-200)
+    scores = estimate.loss.derivative(predictions, chunk.y.astype(np.float64))
+    information = np.maximum(estimate.loss.information(predictions), 1e-200)
     weights = chunk.weights_or_ones()[:, None]
-    return Z[:, :p] * np.sqrt(weights * curvatures), -scores * np.sqrt(weights / curvatures)
+    return Z[:, :p] * np.sqrt(weights * information), -scores * np.sqrt(weights / information)
 
 
 def _sum_over_clusters(

@@ -1,8 +1,7 @@
-"""`fit.summary()`: the table of coefficients and the fit's statistics, as text and as HTML."""
+"""`fit.summary()`: the table of coefficients and the fit's statistics."""
 
 import math
-from dataclasses import dataclass
-from html import escape
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,13 +9,13 @@ from numpy import ndarray
 
 from jaxreg.data.schema import Schema
 from jaxreg.inference.covariance import Inference, critical_t
+from jaxreg.inference.display import as_html, as_text
 from jaxreg.linalg.factors import norms
-from jaxreg.text import printable
+from jaxreg.model.losses import Loss
 
 if TYPE_CHECKING:
     import pandas
 
-_MAX_TERMS = 200  # that are shown; `to_dataframe` has them all
 _PER_TERM = ("estimate", "std_error", "t_value", "p_value", "ci_lower", "ci_upper")
 _CANCELLATION_NOTE = (
     "An input lies so far from zero that these terms cancel; evaluate them by predict."
@@ -35,11 +34,13 @@ class FitSummary:
     ci_lower: ndarray
     ci_upper: ndarray
     identified: ndarray
+    separated: ndarray  # true for a term with no finite estimate
     level: float
     cov: str
     n_obs: int
     n_dropped: int  # rows, for missing values
     n_filled: int  # missing values, by their columns' means
+    n_separated: int  # rows that the columns predict perfectly
     n_clusters: int | None
     df_model: float
     df_resid: float
@@ -54,10 +55,26 @@ class FitSummary:
     bic: float
     condition_number: float
     deviance: float
+    dispersion: float  # Pearson's χ² over `df_resid`
     is_penalised: bool
     title: str
     test: str  # "t" or "z"; empty if the fit has no standard errors
     notes: list[str]  # on reference levels and units
+    advice: str = ""  # on what the dispersion means for the standard errors
+    is_exponentiated: bool = False
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def exponentiated(self) -> "FitSummary":
+        """Return exp of the estimates and their bounds, with errors by the delta method."""
+        ratios = np.exp(self.estimate)
+        return replace(
+            self,
+            estimate=ratios,
+            std_error=ratios * self.std_error,
+            ci_lower=np.exp(self.ci_lower),
+            ci_upper=np.exp(self.ci_upper),
+            is_exponentiated=True,
+        )
 
     def to_dict(self) -> dict[str, list[str] | ndarray]:
         """Return the table's columns, in the form that any dataframe library takes."""
@@ -85,9 +102,13 @@ def summarise_fit(inference: Inference, schema: Schema, target: int, level: floa
     n = inference.n_obs
     df_resid, df_test = inference.df_resid, inference.df_test
     n_constants = int(inference.has_constant)
-    df_model = n - n_constants * (len(fit.b) - 1 if loss.is_joint else 1) - df_resid
+    df_model = inference.n_parameters - n_constants * (len(fit.b) - 1 if loss.is_joint else 1)
+    n_parameters = inference.n_parameters + (fit.likelihood.n_scales if fit.likelihood else 0)
+    own = 0 if loss.is_joint else target  # softmax has one likelihood for all its classes
 
     estimate = np.append(fit.b[target : target + inference.n_ones], fit.w[:, target])
+    separated = inference.separated(target)
+    estimate[separated] = np.copysign(np.inf, estimate[separated])
     has_errors = inference.has_errors and not inference.missing_counts.filled
     std_error = inference.std_errors(target) if has_errors else np.full(len(estimate), np.nan)
     t_value = estimate / std_error
@@ -101,9 +122,10 @@ def summarise_fit(inference: Inference, schema: Schema, target: int, level: floa
         log_likelihood = (inference.log_weights - n * (np.log(2 * math.pi * rss / n) + 1)) / 2
         deviance = rss
     else:
-        log_likelihood, deviance = (each[0 if loss.is_joint else target] for each in fit.likelihood)
+        log_likelihood, deviance = fit.likelihood.log[own], fit.likelihood.deviance[own]
 
     notes = list(schema.encoding.notes) if schema.encoding else []
+    notes += _parameter_notes(loss, target, bool(fit.likelihood and fit.likelihood.n_scales))
     if schema.is_centred:
         notes.append(_CANCELLATION_NOTE)
     return FitSummary(
@@ -114,12 +136,14 @@ def summarise_fit(inference: Inference, schema: Schema, target: int, level: floa
         p_value=2 * stdtr(df_test, -np.abs(t_value)),
         ci_lower=estimate - margin,
         ci_upper=estimate + margin,
-        identified=inference.identified() | bool(inference.why_no_errors),
+        identified=(inference.identified() | bool(inference.why_no_errors)) & ~separated,
+        separated=separated,
         level=level,
         cov=inference.cov,
         n_obs=n,
         n_dropped=inference.missing_counts.dropped,
         n_filled=inference.missing_counts.filled,
+        n_separated=int(fit.separation.n_rows[own]) if fit.separation else 0,
         n_clusters=inference.clusters,
         df_model=df_model,
         df_resid=df_resid,
@@ -130,15 +154,40 @@ def summarise_fit(inference: Inference, schema: Schema, target: int, level: floa
         residual_sd=np.sqrt(inference.variance[target]) if loss.is_quadratic else math.nan,
         sigma_ml=np.sqrt(rss / n),
         log_likelihood=log_likelihood,
-        aic=2 * (n - df_resid) - 2 * log_likelihood,
-        bic=math.log(n) * (n - df_resid) - 2 * log_likelihood,
+        aic=2 * n_parameters - 2 * log_likelihood,
+        bic=math.log(n) * n_parameters - 2 * log_likelihood,
         condition_number=_condition_number(inference),
         deviance=deviance,
+        dispersion=inference.dispersion[target],
         is_penalised=inference.is_penalised,
         title=f"{loss.title}, penalised," if inference.is_penalised else loss.title,
         test=test if has_errors else "",
         notes=notes,
+        advice=_advice(inference) if has_errors else "",
     )
+
+
+def _parameter_notes(loss: Loss, target: int, is_estimated: bool) -> list[str]:
+    """Return a line for each parameter of a family, such as "Tweedie's power: 1.5"."""
+    notes = []
+    for name, value in vars(loss).items() if loss.is_likelihood and not loss.is_joint else ():
+        if np.asarray(value).dtype.kind in "fi":
+            number = np.ravel(value)[target if np.ndim(value) else 0]
+            how = ", estimated" if is_estimated else ""
+            notes.append(f"{type(loss).__name__}'s {name}: {number:.6g}{how}")
+    return notes
+
+
+def _advice(inference: Inference) -> str:
+    """Say so if the errors take the dispersion to be 1, and it is clearly more."""
+    if inference.estimates_dispersion or inference.cov != "classical":
+        return ""
+    if inference.estimate.loss.is_classifier or not inference.df_resid > 0:
+        return ""  # labels of 0 and 1 cannot be overdispersed
+    # Three standard deviations of χ²/df, and no less than would widen an interval by a tenth.
+    if not inference.dispersion[0] > 1 + max(3 * math.sqrt(2 / inference.df_resid), 0.2):
+        return ""
+    return 'y varies more than this family allows, so the errors are too small; use cov="quasi".'
 
 
 def _f_statistic(inference: Inference, target: int) -> float:
@@ -177,113 +226,3 @@ def _condition_number(inference: Inference) -> float:
     scale = norms(L.T)
     inverse = np.linalg.inv(L / scale[:, None]) / scale
     return float(np.linalg.norm(L, 2) * np.linalg.norm(inverse, 2))
-
-
-def as_text(summary: FitSummary, max_terms: int = _MAX_TERMS) -> str:
-    rows = _rows(summary, max_terms)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    header, *body = (
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in rows
-    )
-    rule = "-" * len(header)
-    return "\n".join([_title(summary), "", header, rule, *body, rule, *_footer(summary, max_terms)])
-
-
-def as_html(summary: FitSummary) -> str:
-    def line(row: list[str], tag: str) -> str:
-        cells = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row[1:])
-        return f'<tr><th style="text-align:left">{escape(row[0])}</th>{cells}</tr>'
-
-    header, *body = _rows(summary)
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(_title(summary))}</b></p>'
-        f"<table><thead>{line(header, 'th')}</thead>"
-        f"<tbody>{''.join(line(row, 'td') for row in body)}</tbody></table>"
-        f"<p>{'<br>'.join(map(escape, _footer(summary)))}</p></div>"
-    )
-
-
-def _title(summary: FitSummary) -> str:
-    title = f"{summary.title} on {summary.n_obs:,} rows"
-    if not summary.test:
-        return title
-    if summary.n_clusters:
-        return f"{title}, standard errors from {summary.n_clusters:,} clusters"
-    return f"{title}, {summary.cov} standard errors"
-
-
-def _rows(summary: FitSummary, max_terms: int = _MAX_TERMS) -> list[list[str]]:
-    columns = [("estimate", summary.estimate, ".6g")]
-    if summary.test:
-        tail = (1 - summary.level) / 2
-        columns += [
-            ("std error", summary.std_error, ".4g"),
-            (summary.test, summary.t_value, ".4g"),
-            ("p", summary.p_value, ".3g"),
-            (f"{100 * tail:.4g}%", summary.ci_lower, ".5g"),
-            (f"{100 - 100 * tail:.6g}%", summary.ci_upper, ".5g"),
-        ]
-    rows = [["term", *(heading for heading, _, _ in columns)]]
-    for at, name in enumerate(summary.names[:max_terms]):
-        label = printable(name) if summary.identified[at] else f"{printable(name)} *"
-        rows.append([label, *(_number(values[at], form) for _, values, form in columns)])
-    return rows
-
-
-def _footer(summary: FitSummary, max_terms: int = _MAX_TERMS) -> list[str]:
-    return [line for line in _statistics(summary) + _notes(summary, max_terms) if line]
-
-
-def _statistics(summary: FitSummary) -> list[str]:
-    def figures(*pairs: tuple[str, float]) -> str:
-        return ", ".join(f"{name} {value:.6g}" for name, value in pairs if not math.isnan(value))
-
-    lines = [figures(("R²", summary.r_squared), ("adjusted R²", summary.adj_r_squared))]
-    if summary.test:
-        spread = f"Residual sd {summary.residual_sd:.6g}"
-        if math.isnan(summary.residual_sd):
-            spread = f"Deviance {summary.deviance:.6g}"
-        lines.append(f"{spread} on {summary.df_resid:,} degrees of freedom")
-    if not math.isnan(summary.f_statistic):
-        df = summary.n_clusters - 1 if summary.n_clusters else summary.df_resid
-        statistic = f"F({summary.df_model}, {df}) {summary.f_statistic:.6g}"
-        lines.append(f"{statistic}, p {summary.f_p_value:.3g}")
-    if summary.df_resid > 0 or summary.is_penalised:
-        likelihood = ("Log-likelihood", summary.log_likelihood), ("ML sd", summary.sigma_ml)
-        lines.append(figures(*likelihood, ("AIC", summary.aic), ("BIC", summary.bic)))
-    if not math.isnan(summary.condition_number):
-        lines.append(f"Condition number {summary.condition_number:.3g}")
-    return lines
-
-
-def _notes(summary: FitSummary, max_terms: int) -> list[str]:
-    lines = [printable(note) for note in summary.notes]
-    if summary.n_dropped:
-        lines.append(f"Rows dropped for missing values: {summary.n_dropped:,}")
-    if summary.n_filled:
-        lines.append(f"Missing values filled with their columns' means: {summary.n_filled:,}")
-    if len(summary.names) > max_terms:
-        lines.append(f"{len(summary.names) - max_terms:,} more terms are in .to_dataframe().")
-    if not summary.identified.all():
-        lines.append(
-            "* Not identified: other values fit equally well, so it has no standard error."
-        )
-    if summary.test and any(map(math.isnan, summary.std_error[summary.identified])):
-        cause = "the rows that determine it fit exactly"
-        if summary.n_clusters:
-            cause = "the fit leaves it no variation between clusters, so it needs more of them"
-        lines.append(f"No standard error where the variance is zero by construction: {cause}.")
-    if summary.is_penalised:
-        lines.append("No standard errors or p-values: a penalty makes the classical ones wrong.")
-    elif summary.n_filled:
-        lines.append("No standard errors or p-values: filled values would make them wrong.")
-    elif not summary.test and summary.df_resid > 0:
-        lines.append("No standard errors: jaxreg has none for this kind of fit.")
-    elif not summary.test:
-        lines.append("No standard errors: the fit leaves no residual degrees of freedom.")
-    return lines
-
-
-def _number(value: float, form: str) -> str:
-    return "" if math.isnan(value) else format(value, form)

@@ -120,7 +120,7 @@ class DenseBlock(Block):
 
 
 class InterceptBlock(Block):
-    """A column of ones, and another block beside it. Any `columns` must include the ones."""
+    """A column of ones, and another block beside it. A Gram matrix must include the ones."""
 
     def __init__(self, terms: Block) -> None:
         self._terms = terms
@@ -146,6 +146,8 @@ class InterceptBlock(Block):
         return gram
 
     def dense(self, columns: ndarray | None = None) -> ndarray:
+        if columns is not None and not (len(columns) and columns[0] == 0):
+            return self._terms.dense(columns - 1)
         X = self._terms.dense(None if columns is None else columns[1:] - 1)
         result = np.empty((len(X), X.shape[1] + 1), order=quick_order(X))
         result[:, 0] = 1

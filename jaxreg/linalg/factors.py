@@ -28,6 +28,15 @@ class Dependence(NamedTuple):
     tolerance: ndarray  # how far a row may be from each relation by rounding alone
     involves_intercept: bool
 
+    def identified(self, n_columns: int, has_intercept: bool) -> ndarray:
+        """Mask the columns that take part in no dependence."""
+        is_identified = np.ones(n_columns, bool)
+        is_identified[self.dependent] = False
+        is_identified[self.independent] = ~self.mix.any(axis=1)
+        if has_intercept:
+            is_identified[0] = not self.involves_intercept
+        return is_identified
+
 
 class InverseFactor(NamedTuple):
     """B with BᵀHB ≈ I, where H is a Gram matrix AᵀA plus any ridge.

@@ -1,18 +1,29 @@
 """The `Loss` interface, the losses that depend only on the residual, and a user's own loss.
 
-The likelihoods (logistic, softmax and Poisson) are in `families.py`.
+A loss that is a likelihood is a `Family`: see `family.py`.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.backend import AnyArray, Array, jax, jnp, like, namespace, on_cpu, once_loaded, register
+from jaxreg.backend import (
+    AnyArray,
+    Array,
+    is_jax,
+    jax,
+    jnp,
+    like,
+    namespace,
+    on_cpu,
+    once_loaded,
+    register,
+)
 from jaxreg.errors import InputError
 from jaxreg.model.penalties import Penalty
 
@@ -28,20 +39,18 @@ class Loss:
     the linear predictor, such as the log-odds, and derivatives are taken with respect to it.
 
     A new loss is a frozen dataclass under `@register`, so that JAX traces its parameters. It
-    defines `value` and `derivative`, and `curvature` if it is smooth. A likelihood also defines
-    `link`, `inverse_link` and `growth_rate`. The class attributes tell the solvers what they
-    may assume.
+    defines `value` and `derivative`, and `curvature` if it is smooth. The class attributes tell
+    the solvers what they may assume. Saving and the command line find it in `registry.py`.
     """
 
     title: ClassVar[str]  # the model's name, as a summary shows it
+    link_name: ClassVar[str] = "Linear predictor"  # what a classifier's summary calls z
     requirement: ClassVar[str] = ""  # the error message for parameters that fail `is_valid`
-    domain: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # the range of y
+    scale_field: ClassVar[str] = ""  # the parameter that is estimated if it is None
     is_smooth: ClassVar[bool] = True  # the derivative has no jump
     max_curvature: ClassVar[float | None] = None  # None if unbounded or unknown; NaN at a kink
-    is_convex: ClassVar[bool] = True
     follows_residual: ClassVar[bool] = False  # it depends on y − z alone, so both may be shifted
-    # A negative log-likelihood with a fixed dispersion. Its minimum may lie at infinity.
-    is_likelihood: ClassVar[bool] = False
+    is_likelihood: ClassVar[bool] = False  # it is a `Family`, whose minimum may lie at infinity
     is_classifier: ClassVar[bool] = False  # y holds class labels
     is_joint: ClassVar[bool] = False  # a row has a z for each class, and they share one loss
 
@@ -53,7 +62,19 @@ class Loss:
     @property
     def lacks_scale(self) -> bool:
         """Whether a scale parameter, such as Huber's δ, must still be estimated from the data."""
-        return False
+        return bool(self.scale_field) and getattr(self, self.scale_field) is None
+
+    def with_scale(self, scale: Any) -> Self:
+        return replace(self, **{self.scale_field: scale})  # type: ignore[type-var]
+
+    @property
+    def spread(self) -> Any:
+        """The scale parameter, or its inverse if a larger one means less noise."""
+        return getattr(self, self.scale_field)
+
+    @property
+    def is_convex(self) -> bool:
+        return True
 
     def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         """Return the loss of each prediction."""
@@ -144,11 +165,8 @@ class Huber(Loss):
     title = "Huber regression"
     max_curvature = 1.0
     requirement = "Huber's delta must be a positive number"
+    scale_field = "delta"
     follows_residual = True
-
-    @property
-    def lacks_scale(self) -> bool:
-        return self.delta is None
 
     def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         derivative = self.derivative(prediction, y)
@@ -203,27 +221,46 @@ class Quantile(Loss):
 class CustomLoss(Loss):
     """A loss given as function(prediction, y, *numbers), elementwise and in `jax.numpy`.
 
-    Its derivatives come from autodiff. The numbers are traced.
+    Its derivatives come from autodiff. The numbers are traced. `inverse_link`, such as `jnp.exp`,
+    turns a prediction into the mean of y, for a fit's `predict`, `score` and `residuals`.
     """
 
     title = "Regression with a custom loss"
     is_convex = False  # it may be, but the solvers cannot assume so
 
-    def __init__(self, function: Callable[..., Any], *numbers: Any) -> None:
-        self.function, self.numbers = function, numbers
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *numbers: Any,
+        inverse_link: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if inverse_link is not None and not callable(inverse_link):
+            raise InputError(f"inverse_link must be a function, such as jnp.exp: {inverse_link!r}")
+        self.function = function
+        self.numbers = numbers
+        self._inverse_link = inverse_link
 
     def __repr__(self) -> str:
         name = getattr(self.function, "__name__", "function")
         return f"CustomLoss({', '.join([name, *map(repr, self.numbers)])})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Callable[..., Any] | None]:
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         if isinstance(self.function, jax.tree_util.Partial):
-            return (self.function, self.numbers), None
-        return (None, self.numbers), self.function
+            return (self.function, self.numbers), (None, self._inverse_link)
+        return (None, self.numbers), (self.function, self._inverse_link)
 
     @classmethod
-    def tree_unflatten(cls, function: Callable[..., Any] | None, children: Any) -> "CustomLoss":
-        return cls(function or children[0], *children[1])
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Any) -> "CustomLoss":
+        function, inverse_link = static
+        return cls(function or children[0], *children[1], inverse_link=inverse_link)
+
+    def inverse_link(self, prediction: AnyArray) -> AnyArray:
+        if self._inverse_link is None:
+            return prediction
+        if is_jax(prediction):
+            return self._inverse_link(prediction)
+        with jax.enable_x64(True), on_cpu():
+            return np.array(self._inverse_link(prediction), np.float64)
 
     def value(self, prediction: Array, y: Array) -> Array:
         try:
@@ -304,18 +341,18 @@ def require_solvable(loss: Loss | None = None, penalty: Penalty | None = None) -
 
     The solvers use the closed forms of the built-in classes, and would silently fit those.
     """
-    if not (_is_user_class(type(loss)) or _is_user_class(type(penalty))):
+    if not (is_user_class(type(loss)) or is_user_class(type(penalty))):
         return
     for method in "value", "gradient", "prox", "shrink":
-        if _is_user_class(_defining_class(penalty, method)):
+        if is_user_class(_defining_class(penalty, method)):
             raise InputError(
                 f"{type(penalty).__name__} has its own {method}, which the solvers cannot use; "
                 "the penalty must be L1, L2 or ElasticNet, perhaps with factors="
             )
-    if not _is_user_class(_defining_class(loss, "value")):
+    if not is_user_class(_defining_class(loss, "value")):
         return
     for method in "derivative", "evaluate", "dual_form":
-        if (owner := _defining_class(loss, method)) not in (None, Loss) and not _is_user_class(
+        if (owner := _defining_class(loss, method)) not in (None, Loss) and not is_user_class(
             owner
         ):
             raise InputError(
@@ -332,5 +369,5 @@ def _defining_class(instance: object, method: str) -> type | None:
     return next((each for each in type(instance).__mro__ if method in vars(each)), None)
 
 
-def _is_user_class(owner: type | None) -> bool:
+def is_user_class(owner: type | None) -> bool:
     return owner is not None and not owner.__module__.startswith(("jaxreg.", "builtins"))

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxreg.backend import load_jax
 from jaxreg.errors import InputError
 from jaxreg.model.compiled import compiled, mesh_of, on_any_mesh
+from jaxreg.model.family import Family
 from jaxreg.model.linear import Params, as_floats, matmul, predict, row_shape
 from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.model.penalties import Penalty
@@ -129,15 +130,12 @@ def prepare(
         offsets = offsets.reshape(targets.shape)
     if (valid := loss.is_valid()) is not True:
         targets = jnp.where(valid, targets, jnp.nan)
-    if loss.is_likelihood:
-        low, high = loss.domain
-        targets = jnp.where(
-            (targets > low - _DOMAIN_SLACK) & (targets < high + _DOMAIN_SLACK), targets, jnp.nan
-        )
+    if isinstance(loss, Family):
+        targets = jnp.where(loss.accepts(targets, _DOMAIN_SLACK), targets, jnp.nan)
     if row_weights is not None:
         row_weights = row_weights.reshape((n, 1)[: targets.ndim]) / row_weights.mean()
         # 0·∞ is NaN. Only such targets are replaced, so ∂J/∂weight stays right for the rest.
-        targets = jnp.where((row_weights == 0) & ~jnp.isfinite(targets**2), 0, targets)
+        targets = jnp.where((row_weights == 0) & ~jnp.isfinite(targets**2), 1, targets)
     return Params(w, b), Examples(inputs.reshape(n, *w.shape[:1]), targets, row_weights, offsets)
 
 

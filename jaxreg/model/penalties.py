@@ -129,6 +129,10 @@ class PenaltyWeights(NamedTuple):
     def take(self, index: slice | AnyArray) -> "PenaltyWeights":
         return PenaltyWeights(self.l1[index], self.l2[index], self.positive[index])
 
+    def repeated(self, n_classes: int) -> "PenaltyWeights":
+        """Return the penalty on a θ of (entries, classes), flattened by rows."""
+        return PenaltyWeights(*(each.repeat(n_classes) for each in self))
+
     def times(self, lam: float) -> "PenaltyWeights":
         """Return λ times the penalty. An infinite λ holds every penalised entry at zero."""
         if lam == np.inf:

@@ -7,7 +7,8 @@ from jaxreg.linalg.factors import norms
 from jaxreg.solvers.iterative import IterativeSolver
 from jaxreg.solvers.lasso import LassoSolver
 from jaxreg.solvers.least_squares import solve_least_squares
-from jaxreg.solvers.problem import Estimate, Problem, ShiftedModel
+from jaxreg.solvers.limit import describe_separation
+from jaxreg.solvers.problem import Estimate, LikelihoodSums, Problem, ShiftedModel
 
 
 def solve_problem(problem: Problem) -> Estimate:
@@ -23,13 +24,23 @@ def solve_problem(problem: Problem) -> Estimate:
         return _estimate(problem, LassoSolver(problem).solve(1.0))
 
     has_errors = loss.is_likelihood and design.n_targets == 1 and penalty.is_zero
-    solver = IterativeSolver(problem, stays_sparse, wants_hessian=has_errors)
-    theta = solver.solve(1.0)
-    return _estimate(problem, theta)._replace(
-        rank=solver.basis.rank,
-        loss=solver.loss,
-        likelihood=solver.likelihood() if loss.is_likelihood else None,
-        covariance_factor=solver.covariance_factor(theta) if has_errors else None,
+    solver = IterativeSolver(problem, stays_sparse)
+    estimate = _estimate(problem, solver.solve(1.0))
+    estimate = estimate._replace(rank=solver.basis.rank, loss=solver.loss)
+    if not loss.is_likelihood:
+        return estimate
+    found = [each.statistics(has_errors) for each in solver.targets]
+    log, deviance, pearson = np.transpose([each[:3] for each in found])
+    estimate = estimate._replace(
+        likelihood=LikelihoodSums(log, deviance, pearson, int(loss.lacks_scale)),
+        separation=describe_separation(solver.targets),
+    )
+    if (inverse_factor := found[0].inverse_factor) is None:
+        return estimate
+    (target,) = solver.targets
+    remaining = None if estimate.separation is None else target.basis.design
+    return estimate._replace(
+        covariance_factor=target.covariance_factor(inverse_factor), remaining=remaining
     )
 
 

@@ -97,7 +97,7 @@ def wanted_entries(
             f"this fit needs the Hessian of {len(entries):,} coefficients, and the limit is "
             f"{LARGEST_FACTOR:,}; raise λ, or use penalty=L2(lam)"
         )
-    return entries[~_is_pinned(design, penalty)[entries]]
+    return entries[~_is_pinned(design)[entries]]
 
 
 def lacks_entries(
@@ -106,7 +106,7 @@ def lacks_entries(
     """Whether an entry that this Hessian does not cover is in use, or should leave zero."""
     if hessian.is_operator:  # which is cheap to renew, and covers every entry
         return at.hessian is None
-    is_covered = _is_pinned(design, penalty)
+    is_covered = _is_pinned(design)
     is_covered[hessian.request.entries] = True
     if is_covered.all():
         return False
@@ -174,9 +174,5 @@ def correct_sample_hessian(
     return Hessian.of(design, hessian.request, root, 0.0)
 
 
-def _is_pinned(design: TargetDesign, penalty: PenaltyWeights) -> ndarray:
-    """Adding to every class alike changes nothing, so where that is free the last stays put."""
-    k = design.n_classes
-    if k == 1:
-        return np.zeros(len(penalty.l1), bool)
-    return (np.arange(len(penalty.l1)) % k == k - 1) & ~penalty.penalised
+def _is_pinned(design: TargetDesign) -> ndarray:
+    return np.zeros(len(design.column_rms), bool) if design.pinned is None else design.pinned.copy()

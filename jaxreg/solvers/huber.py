@@ -34,11 +34,10 @@ def settle_delta(
     theta: ndarray,
     tolerance: float,
     solve_at: Callable[[float, ndarray, float], ndarray],
-) -> float:
+) -> ndarray:
     """Call solve_at(δ, start, precision) until δ = 1.345·median|r|/0.6745 for its answer.
 
-    Early calls are rough, so return the precision of the last one. δ moves by secant steps, within
-    the bounds found so far.
+    Return that answer. Early calls are rough. δ moves by secant steps, within the bounds so far.
     """
     y_size = design.target_spread()
 
@@ -60,7 +59,7 @@ def settle_delta(
         theta = solve_at(delta, theta, precision)
         gap = wanted_delta(theta) - delta
         if abs(gap) <= 100 * tolerance * delta + least_delta(theta):
-            return precision
+            return theta if precision == tolerance else solve_at(delta, theta, tolerance)
 
         change = abs(gap) / delta
         if change > 1e4 * max(roughness, tolerance):

@@ -53,7 +53,7 @@ class NewtonProblem:
     loss: Loss
     penalty: PenaltyWeights
     tolerance: float = TOLERANCE
-    wants_hessian: bool = False  # at the answer, for standard errors
+    wants_hessian: bool = False  # at the answer, for a larger problem to start with
 
     @property
     def trusted_step(self) -> float:
@@ -152,9 +152,7 @@ def run_newton(
         is_best = step.hessian.request.by_qr or not problem.has_room_for_hessian(step.hessian)
         if moved is None and step.is_fresh and is_best:
             # The best Hessian gives no step that lowers the cost, so θ is as good as it gets.
-            if step.optimality_error <= 30 * ROUNDING and not is_drifting(
-                design, loss, penalty, step.move
-            ):
+            if step.optimality_error <= 30 * ROUNDING and not _is_drifting(problem, step):
                 return state
             break
         if moved is None and step.hessian.is_operator:
@@ -176,9 +174,11 @@ def _stopping_point(problem: NewtonProblem, state: NewtonState, step: _Step) -> 
         and state.stuck_steps > 1
         and step.is_fresh
     )
-    if is_stuck and not is_drifting(problem.design, problem.loss, problem.penalty, step.move):
-        return state.theta
-    return None
+    return state.theta if is_stuck and not _is_drifting(problem, step) else None
+
+
+def _is_drifting(problem: NewtonProblem, step: _Step) -> bool:
+    return is_drifting(problem.design, problem.loss, problem.penalty, step.start.theta, step.move)
 
 
 def _ends_within_tolerance(problem: NewtonProblem, state: NewtonState, step: _Step) -> bool:

@@ -34,7 +34,7 @@ def blank_path(design: Design, lambdas: ndarray) -> ndarray:
 
 
 class PathSolver:
-    """Solves a problem for any values of λ that multiply its penalty. It holds one Huber δ."""
+    """Solves a problem for any values of λ that multiply its penalty. It holds one scale."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -117,7 +117,7 @@ class PathSolver:
         return other.solve(1.0)
 
     def _hold_scale(self) -> None:
-        """Take δ from the fit with no penalty or, if rows are few, from the null model."""
+        """Take the scale from the fit with no penalty or, if rows are few, from the null model."""
         assert isinstance(self._solver, IterativeSolver)
         design = self.problem.design
         if (
@@ -169,12 +169,12 @@ class PathSolver:
         """Return the loss's mean curvature at the null model, or else 1 over y's mean size."""
         if isinstance(self._solver, LassoSolver):
             return 1.0
-        target = self._solver.targets[0]
-        design = target.target_design
         if self.loss.is_smooth:
             self._solver.solve(math.inf)
-            if curvature := target.evaluate(target.theta).mean_curvature / design.n_classes:
-                return curvature
+        target = self._solver.targets[0].solver
+        design = target.target_design
+        if self.loss.is_smooth and (curvature := target.evaluate(target.theta).mean_curvature):
+            return curvature / design.n_classes
         if design.dataset.is_in_memory:
             design = design.sample(4096)
         total_size = design.reduce(lambda chunk: abs(chunk.y).sum(), np.add)

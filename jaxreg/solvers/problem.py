@@ -1,4 +1,4 @@
-"""What a solver takes, and what it hands back. The result does not refer to the rows."""
+"""What a solver takes, and what it hands back. A `Fit` keeps no reference to the rows."""
 
 import math
 from typing import Any, NamedTuple
@@ -119,6 +119,15 @@ class LikelihoodSums(NamedTuple):
 
     log: ndarray
     deviance: ndarray
+    pearson: ndarray | None = None  # χ²; a model that was saved by release 0.3.0 lacks it
+    n_scales: int = 0  # parameters of the family that were estimated, which AIC counts
+
+
+class Separation(NamedTuple):
+    """What the columns predict perfectly, so that some coefficients have no finite estimate."""
+
+    n_rows: ndarray  # for each target; under softmax, one count
+    terms: ndarray  # (parameters, targets), a mask of those coefficients
 
 
 class Estimate(NamedTuple):
@@ -135,4 +144,6 @@ class Estimate(NamedTuple):
     shifted_model: ShiftedModel | None = None
     loss: Loss = SQUARED  # with any scale that was estimated
     likelihood: LikelihoodSums | None = None
+    separation: Separation | None = None
+    remaining: Design | None = None  # the rows that are not separated; `Inference` lets go of it
     run: Any = None  # gradient descent's record, which only the layers above can read

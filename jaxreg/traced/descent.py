@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.errors import ConvergenceError, InputError
+from jaxreg.errors import ConvergenceError, InputError, NoMinimum
 from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.iterative import centre_classes
 from jaxreg.solvers.problem import Estimate, Problem
@@ -31,6 +31,11 @@ def solve_by_descent(problem: Problem, solver: GradientDescent) -> Estimate:
     if loss.lacks_scale or (solver.steps is None and loss.is_likelihood):
         exact = solve_problem(problem)
         problem = problem._replace(loss=exact.loss)
+        if exact.separation is not None and solver.steps is None:
+            raise NoMinimum(
+                "separation: the columns predict some rows perfectly, so gradient descent would "
+                "never end; use the exact solver (solver=None), give steps, or add a penalty"
+            )
     found = run_steps(GeneralDescent(problem, solver, is_exact=False), solver)
     if not found.converged:
         return found._replace(loss=problem.loss)

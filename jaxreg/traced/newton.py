@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreg.linalg.gram_schmidt import row_space_solver
-from jaxreg.model.families import softmax_hessian, softmax_hessian_root
 from jaxreg.model.linear import full_precision
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.model.softmax import softmax_hessian, softmax_hessian_root
 from jaxreg.solvers.active_set import Quadratic, minimise_by_signs
 
 _MAX_STEPS = 500

@@ -14,11 +14,11 @@ from jax.typing import ArrayLike
 from jaxreg.backend import is_jax
 from jaxreg.errors import InputError
 from jaxreg.model.compiled import compiled, on_any_mesh
-from jaxreg.model.families import Softmax
 from jaxreg.model.linear import Params, as_floats, full_precision
 from jaxreg.model.losses import SQUARED, Loss, require_solvable
 from jaxreg.model.objective import Examples, prepare
 from jaxreg.model.penalties import Penalty, PenaltyWeights
+from jaxreg.model.softmax import Softmax
 from jaxreg.traced import newton
 from jaxreg.traced.ridge import solve_ridge, subtract_mean
 
@@ -246,7 +246,7 @@ def _solve_target(
         offset=offset,
         weights=weights,
         loss=loss,
-        penalty=PenaltyWeights(*(jnp.repeat(each, k) for each in relaxed)),
+        penalty=relaxed.repeated(k),
         is_centred=relaxed.free,
     )
     start = problem.centre(start.ravel())

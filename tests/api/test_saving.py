@@ -56,7 +56,15 @@ SINCE_VERSION_2 = {
     "centred": (X.assign(a=1.7e9 + 100 * X.a), Y, {"features": jaxreg.Polynomial(3)}),
     "filled": KINDS["table"],
 }
-ALL_KINDS = KINDS | SINCE_VERSION_2
+SINCE_VERSION_3 = {
+    "probit": (X, np.sin(7.0 * _ROW**2) > 0, {"loss": jaxreg.Probit(), "cov": "HC1"}),
+    "binomial": (X, _ROW % 5 / 4, {"loss": jaxreg.Binomial(), "weights": [4] * 40, "cov": "quasi"}),
+    "counts": (X, _ROW**2 % 17, {"loss": jaxreg.NegativeBinomial()}),
+    "gamma": (X, np.exp(Y), {"loss": jaxreg.Gamma()}),
+    "tweedie": (X, np.exp(Y), {"loss": jaxreg.Tweedie(3)}),
+    "separated": (X.assign(c=_ROW % 8 == 0), _ROW % 4, {"loss": jaxreg.Poisson()}),
+}
+ALL_KINDS = KINDS | SINCE_VERSION_2 | SINCE_VERSION_3
 
 
 def figures(fit, inputs, options):
@@ -120,11 +128,16 @@ def test_the_format_changes_only_with_its_version(path, tmp_path):
     jaxreg.load(path).save(tmp_path / "again.json")
     old, new = (json.loads(each.read_text()) for each in (path, tmp_path / "again.json"))
     if old["version"] == 1:
-        old |= {"version": 2, "notations": []}
+        old |= {"notations": []}
         old["statistics"] |= {
             "gaps": {"type": "Gaps", "dropped": 0, "filled": 0},
             "means": None,
         }
+    if old["version"] <= 2:
+        old["version"] = 3
+        old["statistics"]["separation"] = None
+        if old["statistics"]["likelihood"]:
+            old["statistics"]["likelihood"] |= {"pearson": None, "n_scales": 0}
     assert new | {"written_by": 0, "checksum": 0} == old | {"written_by": 0, "checksum": 0}
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from optimality import draw, separated, violations
+from optimality import draw, violations
 
 import jaxreg
 from jaxreg import L1, L2, GradientDescent, Logistic, Poisson, Softmax
@@ -18,32 +18,6 @@ def test_randhie():
     assert_allclose(summary.estimate[:2], [0.70035288, -0.05253511], atol=5e-9)
     assert_allclose(summary.std_error[1], 0.00288399, atol=5e-9)
     assert_allclose(summary.log_likelihood, -62419.5885, rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ["logistic", "poisson"])
-@pytest.mark.parametrize("cov", ["classical", "HC0"])
-@pytest.mark.parametrize("n", [200, 60_000])
-def test_summary_and_interval_agree_with_statsmodels(rng, name, cov, n):
-    X, y = draw(name, rng, n, 3)
-    weights, offset, Z = rng.uniform(0.5, 2, n), rng.random(n), sm.add_constant(X)
-    loss, family = (
-        (Logistic(), sm.families.Binomial())
-        if name == "logistic"
-        else (Poisson(), sm.families.Poisson())
-    )
-    model = sm.GLM(y, Z, family, offset=offset, var_weights=weights)
-    right = model.fit(method="newton", tol=1e-14, cov_type=cov.replace("classical", "nonrobust"))
-    fit = jaxreg.fit(X, y, loss=loss, weights=weights, offset=offset, cov=cov)
-    summary = fit.summary()
-    assert_allclose(summary.estimate, right.params, rtol=1e-9)
-    assert_allclose(summary.std_error, right.bse, rtol=1e-6)
-    assert_allclose(np.log(summary.p_value + 1e-99), np.log(right.pvalues + 1e-99), rtol=1e-5)
-    figures = summary.log_likelihood, summary.deviance, summary.aic, summary.df_resid
-    assert_allclose(figures, (right.llf, right.deviance, right.aic, right.df_resid), rtol=1e-11)
-    bounds = right.get_prediction(Z[:5], offset=offset[:5]).conf_int()
-    assert_allclose(fit.interval(X[:5], "confidence", offset=offset[:5]), bounds.T, rtol=1e-7)
-    assert " z " in str(summary)
-    assert "Deviance" in str(summary)
 
 
 @pytest.mark.parametrize("size", [1e6, 1e12, 1e18])
@@ -88,28 +62,6 @@ def test_softmax(rng):
     assert_allclose([summary.log_likelihood, summary.aic], [right.llf, right.aic])
     with pytest.raises(ValueError, match="none of the fit's classes"):
         fit.score(X, y)
-
-
-@pytest.mark.parametrize("n", [40, 30_000])
-@pytest.mark.parametrize(
-    ("loss", "kind"),
-    [
-        (Logistic(), "complete"),
-        (Logistic(), "partial"),
-        (Softmax(), "partial"),
-        (Poisson(), "zeros"),
-    ],
-)
-def test_separation(rng, loss, kind, n):
-    X, y = separated(rng, kind, n)
-    for settings in ({}, {"solver": GradientDescent()}, {"penalty": L2(0.0)}):
-        with pytest.raises(jaxreg.ConvergenceError, match=r"separation.*add a penalty"):
-            jaxreg.fit(X, y, loss=loss, **settings)
-    assert np.isfinite(jaxreg.fit(X, y, loss=loss, penalty=L2(1e-8)).coef).all()
-    if n < 100:
-        for double in (False, True):
-            with jax.enable_x64(double):
-                assert jaxreg.solve(X, y, loss=loss).status == jaxreg.Status.NOT_CONVERGED
 
 
 @pytest.mark.parametrize(("far", "overlap"), [(1.0, 1e-9), (1e9, 0.1)])

@@ -137,12 +137,15 @@ def test_the_gradient_formula(rng, name):
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_gradient_at_zero_and_at_kinks(name):
     X, w = np.eye(3), np.zeros((3, 3) if name == "softmax" else 3)
-    arguments, settings = (Params(w, 0 * w[0]), X, np.zeros(3)), {"loss": LOSSES[name][0]}
+    arguments, settings = (
+        (Params(w, 0 * w[0]), X, np.full(3, float(name == "gamma"))),
+        {"loss": LOSSES[name][0]},
+    )
     bare = jaxreg.gradient(*arguments, **settings)
     for function in (jaxreg.gradient, jax.grad(jaxreg.cost)):
         slope = function(*arguments, penalty=ElasticNet(1.0), **settings)
         assert_allclose(slope.w, bare.w, atol=1e-7, equal_nan=False)
-    assert name in ("logistic", "softmax", "poisson") or not bare.w.any()
+    assert getattr(LOSSES[name][0], "is_likelihood", False) or not bare.w.any()
 
 
 @pytest.mark.parametrize("penalty", ["none", "l2", "l1", "positive net"])

@@ -19,6 +19,8 @@ from jaxreg.cli.files.table import FileChunk
 from jaxreg.data.encoding import ColumnEncoding
 from jaxreg.data.schema import Schema
 from jaxreg.errors import InputError, listed
+from jaxreg.model.family import Family
+from jaxreg.model.losses import Loss
 from jaxreg.text import Notation, disguised
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -143,6 +145,42 @@ class NonNegativeReader(NumberReader):
         numbers = super().read(chunk)
         self._refuse(chunk, numbers < 0, "zero or more")
         return numbers
+
+
+class FamilyReader(NumberReader):
+    """Reads a target, which must lie in the family's range."""
+
+    def __init__(self, name: str, family: Family) -> None:
+        super().__init__(name, f"{type(family).__name__} takes {family.describe_range()}")
+        self._family = family
+
+    def read(self, chunk: FileChunk) -> pl.Series:
+        numbers = super().read(chunk)
+        is_outside = ~pl.Series(self._family.accepts(numbers.to_numpy())) & numbers.is_not_null()
+        self._refuse(chunk, is_outside, "in range")
+        return numbers
+
+
+class ExposureReader(NumberReader):
+    """Reads exposures as their logarithms, which are an offset."""
+
+    def read(self, chunk: FileChunk) -> pl.Series:
+        numbers = super().read(chunk)
+        self._refuse(chunk, numbers <= 0, "an exposure above zero")
+        return numbers.cast(pl.Float64).log()
+
+
+def require_log_link(loss: Loss) -> None:
+    if type(loss).inverse_link is not Family.inverse_link:
+        raise InputError("an exposure needs a loss with a log link, such as poisson or gamma")
+
+
+def combine_offsets(columns: dict[str, pl.Series]) -> pl.Series | None:
+    """Return the sum of the offset and the log of the exposure, or whichever there is."""
+    offset, exposure = columns.get("offset"), columns.get("exposure")
+    if offset is None or exposure is None:
+        return exposure if offset is None else offset
+    return offset + exposure
 
 
 class DateReader(ColumnReader):

@@ -13,21 +13,30 @@ from jaxreg.cli.files.columns import (
     ColumnReader,
     ColumnSurvey,
     DateReader,
+    ExposureReader,
+    FamilyReader,
     LabelReader,
     NonNegativeReader,
     NumberReader,
     any_of,
+    combine_offsets,
+    require_log_link,
     survey_column,
 )
 from jaxreg.cli.files.header import INDEX_NAME, ColumnFinder, unescape_name
 from jaxreg.cli.files.table import FileChunk, FileTable
-from jaxreg.cli.options import CLASSIFIERS, TableOptions
+from jaxreg.cli.options import TableOptions
 from jaxreg.errors import InputError, listed
+from jaxreg.model.family import Family
+from jaxreg.model.losses import SQUARED, Loss
 from jaxreg.text import MOST_LEVELS, Notation, is_free_text
 
 # The rows that decide the columns' types stay in memory, so their number is limited.
 _SURVEYED_ROWS = 100_000
 _SURVEYED_CELLS = 2**24
+
+_OFFSETS = "offset", "exposure"
+_READERS: dict[str, type[NumberReader]] = {"weights": NonNegativeReader, "exposure": ExposureReader}
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?id|id[\W_].*|index|row([\W_]?n.*)?|no\.?|#)|.*[a-z]I[dD]")
 _NUMBER_WITH_UNIT = re.compile(r"\D{0,4}\d[\d.,]*\D*")
@@ -67,13 +76,13 @@ class TrainingTable:
     """Reads files as batches to fit. The first rows decide each column's type for all the rest."""
 
     def __init__(
-        self, patterns: Sequence[str], options: TableOptions, loss: str = "squared"
+        self, patterns: Sequence[str], options: TableOptions, loss: Loss = SQUARED
     ) -> None:
         wanted, others = [options.target], options.named_columns
         self.files = FileTable(patterns, wanted, options.encoding, options.decimal, others=others)
         self.roles = ColumnRoles(self.files, options, loss)
         self.missing = options.missing
-        self._has_classes = loss in CLASSIFIERS
+        self._has_classes = loss.is_classifier
         chunks = self.files.chunks(self.roles.declared_categorical)
         limit = min(_SURVEYED_ROWS, _SURVEYED_CELLS / len(self.files.names))
         head = []
@@ -151,7 +160,12 @@ class TrainingTable:
         self.kept += len(y)
         if self._has_classes and y.dtype.is_float() and ((y % 1 == 0) & (y.abs() < 1e15)).all():
             y = y.cast(pl.Int64)  # so that the classes are shown as 0 and 1, not 0.0 and 1.0
-        return FrameBatch(X if inputs else np.empty((len(y), 0)), y, **others)
+        return FrameBatch(
+            X if inputs else np.empty((len(y), 0)),
+            y,
+            others.get("weights"),
+            combine_offsets(others),
+        )
 
     def _count_gaps(self, inputs: list[pl.Series], others: list[pl.Series]) -> pl.Series | None:
         """Flag the rows that lack a needed value, if any do, and count those that are not blank."""
@@ -171,28 +185,31 @@ class TrainingTable:
 class ColumnRoles:
     """Decides which columns are the inputs, y, the weights and the offset, and how each is read."""
 
-    def __init__(self, table: FileTable, options: TableOptions, loss: str) -> None:
+    def __init__(self, table: FileTable, options: TableOptions, loss: Loss) -> None:
         self._table = table
         self._loss = loss
         self._date_format = options.date_format
         self._positions = {name: at for at, name in enumerate(table.names)}
         finder = ColumnFinder(table.names)
         given = {"y": options.target, "weights": options.weights, "offset": options.offset}
+        given["exposure"] = options.exposure
+        if options.exposure is not None:
+            require_log_link(loss)
         self._others = {role: finder.find(name) for role, name in given.items() if name is not None}
         self._chosen = finder.find_all(options.columns)
         skipped = set(finder.find_all(options.exclude))
         self.declared_categorical = finder.find_all(options.categorical)
         self.target = self._others["y"]
-        if self.target in self._chosen or self.target == self._others.get("offset"):
+        if self.target in self._chosen or self.target in map(self._others.get, _OFFSETS):
             raise InputError(f"{self.target!r} is the target, so it cannot also be an input")
         if not self._chosen:
             skipped.update(self._others.values())
         self._candidates = [name for name in self._chosen or table.names if name not in skipped]
         for name in self.declared_categorical:
-            if name not in self._candidates and not (name == self.target and loss in CLASSIFIERS):
+            if name not in self._candidates and not (name == self.target and loss.is_classifier):
                 raise InputError(f"--categorical names {name!r}, which is not one of the inputs")
         self.inputs: list[ColumnReader] = []
-        self.others: dict[str, ColumnReader] = {}  # for "y", "weights" and "offset"
+        self.others: dict[str, ColumnReader] = {}  # for "y", "weights", "offset" and "exposure"
         self.categorical: list[str] = []
         self.notes: list[str] = []
 
@@ -204,17 +221,18 @@ class ColumnRoles:
         """Choose each column's reader from the table's first chunks."""
         categories = self._category_readers(head, is_whole_table)
         for role, name in self._others.items():
-            is_non_negative = role == "weights" or (role == "y" and self._loss == "poisson")
-            self.others[role] = NonNegativeReader(name) if is_non_negative else NumberReader(name)
+            self.others[role] = _READERS.get(role, NumberReader)(name)
         target = self.target
         kind = survey_column(target, head).kind
         if target in categories:
             self.others["y"] = categories[target]
-        elif self._loss in CLASSIFIERS:
+        elif self._loss.is_classifier:
             as_codes = NumberReader(target, "correct it, or name the column in --categorical")
             self.others["y"] = as_codes if kind == "numbers" else LabelReader(target)
         elif kind == "text":
             self.others["y"] = NumberReader(target, "for classes, use --loss logistic or softmax")
+        elif isinstance(self._loss, Family):
+            self.others["y"] = FamilyReader(target, self._loss)
         for name in self._candidates:
             if name in categories:
                 self.categorical.append(name)
