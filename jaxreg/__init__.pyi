@@ -29,6 +29,7 @@ from .model.family import Family as Family
 from .model.features import Fourier as Fourier
 from .model.features import Polynomial as Polynomial
 from .model.features import RadialBasis as RadialBasis
+from .model.group_lasso import GroupLasso as GroupLasso
 from .model.kmeans import kmeans as kmeans
 from .model.linear import Params as Params
 from .model.linear import predict as predict
@@ -41,6 +42,7 @@ from .model.objective import gradient as gradient
 from .model.penalties import L1 as L1
 from .model.penalties import L2 as L2
 from .model.penalties import ElasticNet as ElasticNet
+from .model.penalties import Penalty as Penalty
 from .model.registry import register_family as register_family
 from .model.scaling import Scaling as Scaling
 from .model.scaling import learn_scaling as learn_scaling

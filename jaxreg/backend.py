@@ -103,6 +103,34 @@ def register(cls: Class) -> Class:
     return cls
 
 
+def register_on_first_use(instance: Any) -> None:
+    """Make a user's class a pytree of its attributes, unless it is one already.
+
+    Text, functions and whole numbers are static, since they may set a shape or choose a branch.
+    """
+    cls = type(instance)
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        leaves, tree = jax.tree.flatten(vars(node))
+        static = [
+            each if isinstance(each, int | str) or callable(each) else None for each in leaves
+        ]
+        traced = [each for each, fixed in zip(leaves, static, strict=True) if fixed is None]
+        return traced, (cls.__qualname__, id(cls), tree, tuple(static))
+
+    def unflatten(fixed: tuple[Any, ...], traced: Any) -> Any:
+        *_, tree, static = fixed
+        given = iter(traced)
+        node = object.__new__(cls)
+        leaves = [next(given) if each is None else each for each in static]
+        vars(node).update(jax.tree.unflatten(tree, leaves))
+        return node
+
+    with _lock:
+        if jax.tree_util.all_leaves([instance]):
+            jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+
 def namespace(array: AnyArray) -> Any:
     """Return `numpy` or `jax.numpy`, whichever the array belongs to."""
     return np if isinstance(array, np.ndarray | np.generic) else jnp

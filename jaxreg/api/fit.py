@@ -8,6 +8,7 @@ from jaxreg.api.inputs import adopt_summary, check_penalty, open_inputs
 from jaxreg.api.result import Fit
 from jaxreg.data.encoding import Missing
 from jaxreg.design.design import Design
+from jaxreg.design.penalty import with_groups
 from jaxreg.errors import InputError, require_aligned
 from jaxreg.inference.covariance import (
     CLASSICAL,
@@ -65,7 +66,10 @@ def fit(
     penalty = check_penalty(penalty, inputs.dataset)
     if features is not None and solver is None:
         # A penalty is on the user's own terms, so only an unpenalised polynomial may be centred.
-        is_unpenalised = penalty is None or not (penalty.positive or np.any(penalty.lam))
+        is_unpenalised = penalty is None or (
+            penalty.is_elastic_net
+            and not (getattr(penalty, "positive", False) or np.any(penalty.lam))
+        )
         inputs = inputs._replace(may_centre=is_unpenalised)
     if clusters is not None:
         require_aligned(X=X, y=y, weights=weights, offset=offset, clusters=clusters)
@@ -91,6 +95,8 @@ def fit_design(
     covariance: CovarianceChoice = CLASSICAL,
 ) -> Fit:
     """Do what `fit` does, once its arguments are checked."""
+    if penalty is not None:
+        penalty = with_groups(penalty, design.dataset.schema)
     problem = Problem.of(design, loss, penalty)
     is_penalised = penalty is not None and not problem.penalty.is_zero
     if covariance.kind != "classical" and (

@@ -23,9 +23,11 @@ from jaxreg.design.scaling import learn_design_scaling
 from jaxreg.design.streaming import StreamDataset, StreamDesign
 from jaxreg.errors import InputError, require_aligned
 from jaxreg.model.family import Family
-from jaxreg.model.losses import SQUARED, Loss, as_loss, is_user_class, require_solvable
-from jaxreg.model.penalties import Penalty, require_penalty
+from jaxreg.model.group_lasso import GroupLasso
+from jaxreg.model.losses import SQUARED, Loss, as_loss, require_solvable
+from jaxreg.model.penalties import BaseElasticNet, Penalty, require_penalty
 from jaxreg.model.scaling import Method, require_method
+from jaxreg.model.subclasses import is_user_class
 from jaxreg.solvers.problem import Problem
 
 LARGEST_LAMBDA = 1e200
@@ -172,17 +174,22 @@ def check_penalty(penalty: Any, dataset: Dataset) -> Penalty | None:
     if penalty is None:
         return None
     require_penalty(penalty)
-    require_solvable(penalty=penalty)
-    if not isinstance(penalty.positive, bool | np.bool_):
-        raise InputError(f"positive must be True or False, not {penalty.positive!r}")
-    ratio = np.asarray(penalty.ratio)
-    if ratio.dtype.kind not in "fiu" or ratio.ndim or not 0 <= ratio <= 1:
-        raise InputError(f"l1_ratio must be one number from 0 to 1, not {penalty.ratio!r}")
-    lam = check_strength("the penalty's lam (λ)", _by_name(penalty.lam, dataset))
+    if not isinstance(penalty, BaseElasticNet | GroupLasso):
+        return penalty.with_lam(_check_lam(penalty.lam, dataset))
+    if isinstance(penalty, BaseElasticNet):
+        if not isinstance(penalty.positive, bool | np.bool_):
+            raise InputError(f"positive must be True or False, not {penalty.positive!r}")
+        ratio = np.asarray(penalty.ratio)
+        if ratio.dtype.kind not in "fiu" or ratio.ndim or not 0 <= ratio <= 1:
+            raise InputError(f"l1_ratio must be one number from 0 to 1, not {penalty.ratio!r}")
     factors = None
     if penalty.factors is not None:
         factors = check_strength("factors", _by_name(penalty.factors, dataset), _LARGEST_FACTOR)
-    return replace(penalty, lam=lam, factors=factors)
+    return replace(penalty, lam=_check_lam(penalty.lam, dataset), factors=factors)
+
+
+def _check_lam(lam: Any, dataset: Dataset) -> ndarray:
+    return check_strength("the penalty's lam (λ)", _by_name(lam, dataset))
 
 
 def check_strength(name: str, values: Any, most: float = LARGEST_LAMBDA) -> ndarray:

@@ -1,6 +1,6 @@
 """`path`: the fits for a range of λ."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -90,7 +90,7 @@ def check_path_penalty(penalty: Any, dataset: Dataset) -> Penalty:
             "this needs a penalty with one lam to vary, such as jaxreg.L1(); "
             "give each column its own share through factors="
         )
-    return replace(checked, lam=1.0)
+    return checked.with_lam(1.0)
 
 
 def check_lambdas(lambdas: Any) -> ndarray | int:

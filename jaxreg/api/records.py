@@ -32,6 +32,7 @@ from jaxreg.errors import InputError
 from jaxreg.linalg.extended import TwoFloat
 from jaxreg.linalg.factors import Dependence
 from jaxreg.model.features import CentredPolynomial, Fourier, Polynomial, RadialBasis
+from jaxreg.model.group_lasso import GroupLasso
 from jaxreg.model.penalties import L1, L2, ElasticNet
 from jaxreg.model.registry import LOSSES, parameters_of
 from jaxreg.model.scaling import Scaling
@@ -138,6 +139,7 @@ _RECORDS = [
     _record("Gaps", MissingCounts, "dropped filled"),
     _record("Notation", Notation, "column decimal separator unit date_format is_format_given"),
     # These came with version 3.
+    _record("GroupLasso", GroupLasso, "lam groups factors"),
     _record("Separation", Separation, "n_rows terms"),
     *map(_message, [FirstPass, SufficientStatistics, LossSums, ResidualSums, TargetSums]),
 ]

@@ -77,7 +77,11 @@ def cost_surface(fit: Fit, X: Any, y: Any, terms: Any, weights: Any, offset: Any
         losses = mean_squared_losses(design, thetas[:, :, None])
     else:
         losses = mean_losses(design, on_host(fit.loss), thetas[:, :, None])[0]
-    cost = losses + abs(thetas) @ problem.penalty.l1 + thetas**2 @ problem.penalty.l2 / 2
+    if (proximal := problem.penalty.proximal) is None:
+        cost = losses + abs(thetas) @ problem.penalty.l1 + thetas**2 @ problem.penalty.l2 / 2
+    else:
+        scaled = (design.term_part(theta) * proximal.units for theta in thetas)
+        cost = losses + [proximal.value(each[:, None]) for each in scaled]
     return Surface(
         names=[names[at] for at in places],
         first=axes[0],

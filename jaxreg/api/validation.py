@@ -1,7 +1,7 @@
 """One choice of features and penalty, scored on held-out rows at each λ."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -85,7 +85,7 @@ class Validator:
 
     def refit(self, penalty: Penalty | None, lam: float) -> Fit:
         """Fit all the rows, with the penalty at this λ."""
-        chosen = None if penalty is None else replace(penalty, lam=np.asarray(lam))
+        chosen = None if penalty is None else penalty.with_lam(np.asarray(lam))
         return fit_design(self.design, self._loss, chosen)
 
     def run(self, penalty: Penalty | None, lambdas: ndarray | int) -> Trial:

@@ -10,11 +10,12 @@ from typing import Any, Literal
 
 import jaxreg
 from jaxreg.errors import InputError
+from jaxreg.model.group_lasso import GroupLasso
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import L1, L2, ElasticNet, Penalty
 from jaxreg.model.registry import find_loss, option_names, parameters_of
 
-PenaltyName = Literal["none", "l1", "lasso", "l2", "ridge", "elasticnet"]
+PenaltyName = Literal["none", "l1", "lasso", "l2", "ridge", "elasticnet", "group-lasso"]
 ScaleName = Literal["none", "zscore", "mean", "max"]
 CovName = Literal["classical", "quasi", "HC0", "HC1", "HC2", "HC3"]
 SolverName = Literal["exact", "descent", "adam"]
@@ -88,7 +89,11 @@ class ModelOptions:
     def __post_init__(self) -> None:
         self.make_loss()
         for value, suits, rule in [
-            (self.lam, self.penalty != "none", "lambda needs a penalty: l1, l2 or elasticnet"),
+            (
+                self.lam,
+                self.penalty != "none",
+                "lambda needs a penalty: l1, l2, elasticnet or group-lasso",
+            ),
             (self.l1_ratio, self.penalty == "elasticnet", "l1_ratio goes with elasticnet"),
             (self.folds, self.is_tuned, "folds go with a penalty whose lambda is cv"),
         ]:
@@ -122,6 +127,8 @@ class ModelOptions:
     def make_penalty(self, lam: Any) -> Penalty | None:
         if self.penalty == "elasticnet":
             return ElasticNet(lam, 0.5 if self.l1_ratio is None else self.l1_ratio)
+        if self.penalty == "group-lasso":
+            return GroupLasso(lam)
         if self.penalty == "none":
             return None
         return L1(lam) if self.penalty in ("l1", "lasso") else L2(lam)

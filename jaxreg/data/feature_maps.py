@@ -115,6 +115,10 @@ class BesideIndicators(FeatureMap):
         numbers = list(compress(inputs, ~self.is_indicator))
         return [*self.map.names(numbers), *compress(inputs, self.is_indicator)]
 
+    def groups(self, inputs: Sequence[str]) -> list[str]:
+        numbers = list(compress(inputs, ~self.is_indicator))
+        return [*self.map.groups(numbers), *compress(inputs, self.is_indicator)]
+
     def learn(self, X: ndarray, weights: ndarray | None = None) -> "BesideIndicators":
         return replace(self, map=self.map.learn(X[:, ~self.is_indicator], weights))
 

@@ -83,6 +83,14 @@ class Schema:
     def names(self) -> list[str]:
         return self.input_names if self.features is None else self.features.names(self.input_names)
 
+    @property
+    def groups(self) -> list[str]:
+        """For each term, the name of the column that it comes from, or the names of several."""
+        columns = self.input_names
+        if self.encoding:
+            columns = [each.name for each in self.encoding.inputs for _ in each.names]
+        return columns if self.features is None else self.features.groups(columns)
+
     def beside_indicators(self, features: FeatureMap) -> FeatureMap:
         """Return the map so that it skips any indicators, unless it is the user's own function."""
         if isinstance(features, UserFunction | BesideIndicators) or not self.encoding:

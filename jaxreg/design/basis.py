@@ -189,6 +189,8 @@ def standard_basis(design: Design, penalty: PenaltyWeights, Z: ndarray) -> tuple
     varies = (lengths > design.noise(lengths)) & (lengths > 0)
     curvature = spread**2 * varies + penalty.l2
     scale = np.sqrt(np.where(curvature > 0, curvature, 1))
+    if penalty.proximal is not None:  # whose prox takes one rate, in its own units
+        design.term_part(scale)[:] = penalty.proximal.units
     design.intercept_part(scale)[:] = 1
     Z[:, :p] *= varies
     Z[:, :p] /= scale
@@ -196,7 +198,7 @@ def standard_basis(design: Design, penalty: PenaltyWeights, Z: ndarray) -> tuple
 
 
 def _scaled_basis(design: Design, penalty: PenaltyWeights, scale: ndarray) -> Basis:
-    scaled = PenaltyWeights(penalty.l1 / scale, penalty.l2 / scale**2, penalty.positive)
+    scaled = PenaltyWeights(penalty.l1 / scale, penalty.l2 / scale**2, *penalty[2:])
     return Basis(design, scaled, scale=scale[:, None])
 
 

@@ -23,6 +23,7 @@ class HessianRequest(NamedTuple):
     reweighting: float = 0.0
     as_operator: ndarray | None = None  # for products alone; this is the ridge that will be added
     budget: int = 0  # the most Hessian-vector products that one solve may take
+    as_matrix: bool = False  # the Hessian itself, in place of a root of it
 
 
 def weigh(chunk: Chunk, values: ndarray) -> ndarray:

@@ -17,7 +17,6 @@ from jaxreg.linalg.blocks import Block, DenseBlock, InterceptBlock
 from jaxreg.linalg.extended import TwoFloat, exact_sum
 from jaxreg.linalg.factors import column_noise, gram_matrix, qr_factor, quick_order, sum_squares
 from jaxreg.model.losses import Loss
-from jaxreg.model.penalties import Penalty, PenaltyWeights
 from jaxreg.model.scaling import Scaling
 
 Result = TypeVar("Result")
@@ -169,19 +168,6 @@ class Design:
     def parameters(self, w: ndarray, b: ndarray) -> ndarray:
         """Return the θ whose `coefficients` are w and b."""
         return self.join(b + self.term_part(self.shift) @ w - self.shift[self.n_params :], w)
-
-    def penalty_weights(self, penalty: Penalty | None) -> PenaltyWeights:
-        """Return each parameter's share of a penalty on the scaled coefficients."""
-        p = self.n_params
-        weights = PenaltyWeights(np.zeros(p), np.zeros(p), np.zeros(p, bool))
-        if penalty is not None:
-            terms = slice(self.first_term, None)
-            scale = 1.0 if self.scaling is None else self.scaling.unit
-            l1, l2 = penalty.strengths(weights.l1[terms])
-            weights.l1[terms] = l1 * scale
-            weights.l2[terms] = l2 * scale**2
-            weights.positive[terms] = penalty.positive
-        return weights
 
     def noise(self, column_norms: ndarray) -> ndarray:
         """Return how much rounding may have moved each column of A, given its weighted norm.

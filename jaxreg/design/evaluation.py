@@ -46,7 +46,7 @@ class Evaluation(NamedTuple):
     score_size: float  # the root mean square of the rows' scores
     mean_curvature: float
     prediction_size: float  # the root mean square of the predictions
-    hessian: ndarray | HessianOperator | None = None  # as requested; an array is a root of it
+    hessian: ndarray | HessianOperator | None = None  # in the form that was requested
     flat_entries: ndarray = np.empty(0, int)  # those in which that has next to no curvature
 
     @property
@@ -214,8 +214,10 @@ class TargetDesign:
         self, loss: Loss, theta: ndarray, request: HessianRequest | None = None
     ) -> Evaluation:
         """Make one pass for the mean loss at θ, its gradient and any requested Hessian."""
-        as_rows = request is not None and (
-            request.by_qr or self.dataset.n_obs * self.n_classes <= len(request.entries)
+        as_rows = (
+            request is not None
+            and not request.as_matrix
+            and (request.by_qr or self.dataset.n_obs * self.n_classes <= len(request.entries))
         )
         spectrum = None
         products = self._products()
@@ -330,6 +332,8 @@ class TargetDesign:
                 spectrum,
             )
             return found._replace(hessian=operator)
+        if request.as_matrix:
+            return found._replace(hessian=sums.hessian / total)
         if as_rows:
             diagonal = sum_squares(sums.hessian) / total
             root = np.divide(sums.hessian.T, math.sqrt(total), order="C")

@@ -17,7 +17,7 @@ from jaxreg.caching import cached_property
 from jaxreg.errors import has_index, require_aligned
 from jaxreg.linalg.factors import qr_factor
 from jaxreg.model.losses import as_loss
-from jaxreg.model.penalties import require_penalty
+from jaxreg.model.penalties import require_traceable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hook = Callable[[tuple[Any, ...], dict[str, Any]], None]
@@ -65,7 +65,7 @@ class _Compiled:
         keywords = {name: for_jax(value) for name, value in kwargs.items()}
         if "loss" in keywords:
             keywords["loss"] = as_loss(keywords["loss"])
-        require_penalty(keywords.get("penalty"))
+        require_traceable(keywords.get("penalty"))
         if self._before:
             self._before(args, keywords)
         return self._jitted(*map(for_jax, args), **keywords)

@@ -52,6 +52,10 @@ class FeatureMap(ABC):
     def names(self, inputs: Sequence[str]) -> list[str]:
         """Return a name for each term, given the names of the inputs."""
 
+    def groups(self, inputs: Sequence[str]) -> list[str]:
+        """Return a label for each term, which the terms of the same inputs share."""
+        return self.names(inputs)
+
     @abstractmethod
     def expand(self, X: AnyArray) -> AnyArray:
         """Return the terms of X, which is already a 2-D array of floats."""
@@ -105,6 +109,10 @@ class Polynomial(FeatureMap):
         if not self.interactions or len(inputs) == 1:
             return [power(each, k) for k in range(1, self.degree + 1) for each in inputs]
         return list(map(name, self.products(len(inputs))))
+
+    def groups(self, inputs: Sequence[str]) -> list[str]:
+        terms = self.products(len(inputs))
+        return ["*".join(inputs[at] for at in dict.fromkeys(term)) for term in terms]
 
     def products(self, inputs: int) -> list[tuple[int, ...]]:
         """Return each term as the inputs that it multiplies, such as (0, 0, 1) for a²b."""
@@ -173,6 +181,9 @@ class Fourier(FeatureMap):
             for k in range(1, self.order + 1)
             for wave in ("sin", "cos")
         ]
+
+    def groups(self, inputs: Sequence[str]) -> list[str]:
+        return [name for name in inputs for _ in range(2 * self.order)]
 
     def expand(self, X: AnyArray) -> AnyArray:
         xp = namespace(X)
@@ -281,6 +292,9 @@ class CentredPolynomial(FeatureMap):
 
     def names(self, inputs: Sequence[str]) -> list[str]:
         return self.map.names(inputs)
+
+    def groups(self, inputs: Sequence[str]) -> list[str]:
+        return self.map.groups(inputs)
 
     def expand(self, X: AnyArray) -> AnyArray:
         return self.map.expand(X - np.array(self.origin))

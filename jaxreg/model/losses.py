@@ -25,7 +25,7 @@ from jaxreg.backend import (
     register,
 )
 from jaxreg.errors import InputError
-from jaxreg.model.penalties import Penalty
+from jaxreg.model.subclasses import defining_class, is_overridden
 
 # A custom loss takes NumPy arrays in chunks of these sizes, so JAX compiles it twice at most.
 _SMALL_CHUNK = 2**10
@@ -336,25 +336,15 @@ class _HostLoss(Loss):
         return value, derivative, curvature
 
 
-def require_solvable(loss: Loss | None = None, penalty: Penalty | None = None) -> None:
-    """Refuse a user's subclass of a loss or a penalty whose formulas the solvers would ignore.
+def require_solvable(loss: Loss | None) -> None:
+    """Refuse a user's subclass of a loss whose value the solvers would ignore.
 
-    The solvers use the closed forms of the built-in classes, and would silently fit those.
+    They use the closed forms of the built-in classes, and would silently fit those.
     """
-    if not (is_user_class(type(loss)) or is_user_class(type(penalty))):
-        return
-    for method in "value", "gradient", "prox", "shrink":
-        if is_user_class(_defining_class(penalty, method)):
-            raise InputError(
-                f"{type(penalty).__name__} has its own {method}, which the solvers cannot use; "
-                "the penalty must be L1, L2 or ElasticNet, perhaps with factors="
-            )
-    if not is_user_class(_defining_class(loss, "value")):
+    if not is_overridden(loss, "value"):
         return
     for method in "derivative", "evaluate", "dual_form":
-        if (owner := _defining_class(loss, method)) not in (None, Loss) and not is_user_class(
-            owner
-        ):
+        if defining_class(loss, method) not in (None, Loss) and not is_overridden(loss, method):
             raise InputError(
                 f"{type(loss).__name__} has its own value, but the solvers would use its parent's "
                 f"{method}; pass the loss as a function of (prediction, y)"
@@ -363,11 +353,3 @@ def require_solvable(loss: Loss | None = None, penalty: Penalty | None = None) -
 
 def _differentiate(function: Callable[[Array, Array], Array], prediction: Array, y: Array) -> Array:
     return jax.jvp(lambda z: function(z, y), (prediction,), (jnp.ones_like(prediction),))[1]
-
-
-def _defining_class(instance: object, method: str) -> type | None:
-    return next((each for each in type(instance).__mro__ if method in vars(each)), None)
-
-
-def is_user_class(owner: type | None) -> bool:
-    return owner is not None and not owner.__module__.startswith(("jaxreg.", "builtins"))

@@ -5,10 +5,10 @@ from numpy import ndarray
 
 from jaxreg.linalg.factors import norms
 from jaxreg.solvers.iterative import IterativeSolver
-from jaxreg.solvers.lasso import LassoSolver
 from jaxreg.solvers.least_squares import solve_least_squares
 from jaxreg.solvers.limit import describe_separation
 from jaxreg.solvers.problem import Estimate, LikelihoodSums, Problem, ShiftedModel
+from jaxreg.solvers.proximal import squares_solver
 
 
 def solve_problem(problem: Problem) -> Estimate:
@@ -21,7 +21,7 @@ def solve_problem(problem: Problem) -> Estimate:
             return solve_least_squares(design, penalty.l2)
     if loss.is_quadratic and not stays_sparse:
         # The active-set method also takes a ridge on only some of the columns.
-        return _estimate(problem, LassoSolver(problem).solve(1.0))
+        return _estimate(problem, squares_solver(problem).solve(1.0))
 
     has_errors = loss.is_likelihood and design.n_targets == 1 and penalty.is_zero
     solver = IterativeSolver(problem, stays_sparse)

@@ -14,6 +14,7 @@ from jaxreg.data.dataset import Chunk, Products
 from jaxreg.design.basis import Basis, newton_basis
 from jaxreg.design.design import Design
 from jaxreg.design.evaluation import IMPOSSIBLE, TargetDesign
+from jaxreg.design.penalty import penalty_weights
 from jaxreg.errors import ConvergenceError, NoMinimum, listed
 from jaxreg.linalg.factors import pivoted_qr
 from jaxreg.model.family import Family
@@ -210,7 +211,7 @@ class LimitSolver:
 
     def _separates_alone(self, terms: ndarray) -> bool:
         design = self._whole.design
-        no_penalty = design.penalty_weights(None)
+        no_penalty = penalty_weights(design, None)
         whole = TargetDesign.of(Basis(design, no_penalty), self._loss, self._targets)
         is_used = np.ones(design.n_params, bool)
         design.term_part(is_used)[:] = np.isin(np.arange(design.dataset.schema.n_terms), terms)

@@ -13,6 +13,7 @@ from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.iterative import IterativeSolver
 from jaxreg.solvers.lasso import LassoSolver
 from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.proximal import squares_solver
 
 LARGEST_PATH = 125_000_000  # numbers in a path, or in a table of its scores: 1 GB
 
@@ -41,7 +42,7 @@ class PathSolver:
         self._solver: LassoSolver | IterativeSolver
         stays_sparse = problem.stays_sparse(is_path=True)
         if problem.loss.is_quadratic and not stays_sparse:
-            self._solver = LassoSolver(problem)
+            self._solver = squares_solver(problem)
         else:
             self._solver = IterativeSolver(problem, stays_sparse)
         if problem.loss.lacks_scale:
@@ -57,7 +58,7 @@ class PathSolver:
     def grid(self, count: int) -> ndarray:
         """Return falling values of λ over the range where it matters."""
         design = self.problem.design
-        if self._null is None:
+        if self._top == math.inf:
             top, bottom = self._ridge_ends()
         else:
             if not self.loss.is_smooth:
@@ -133,6 +134,12 @@ class PathSolver:
     def _largest_useful_lambda(self) -> float:
         """Return the least λ that holds the penalised terms at zero, given the gradient there."""
         penalty = self._solver.penalty
+        if penalty.proximal is not None:
+            design = self.problem.design
+            gradient = np.transpose(self._solver.gradients()).reshape(design.n_params, -1)
+            scaled = design.term_part(gradient) / penalty.proximal.units[:, None]
+            # With room for rounding, so that the first λ leaves every term at zero.
+            return penalty.proximal.largest_useful_lambda(scaled) * (1 + 16 * EPS)
         has_l1 = penalty.l1 > 0
         sizes = [penalty._replace(l1=0).excess(each) for each in self._solver.gradients()]
         return max(float(np.max(np.array(sizes)[:, has_l1] / penalty.l1[has_l1])), 0.0)
@@ -161,7 +168,8 @@ class PathSolver:
         design, _, penalty = self.problem
         squares = design.moments().centred_squares(design.dataset.total_weight)[: design.n_params]
         held = penalty.penalised
-        variances = squares[held] / design.dataset.total_weight / penalty.l2[held]
+        l2 = penalty.l2 if penalty.proximal is None else penalty.l1**2
+        variances = squares[held] / design.dataset.total_weight / l2[held]
         variances = self._typical_curvature() * variances[variances > 0]
         return (100 * variances.sum(), 1e-4 * variances.min()) if len(variances) else (0.0, 0.0)
 

@@ -7,6 +7,8 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.design.design import MOST_UNPENALISED, Design
+from jaxreg.design.penalty import penalty_weights
+from jaxreg.errors import InputError
 from jaxreg.linalg.extended import SlicedMatrix, TwoFloat
 from jaxreg.linalg.factors import Dependence
 from jaxreg.model.losses import SQUARED, Loss
@@ -27,7 +29,14 @@ class Problem(NamedTuple):
 
     @staticmethod
     def of(design: Design, loss: Loss, penalty: Penalty | None) -> "Problem":
-        return Problem(design, loss, design.penalty_weights(penalty))
+        weights = penalty_weights(design, penalty)
+        if weights.proximal is not None:
+            name = type(penalty).__name__
+            if not loss.is_smooth:
+                raise InputError(f"{name} needs a smooth loss; use Huber with a small delta")
+            if design.n_targets > 1 and not (loss.is_quadratic or loss.is_joint):
+                raise InputError(f"{name} takes several targets only under squared loss")
+        return Problem(design, loss, weights)
 
     def stays_sparse(self, is_path: bool = False) -> bool:
         """Whether X is sparse, and Newton's method does better without its Gram matrix.
@@ -37,6 +46,8 @@ class Problem(NamedTuple):
         design, loss, penalty = self
         n, d, stored = design.dataset.n_obs, design.n_params, design.dataset.stored_per_row
         if not stored or design.has_statistics or not loss.is_smooth:
+            return False
+        if penalty.proximal is not None and design.n_targets > 1 and not loss.is_joint:
             return False
         unpenalised = d - np.count_nonzero(penalty.penalised)
         if unpenalised > MOST_UNPENALISED or unpenalised == d:

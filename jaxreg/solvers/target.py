@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from numpy import ndarray
 
 from jaxreg.design.chunk_hessians import HessianRequest
@@ -17,6 +18,7 @@ from jaxreg.solvers.newton import (
     run_newton,
 )
 from jaxreg.solvers.piecewise import solve_piecewise
+from jaxreg.solvers.proximal import run_proximal_newton
 from jaxreg.solvers.scale import settle_scale
 from jaxreg.solvers.working_sets import WorkingSet, solve_on_working_sets, suits_working_sets
 
@@ -59,6 +61,9 @@ class TargetSolver:
         if self.loss.lacks_scale:
             return self._solve_with_scale(penalty, tolerance)
 
+        if penalty.proximal is not None:
+            return self._solve_proximal(penalty, tolerance)
+
         has_fallback = self.loss.dual_form() is not None and self.target_design.has_dense_rows
         if self.loss.is_smooth:
             problem = NewtonProblem(
@@ -94,6 +99,17 @@ class TargetSolver:
             return self._dual_gradient
         return self.evaluate(self.theta).gradient
 
+    def _solve_proximal(self, penalty: PenaltyWeights, tolerance: float) -> ndarray:
+        assert penalty.proximal is not None
+        design = self.target_design
+        has_free_terms = np.count_nonzero(penalty.free) > design.n_classes * design.has_intercept
+        if self.loss.is_likelihood and has_free_terms and self._state.point is None:
+            self.solve(penalty.times(math.inf))  # which finds any separation by those terms
+        at = run_proximal_newton(design, self._host_loss, penalty.proximal, self.theta, tolerance)
+        self._state = NewtonState(at.theta, at)
+        self._working = self._dual_gradient = None
+        return self.theta
+
     def _run_newton(self, problem: NewtonProblem, max_steps: int) -> None:
         working, self._working = self._working, None  # it is out of date if this run fails
         if suits_working_sets(problem):
@@ -106,7 +122,7 @@ class TargetSolver:
     def _warm_up(self, penalty: PenaltyWeights) -> None:
         """Find a better start than the null model, where that is worth its cost."""
         dataset, loss = self.target_design.dataset, self.loss
-        if not loss.is_smooth:
+        if not loss.is_smooth or penalty.proximal is not None:
             return
         rows_per_entry = 1000 if self.target_design.is_sparse else 100  # most columns may be rare
         size = max(dataset.n_obs // 16, rows_per_entry * len(self.theta), 2000)

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -13,12 +13,13 @@ from numpy import ndarray
 
 from jaxreg.backend import AnyArray, on_cpu, register
 from jaxreg.caching import cached_property
+from jaxreg.data.arrays import EPS
 from jaxreg.design.basis import standard_basis, users_basis
 from jaxreg.design.design import Design
 from jaxreg.design.statistics import trimmed
 from jaxreg.linalg.factors import norms, sum_squares
 from jaxreg.model.losses import Loss, on_host, uncached
-from jaxreg.model.penalties import L2, Penalty, PenaltyWeights
+from jaxreg.model.penalties import L2, BaseElasticNet, Penalty, require_traceable
 from jaxreg.solvers.problem import Problem
 from jaxreg.traced.diagnosis import Conditioning
 from jaxreg.traced.options import GradientDescent
@@ -163,8 +164,11 @@ class GeneralDescent(RidgeDescent):
             self.rows[:, p:] = chunk.y
             offset = None if chunk.offset is None else chunk.offset.astype(np.float64)
         weights = self.basis.penalty
-        self._penalty = PenaltyWeights(*(each[:, None] for each in weights))
-        traced = L2(weights.l2) if weights.is_smooth else _PerParameter(self._penalty)
+        self._penalty = weights.map(lambda values: values[:, None])
+        traced: Penalty = L2(weights.l2) if weights.is_smooth else _PerParameter(self._penalty)
+        if weights.proximal is not None:
+            require_traceable(weights.proximal.penalty)
+            traced = _OnTerms(weights.proximal.penalty, int(self.design.has_intercept))
         self.cost = TracedCost(uncached(loss), traced, offset)
         self._offset = 0.0 if offset is None else offset
         self._host_loss = on_host(loss)
@@ -191,7 +195,7 @@ class GeneralDescent(RidgeDescent):
         return rate * conditioning.curvature / usual if 0 < usual < math.inf else rate
 
     def has_risen(self, first: float, costs: ndarray) -> bool:
-        if self._penalty.positive.any() and len(costs) > 1:
+        if (self._penalty.positive.any() or self._penalty.proximal) and len(costs) > 1:
             costs = costs[1:]  # the start may break the constraint
         if self.loss.is_quadratic:
             return super().has_risen(first, costs)
@@ -223,7 +227,15 @@ class GeneralDescent(RidgeDescent):
         largest = np.sqrt(max(squares) * (variances + 1e-12 * shares @ A**2))[:, None]
         tolerance = np.where(self._penalty.l1 > 0, 1e-9 * self._penalty.l1, np.inf)
         tolerance = tolerance.clip(1e-13 * largest, 1e-11 * largest)
-        return bool((self._penalty.violation(theta, gradient) <= tolerance).all())
+        violation = self._penalty.violation(theta, gradient)
+        if (proximal := self._penalty.proximal) is not None:
+            V, rates = (
+                design.term_part(theta),
+                0.1 / proximal.shared(design.term_part(variances) + 1),
+            )
+            moved = proximal.prox(V - rates[:, None] * design.term_part(gradient), rates)
+            design.term_part(violation)[:] = (abs(moved - V) - 4 * EPS * abs(V)) / rates[:, None]
+        return bool((violation <= tolerance).all())
 
     def has_wrong_gradient(
         self,
@@ -300,16 +312,30 @@ def _keeps_growing(first: float, costs: ndarray) -> bool:
 
 @register
 @dataclass(frozen=True)
-class _PerParameter(Penalty):
+class _PerParameter(BaseElasticNet):
     """A penalty whose `lam` is `PenaltyWeights`, so that the intercept can be a column."""
 
     def strengths(self, w: Array) -> tuple[Array, Array]:
         return self._like(self.lam.l1, w), self._like(self.lam.l2, w)
 
-    def prox(self, w: Array, rate: Array) -> Array:
-        moved = super().prox(w, rate)
+    def soft_threshold(self, w: Array, rate: Array) -> Array:
+        moved = super().soft_threshold(w, rate)
         return jnp.where(self._like(self.lam.positive, w) & (moved < 0), 0, moved)
 
     @staticmethod
     def _like(column: Array, w: Array) -> Array:
         return column[:, 0] if w.ndim == 1 else column
+
+
+@register
+@dataclass(frozen=True)
+class _OnTerms(Penalty):
+    """The penalty `lam` on the rows of w below the intercept's, of which there are `n_ones`."""
+
+    n_ones: int = field(default=0, metadata={"static": True})
+
+    def value(self, w: Array) -> Array:
+        return self.lam.value(w[self.n_ones :])
+
+    def prox(self, w: Array, rate: Array) -> Array:
+        return w.at[self.n_ones :].set(self.lam.prox(w[self.n_ones :], rate))

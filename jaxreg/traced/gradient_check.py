@@ -14,7 +14,7 @@ from jaxreg.errors import InputError, require_aligned
 from jaxreg.model.linear import Params
 from jaxreg.model.losses import SQUARED, Loss, as_loss
 from jaxreg.model.objective import Objective, prepare
-from jaxreg.model.penalties import Penalty, require_penalty
+from jaxreg.model.penalties import Penalty, require_traceable
 
 # A probe is a direction in which the cost is differenced. Beyond this many, parameters share them.
 _MAX_PROBES = 128
@@ -46,7 +46,7 @@ def check_gradient(
     Shapes are those of `cost`.
     """
     loss = as_loss(loss)
-    require_penalty(penalty)
+    require_traceable(penalty)
     require_aligned(X=X, y=y, weights=weights, offset=offset)
     named = {"w": params[0], "b": params[1], "X": X, "y": y, "weights": weights, "offset": offset}
     w, b, X, y, weights, offset = (_as_float64(*item) for item in named.items())

@@ -1,4 +1,4 @@
-"""`solve`: the minimiser for any smooth loss and any penalty, under jit, vmap and grad."""
+"""`solve`: the minimiser for any smooth loss and any elastic net, under jit, vmap and grad."""
 
 from enum import IntEnum
 from functools import partial
@@ -17,7 +17,7 @@ from jaxreg.model.compiled import compiled, on_any_mesh
 from jaxreg.model.linear import Params, as_floats, full_precision
 from jaxreg.model.losses import SQUARED, Loss, require_solvable
 from jaxreg.model.objective import Examples, prepare
-from jaxreg.model.penalties import Penalty, PenaltyWeights
+from jaxreg.model.penalties import BaseElasticNet, PenaltyWeights
 from jaxreg.model.softmax import Softmax
 from jaxreg.traced import newton
 from jaxreg.traced.ridge import solve_ridge, subtract_mean
@@ -50,7 +50,11 @@ class _Minimiser(NamedTuple):
 
 def _before_tracing(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     """Check the loss, and count the classes of untraced labels, since they set the shapes."""
-    require_solvable(keywords.get("loss"), keywords.get("penalty"))
+    require_solvable(keywords.get("loss"))
+    if (penalty := keywords.get("penalty")) is not None and not penalty.is_elastic_net:
+        raise InputError(
+            f"solve takes L1, L2 and ElasticNet; for {type(penalty).__name__}, use fit or train"
+        )
     y = arguments[1] if len(arguments) > 1 else keywords.get("y", 0)
     if keywords.get("loss") == Softmax() and not isinstance(y, jax.core.Tracer) and np.ndim(y) == 1:
         keywords["loss"] = Softmax(_count_classes(y, keywords.get("weights")))
@@ -78,7 +82,7 @@ def solve(
     intercept: bool = True,
     *,
     loss: Loss = SQUARED,
-    penalty: Penalty | None = None,
+    penalty: BaseElasticNet | None = None,
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
 ) -> Solution:
@@ -137,7 +141,9 @@ def _as_matrices(batch: Examples) -> Examples:
     return Examples(batch.X, batch.y.reshape(n, -1), weights, offset)
 
 
-def _by_qr(batch: Examples, penalty: Penalty | None, intercept: bool, eps: float) -> _Minimiser:
+def _by_qr(
+    batch: Examples, penalty: BaseElasticNet | None, intercept: bool, eps: float
+) -> _Minimiser:
     X, y, weights, offset = batch
     lam = None if penalty is None else jnp.asarray(penalty.lam, X.dtype)
     w, b, space = solve_ridge(X, y if offset is None else y - offset, weights, lam, intercept, eps)
@@ -146,7 +152,7 @@ def _by_qr(batch: Examples, penalty: Penalty | None, intercept: bool, eps: float
 
 
 def _by_newton(
-    batch: Examples, loss: Loss, penalty: Penalty | None, intercept: bool, eps: float
+    batch: Examples, loss: Loss, penalty: BaseElasticNet | None, intercept: bool, eps: float
 ) -> _Minimiser:
     """Run Newton's method on orthonormal columns, or under a penalty on standardised ones."""
     n_ones = int(intercept)
@@ -170,7 +176,7 @@ def _by_newton(
             Z = X * inverse_scale[None]
 
         Z = jnp.pad(Z, ((0, 0), (n_ones, 0)), constant_values=1)
-        scaled_penalty = PenaltyWeights(*(jnp.pad(each, (n_ones, 0)) for each in scaled_penalty))
+        scaled_penalty = scaled_penalty.map(lambda values: jnp.pad(values, (n_ones, 0)))
         is_smooth = penalty is None or penalty.is_smooth
         run = partial(_solve_target, Z, weights, loss, scaled_penalty, n_ones, is_smooth)
         offset = jnp.zeros_like(batch.y) if batch.offset is None else batch.offset
@@ -196,7 +202,7 @@ def _by_newton(
 
 
 def _standardise(
-    X: Array, x_mean: Array, weights: Array, penalty: Penalty, eps: float
+    X: Array, x_mean: Array, weights: Array, penalty: BaseElasticNet, eps: float
 ) -> tuple[Array, PenaltyWeights]:
     """Return the factor that gives each centred column a spread of 1, and the penalty to match.
 

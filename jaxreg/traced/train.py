@@ -15,7 +15,7 @@ from jaxreg.model.compiled import for_jax, on_any_mesh
 from jaxreg.model.linear import Params, as_key
 from jaxreg.model.losses import SQUARED, Loss, as_loss, require_solvable
 from jaxreg.model.objective import Objective, prepare
-from jaxreg.model.penalties import Penalty, require_penalty
+from jaxreg.model.penalties import Penalty, require_traceable
 from jaxreg.traced.options import is_optimizer
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def train(
     """Take `steps` gradient steps. Return the last parameters and the steps + 1 costs.
 
     `optimizer` is an optax optimiser, or a plain rate α for θ ← θ − α∇J. A rate is traced.
-    A penalty with an L1 part or `positive` needs a plain rate, and takes a proximal step.
+    Any penalty but a plain `L2` needs a plain rate, and takes a proximal step.
 
     With `batch_size`, each epoch shuffles the rows by `key` (seed 0 by default). The first and
     last costs are still those of all rows; the ones between are each step's minibatch cost.
@@ -51,9 +51,9 @@ def train(
         require_count("batch_size", batch_size, least=1)
     if callable(optimizer) or isinstance(optimizer, str | None):
         raise InputError("optimizer must be a rate or a built optimiser, such as optax.adam(0.1)")
-    require_penalty(penalty)
+    require_traceable(penalty)
     loss = as_loss(loss)
-    require_solvable(loss, penalty)
+    require_solvable(loss)
     require_aligned(X=X, y=y, weights=weights, offset=offset)
     rule = Optax(optimizer) if is_optimizer(optimizer) else PlainRate(optimizer)
     data = tuple(map(for_jax, (X, y, weights, offset)))
@@ -152,7 +152,7 @@ def descend(
     is_proximal = penalty is not None and not penalty.is_smooth
     if is_proximal and isinstance(rule, Optax):
         raise InputError(
-            "L1, ElasticNet and positive=True need a plain rate in place of an optimizer: after "
+            "Every penalty but plain L2 needs a plain rate in place of an optimizer: after "
             "momentum or Adam, a proximal step converges to the wrong point"
         )
     n = len(batch.y)
@@ -203,7 +203,6 @@ def _proximal_step(
     penalty, w = objective.penalty, params.w
     assert penalty is not None
     value, gradient = objective._replace(penalty=None).value_and_gradient(params)
-    _, l2 = penalty.strengths(w)
-    moved, _ = rule.step(params, (), gradient._replace(w=gradient.w + l2 * w))
-    shrunk = penalty.prox(moved.w, jnp.asarray(rule.rate, w.dtype))
-    return moved._replace(w=shrunk), value + penalty.value(w)
+    moved, _ = rule.step(params, (), gradient)
+    shrunk = penalty.proximal_step(w, gradient.w, jnp.asarray(rule.rate, w.dtype))
+    return moved._replace(w=shrunk.astype(w.dtype)), value + penalty.value(w)

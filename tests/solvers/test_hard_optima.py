@@ -109,24 +109,15 @@ def test_a_smooth_robust_loss_in_any_units(rng, loss, slope, unit):
     assert abs(slopes @ X).max() < 1e-8 * abs(slopes).sum()
 
 
-class Capped(jaxreg.L1):
-    def value(self, w):
-        return self.lam * jnp.minimum(abs(w), 1).sum()
-
-    def prox(self, w, rate):
-        return jnp.where(abs(w) > 1, w, super().prox(w, rate))
-
-
 class Halved(jaxreg.Logistic):
     def value(self, prediction, y):
         return super().value(prediction, y) / 2
 
 
-@pytest.mark.parametrize("own", [{"penalty": Capped(0.1)}, {"loss": Halved()}])
 @pytest.mark.parametrize("job", [jaxreg.fit, jaxreg.path, jaxreg.tune, jaxreg.sweep, jaxreg.solve])
-def test_a_subclass_is_not_fitted_as_its_parent(job, own):
+def test_a_subclass_is_not_fitted_as_its_parent(job):
     with pytest.raises(jaxreg.InputError, match="has its own value"):
-        job(np.arange(12.0), np.arange(12) % 2, **own)
+        job(np.arange(12.0), np.arange(12) % 2, loss=Halved())
 
 
 @pytest.mark.parametrize("seed", [6, 8, 13, 15, 36, 40, 50, 57, 59])
@@ -143,10 +134,3 @@ def test_a_lasso_path_goes_on_past_duplicated_columns(name, seed):
     path = jaxreg.path(X, y, loss=LOSSES[name][0], lambdas=np.geomspace(0.5, 5e-4, 5))
     for lam, w, b in zip(path.lambdas, path.coef, path.intercept, strict=True):
         assert violations(name, X, y, (w, b), jaxreg.L1(lam)).max() < 1e-8 * lam
-
-
-@pytest.mark.parametrize("method", ["prox", "shrink"])
-def test_a_proximal_map_of_ones_own_is_not_passed_over(method):
-    penalty = type("Own", (jaxreg.L1,), {method: lambda self, w, rate: 0 * w})(0.1)
-    with pytest.raises(jaxreg.InputError, match=f"has its own {method}"):
-        jaxreg.fit(np.arange(12.0), np.arange(12) % 2, penalty=penalty)

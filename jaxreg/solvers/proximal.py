@@ -1,0 +1,280 @@
+"""Proximal Newton for the group lasso and for a user's own penalty.
+
+Each step minimises a quadratic model of the loss plus the penalty, on a working set of terms. It
+stops at a θ that meets the optimality conditions, which is one that such a step leaves unchanged.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from jaxreg.data.arrays import EPS
+from jaxreg.design.chunk_hessians import HessianRequest
+from jaxreg.design.design import LARGEST_FACTOR
+from jaxreg.design.evaluation import Evaluation, TargetDesign
+from jaxreg.design.statistics import SufficientStatistics
+from jaxreg.errors import ConvergenceError, InputError
+from jaxreg.model.losses import Loss
+from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.model.proximal import ProximalPenalty
+from jaxreg.solvers.hessian import ROUNDING
+from jaxreg.solvers.lasso import LassoSolver
+from jaxreg.solvers.newton import MAX_NEWTON_STEPS, TOLERANCE
+from jaxreg.solvers.problem import Problem
+from jaxreg.solvers.proximal_quadratic import ProximalQuadratic
+
+_SPARE_TERMS = 32  # that may enter the working set at once, besides as many as are in use
+_GOOD_CONTRACTION = 0.05  # a Hessian is kept for as long as the steps shrink so fast
+_MOST_FAILURES = 3  # of the quadratic model's own solver, on one working set
+_MAX_TRIALS = 60  # in a line search
+
+
+class _Model(NamedTuple):
+    """A Hessian on some terms, with the intercept eliminated, in the units of the penalty."""
+
+    terms: ndarray
+    hessian: ndarray
+    intercept_inverse: ndarray  # of the intercept's own block
+    coupling: ndarray  # how the best intercept moves against the terms
+
+
+def run_proximal_newton(
+    design: TargetDesign,
+    loss: Loss,
+    penalty: ProximalPenalty,
+    start: ndarray,
+    tolerance: float = TOLERANCE,
+) -> Evaluation:
+    """Return the evaluation at the minimiser, or raise a `ConvergenceError`."""
+    view = _Coefficients(design, penalty)
+    at = design.evaluate(loss, view.projected(start))
+    # Damping bounds the first steps where the loss is flat, and fades as they succeed.
+    radius = (
+        math.inf if loss.is_quadratic else 10 * (at.prediction_size + _typical_move(design, loss))
+    )
+    model = None
+    slack = ROUNDING * tolerance / TOLERANCE
+    last_length = math.inf
+    failures = 0
+    for _ in range(MAX_NEWTON_STEPS):
+        if not at.is_finite:
+            break
+        terms = view.working_set(at, slack, None if model is None else model.terms)
+        is_fresh = model is None or terms is not model.terms
+        if model is None or is_fresh:
+            model = view.model(loss, at.theta, terms, radius)
+        end, is_solved = view.minimise(model, at, slack)
+        if end is at.theta and is_solved:
+            return at
+        failures = 0 if is_solved or not view.is_complete else failures + 1
+        if failures == _MOST_FAILURES:
+            break
+
+        length = design.length(end - at.theta)
+        found, share = _line_search(view, loss, at, end)
+        if length > last_length / 2 and length < 1e-9 * design.magnitude(at):
+            slack *= 2  # the gradient's rounding is more than was foreseen
+        if share < 1:
+            radius = min(radius / 3, 10 * max(share, 1e-3) * length)
+        else:
+            radius *= 10
+        if share < 1 or (length > _GOOD_CONTRACTION * last_length and not loss.is_quadratic):
+            model = None
+        at, last_length = found, length
+    raise ConvergenceError(
+        f"the proximal solver has not converged under {type(penalty.penalty).__name__}; "
+        "pass scale='zscore', or raise λ. The cost must have a minimum, and the loss no kink"
+    )
+
+
+def _typical_move(design: TargetDesign, loss: Loss) -> float:
+    return design.target_spread() if loss.follows_residual else 1.0
+
+
+def _line_search(
+    view: "_Coefficients", loss: Loss, start: Evaluation, end: ndarray
+) -> tuple[Evaluation, float]:
+    """Halve the step until the cost falls by Armijo's rule. Return that point and the share."""
+    step = end - start.theta
+    before = view.penalty_value(start.theta)
+    promise = min(start.gradient @ step + view.penalty_value(end) - before, 0)
+    rounding = start.value_rounding + 16 * EPS * abs(before)
+    share = 1.0
+    for _ in range(_MAX_TRIALS):
+        trial = view.design.evaluate(loss, end if share == 1 else start.theta + share * step)
+        if trial.is_finite:
+            change = (trial.value or 0) - (start.value or 0)
+            if abs(change) < 1e-6 * abs(start.value or 0):  # the gradients give more of its digits
+                change = share * (start.gradient + trial.gradient) @ step / 2
+            change += view.penalty_value(trial.theta) - before
+            if loss.is_quadratic or change <= 1e-4 * share * promise + rounding:
+                return trial, share
+        share /= 2
+    return start, 0.0
+
+
+class _Coefficients:
+    """Converts between the design's flat θ and the penalty's V, which lacks the intercept."""
+
+    def __init__(self, design: TargetDesign, penalty: ProximalPenalty) -> None:
+        self.design = design
+        self._penalty = penalty
+        self._k = design.n_classes
+        self._ones = self._k * design.has_intercept  # entries of θ
+        self._units = penalty.units[:, None]
+        self.is_complete = True  # whether the last working set has left no violator out
+
+    def penalty_value(self, theta: ndarray) -> float:
+        return self._penalty.value(self._rows(theta) * self._units)
+
+    def projected(self, theta: ndarray) -> ndarray:
+        V = self._penalty.project(self._rows(theta) * self._units)
+        return np.append(theta[: self._ones], V / self._units)
+
+    def working_set(self, at: Evaluation, slack: float, earlier: ndarray | None) -> ndarray:
+        """Return the terms in use and those that should enter. That is `earlier` if it has them."""
+        penalty = self._penalty
+        if not penalty.suits_working_sets(self._k):
+            return np.arange(len(self._units)) if earlier is None else earlier
+        V = self._rows(at.theta) * self._units
+        spreads = self._rows(self.design.column_rms)[:, 0] / penalty.units
+        sizes = penalty.shared(spreads)
+        rates = 1e-3 / np.where(sizes > 0, sizes, 1) ** 2 / (at.mean_curvature or 1)
+        moved = penalty.prox(V - rates[:, None] * self._rows(at.gradient) / self._units, rates)
+        excess = abs(moved).max(axis=1) / rates
+        is_used = V.any(axis=1) | (penalty.marks == 0)
+        noise = self._rows(self.design.gradient_noise(at))[:, 0] / penalty.units
+        is_entering = ~is_used & (excess > slack * noise)
+        self.is_complete = True
+        if earlier is not None and np.isin(np.flatnonzero(is_entering), earlier).all():
+            return earlier
+        priority = np.where(is_entering, excess / np.where(sizes > 0, sizes, 1), 0)
+        room = int(is_used.sum()) + _SPARE_TERMS
+        if np.count_nonzero(is_entering) > room:
+            is_entering &= priority >= np.partition(priority, -room)[-room]
+            self.is_complete = False
+        blocks = penalty.blocks(1)
+        return np.flatnonzero(np.isin(blocks, blocks[is_used | is_entering]))
+
+    def model(self, loss: Loss, theta: ndarray, terms: ndarray, radius: float) -> _Model:
+        ones, entries = self._ones, self._entries(terms)
+        if len(entries) > LARGEST_FACTOR:
+            raise InputError(
+                f"this fit needs the Hessian of {len(entries):,} coefficients, and the limit is "
+                f"{LARGEST_FACTOR:,}; raise λ"
+            )
+        request = HessianRequest(np.append(np.arange(ones), entries), radius=radius, as_matrix=True)
+        H = np.zeros((0, 0))
+        if len(request.entries):
+            H = np.asarray(self.design.evaluate(loss, theta, request).hessian)
+        inverse = np.linalg.pinv(H[:ones, :ones], 1e-13, hermitian=True)  # softmax's is singular
+        units = self._penalty.units[terms].repeat(self._k)
+        coupling = inverse @ H[:ones, ones:]
+        reduced = H[ones:, ones:] - H[ones:, :ones] @ coupling
+        # Nothing but rounding is left of a column that is constant.
+        is_constant = reduced.diagonal() <= 64 * EPS * H.diagonal()[ones:]
+        reduced[is_constant] = reduced[:, is_constant] = 0
+        if (units != 1).any():
+            reduced /= units * units[:, None]
+        return _Model(terms, reduced, inverse, coupling)
+
+    def minimise(self, model: _Model, at: Evaluation, slack: float) -> tuple[ndarray, bool]:
+        """Return the model's minimiser, which is `at.theta` itself if that is optimal."""
+        ones, entries = self._ones, self._entries(model.terms)
+        noise = slack * self.design.gradient_noise(at)
+        theta = at.theta.copy()
+        is_solved = True
+        if len(entries):
+            units = self._units[model.terms]
+            gradient = at.gradient[entries] - at.gradient[:ones] @ model.coupling
+            tolerance = noise[entries] + noise[:ones] @ abs(model.coupling)
+            start = theta[entries].reshape(-1, self._k) * units
+            quadratic = ProximalQuadratic(model.hessian, self._penalty.on_terms(model.terms))
+            scaled = (each.reshape(start.shape) / units for each in (gradient, tolerance))
+            end, is_solved = quadratic.minimise(start, *scaled)
+            if end is not start:
+                theta[entries] = (end / units).ravel()
+        move = theta[entries] - at.theta[entries]
+        if not move.any() and (abs(at.gradient[:ones]) <= noise[:ones]).all():
+            return at.theta, is_solved
+        theta[:ones] -= model.intercept_inverse @ at.gradient[:ones] + model.coupling @ move
+        return theta, is_solved
+
+    def _rows(self, values: ndarray) -> ndarray:
+        return values[self._ones :].reshape(-1, self._k)
+
+    def _entries(self, terms: ndarray) -> ndarray:
+        return (self._ones + terms[:, None] * self._k + np.arange(self._k)).ravel()
+
+
+class ProximalSquares(LassoSolver):
+    """Squared loss under such a penalty, for all the targets at once, from the statistics alone."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._target_design = _StatisticsDesign.of_statistics(problem, self.statistics)
+        self._theta = np.zeros((self.design.n_params, self.design.n_targets))
+
+    def solve(self, lam: float) -> ndarray:
+        penalty = self.penalty.times(lam)
+        if penalty.proximal is None:  # λ is infinite
+            self._theta = super().solve_path(np.ones(1), penalty)[0]
+        else:
+            start = self._theta.ravel()
+            at = run_proximal_newton(self._target_design, self.loss, penalty.proximal, start)
+            self._theta = at.theta.reshape(self._theta.shape)
+        return self._theta
+
+    def solve_path(self, lambdas: ndarray, penalty: PenaltyWeights | None = None) -> ndarray:
+        thetas = [self.solve(lam) for lam in lambdas.tolist()]
+        return np.reshape(thetas, (len(lambdas), *self._theta.shape))
+
+
+def squares_solver(problem: Problem) -> LassoSolver:
+    """Return the solver that takes squared loss from its sufficient statistics."""
+    return (LassoSolver if problem.penalty.proximal is None else ProximalSquares)(problem)
+
+
+@dataclass(eq=False, kw_only=True)
+class _StatisticsDesign(TargetDesign):
+    """Evaluates the squared loss with no pass: from the Gram matrix or, if wide, the held rows."""
+
+    columns: ndarray | None  # if wide, (parameters, rows) of mean cross-products as the design's
+    cross: ndarray  # the columns' mean products with the targets, or if wide the targets' rows
+    y_size: float
+
+    @staticmethod
+    def of_statistics(problem: Problem, statistics: SufficientStatistics) -> "_StatisticsDesign":
+        design, total = problem.design, statistics.total_weight
+        sizes, y_sizes = np.split(np.sqrt(statistics.squares / total), [design.n_params])
+        column_rms = sizes.repeat(design.n_targets)
+        return _StatisticsDesign(
+            design.dataset,
+            design.has_intercept,
+            design.n_targets,
+            column_rms,
+            0 * column_rms,
+            gram=None if design.is_wide else statistics.gram / total,
+            columns=statistics.mean_columns() if design.is_wide else None,
+            cross=statistics.mean_targets() if design.is_wide else statistics.cross / total,
+            y_size=float(y_sizes.max()),
+        )
+
+    def evaluate(
+        self, loss: Loss, theta: ndarray, request: HessianRequest | None = None
+    ) -> Evaluation:
+        k = self.n_classes
+        used = np.empty(0, int) if request is None else request.entries[::k] // k
+        if self.columns is None:
+            assert self.gram is not None
+            gradient = self.gram @ theta.reshape(-1, k) - self.cross
+            hessian = self.gram[np.ix_(used, used)]
+        else:
+            gradient = self.columns @ (self.columns.T @ theta.reshape(-1, k) - self.cross)
+            hessian = self.columns[used] @ self.columns[used].T
+        if k > 1:
+            hessian = np.kron(hessian, np.eye(k))
+        return Evaluation(theta, None, 0.0, gradient.ravel(), self.y_size, 1.0, 0.0, hessian)
