@@ -38,6 +38,42 @@ def path_error(X, y, lambdas):
     return error
 
 
+def group_lasso_path(case: Case):
+    """100 values of λ, for groups of five columns. A few groups have true weights."""
+    rng, X = case.columns_only()
+    n, d = X.shape
+    w = np.zeros((d // 5, 5))
+    count = min(case.true_columns, d) // 5
+    w[rng.choice(len(w), count, replace=False)] = rng.standard_normal((count, 5))
+    y = X @ w.ravel() + 0.5 * np.linalg.norm(w) * rng.standard_normal(n)
+    centred, target = np.asfortranarray(X - X.mean(axis=0)), y - y.mean()
+    top = np.linalg.norm((target @ centred / n).reshape(-1, 5), axis=1).max() / 5**0.5
+    lambdas = np.geomspace(1, 1e-3, 100) * top
+
+    def error(answer):
+        coef = np.asarray(answer)
+        descent = (target - coef @ centred.T) @ centred / n / lambdas[:, None] / 5**0.5
+        coef, descent = (each.reshape(-1, 5) for each in (coef, descent))
+        norms = np.linalg.norm(coef, axis=1, keepdims=True)
+        gaps = np.linalg.norm(descent - coef / np.where(norms > 0, norms, 1), axis=1)
+        return (gaps - (norms[:, 0] == 0)).max()
+
+    def warm_starts(skglm):
+        settings = {"weights": np.full(d // 5, 5**0.5), "fit_intercept": False, "warm_start": True}
+        model = skglm.GroupLasso(5, **settings)
+        fits = (model.set_params(alpha=a, tol=1e-6 * a).fit(centred, target) for a in lambdas)
+        return [each.coef_.copy() for each in fits]
+
+    given = {"X": X, "y": y, "lambdas": lambdas, "group_size": 5}
+    penalty = jaxreg.GroupLasso(groups=np.arange(d) // 5)
+    return error, [
+        peer_of("skglm", "skglm", [warm_starts]),
+        outside.adelie("adelie, default", **given),
+        outside.adelie("adelie, tight", tolerance=1e-18, **given),
+        Contender("jaxreg.path", [lambda: jaxreg.path(X, y, penalty=penalty).coef]),
+    ]
+
+
 def lasso_path(case: Case):
     """100 values of λ."""
     X, y = sparse_problem(case)

@@ -24,10 +24,10 @@ def glmnet(name="glmnet", **arrays) -> Contender:
     return _contender(name, ["Rscript", _SCRIPTS / "glmnet.R"], lack, arrays)
 
 
-def adelie(**arrays) -> Contender:
+def adelie(name="adelie", **arrays) -> Contender:
     python = os.environ.get("ADELIE_PYTHON", ".venv-adelie/bin/python")
     lack = "ADELIE_PYTHON names no Python that has adelie"
-    return _contender("adelie", [python, _SCRIPTS / "with_adelie.py"], lack, arrays)
+    return _contender(name, [python, _SCRIPTS / "with_adelie.py"], lack, arrays)
 
 
 def _contender(name, command, lack, arrays) -> Contender:

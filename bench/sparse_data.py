@@ -15,6 +15,7 @@ from scipy.special import expit, softmax
 import jaxreg
 
 _LEVELS = 6, 11, 22, 100, 400
+_FACTOR_RIDGE = 1e-4
 _TIGHT = 1e-10
 
 
@@ -30,6 +31,46 @@ def flights(case: Case):
 
 def factor_poisson(case: Case):
     """Ridge Poisson regression on two numbers and five factors with uneven levels."""
+    table, mean, rng = _factors(case)
+    return _factor_fits(table, rng.poisson(mean), jaxreg.Poisson(), "poisson", lambda mean: mean)
+
+
+def factor_gamma(case: Case):
+    table, mean, rng = _factors(case)
+    y = mean * rng.gamma(2, 0.5, case.rows)
+    return _factor_fits(table, y, jaxreg.Gamma(), "gamma", np.square)
+
+
+def factor_tweedie(case: Case):
+    """Totals of a Poisson number of Gamma amounts, which is Tweedie's power 1.5."""
+    table, mean, rng = _factors(case)
+    y = rng.gamma(rng.poisson(mean**0.5), mean**0.5)
+    return _factor_fits(table, y, jaxreg.Tweedie(1.5), "tweedie (1.5)", lambda mean: mean**1.5)
+
+
+def factor_negative_binomial(case: Case):
+    """The peers are given θ = 2, since glum cannot estimate it. So is jaxreg, in its last row."""
+    table, mean, rng = _factors(case)
+    y = rng.poisson(mean * rng.gamma(2, 0.5, case.rows))
+    loss, family = jaxreg.NegativeBinomial(2.0), "negative.binomial (0.5)"
+    error, fits = _factor_fits(table, y, loss, family, lambda mean: mean + mean**2 / 2)
+
+    def statsmodels(api):
+        Z = api.add_constant(_indicators(table).toarray())
+        found = api.GLM(y, Z, api.families.NegativeBinomial(alpha=0.5)).fit(wls_method="qr").params
+        return found[1:], found[0]
+
+    estimating = _jaxreg(table, y, loss=jaxreg.NegativeBinomial(), penalty=jaxreg.L2(_FACTOR_RIDGE))
+    return error, [
+        peer_of("statsmodels", "statsmodels.api", [statsmodels], "it has no ridge"),
+        *fits[:-1],
+        Contender("jaxreg, estimating θ", estimating.calls, "its error is at θ = 2", is_rough=True),
+        fits[-1],
+    ]
+
+
+def _factors(case: Case):
+    """Two numbers and five factors with uneven levels, and a mean that depends on them all."""
     rng = np.random.default_rng(case.seed)
     table = pd.DataFrame(
         {"age": rng.uniform(18, 90, case.rows), "size": rng.lognormal(0, 0.5, case.rows)}
@@ -39,12 +80,16 @@ def factor_poisson(case: Case):
         codes = rng.choice(count, case.rows, p=_zipf(count))
         table[f"of {count}"] = pd.Categorical(codes)
         linear += 0.2 * rng.standard_normal(count)[codes]
-    y, lam = rng.poisson(np.exp(linear)).astype(float), 1e-4
-    options = {"family": "poisson", "alpha": lam, "l1_ratio": 0}
-    return _gradient_error(_indicators(table), y, lam, np.exp), [
+    return table, np.exp(linear), rng
+
+
+def _factor_fits(table, y, loss, family, variance):
+    y = y.astype(float)
+    options = {"family": family, "link": "log", "alpha": _FACTOR_RIDGE, "l1_ratio": 0}
+    return _gradient_error(_indicators(table), y, _FACTOR_RIDGE, np.exp, variance), [
         _glum("glum, default", table, y, **options),
         _glum("glum, tight", table, y, gradient_tol=_TIGHT, **options),
-        _jaxreg(table, y, loss=jaxreg.Poisson(), penalty=jaxreg.L2(lam)),
+        _jaxreg(table, y, loss=loss, penalty=jaxreg.L2(_FACTOR_RIDGE)),
     ]
 
 
@@ -208,9 +253,12 @@ def _indicators(table):
     return sparse.hstack(parts).tocsr()
 
 
-def _gradient_error(X, y, lam, inverse_link):
+def _gradient_error(X, y, lam, inverse_link, variance=None):
+    """`variance` is that of a family with a log link."""
+
     def gradient(w, b):
-        residuals = (inverse_link(X @ w + b) - y) / len(y)
+        mean = inverse_link(X @ w + b)
+        residuals = (mean - y) / len(y) * (mean / variance(mean) if variance else 1)
         return np.append(X.T @ residuals + lam * w, residuals.sum(axis=0))
 
     at_zero = abs(gradient(np.zeros((X.shape[1], *y.shape[1:])), 0.0)).max()

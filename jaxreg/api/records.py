@@ -34,7 +34,7 @@ from jaxreg.linalg.factors import Dependence
 from jaxreg.model.features import CentredPolynomial, Fourier, Polynomial, RadialBasis
 from jaxreg.model.group_lasso import GroupLasso
 from jaxreg.model.penalties import L1, L2, ElasticNet
-from jaxreg.model.registry import LOSSES, parameters_of
+from jaxreg.model.registry import parameters_of, registered_losses
 from jaxreg.model.scaling import Scaling
 from jaxreg.solvers.correction import ResidualSums
 from jaxreg.solvers.problem import CovarianceFactor, LikelihoodSums, Separation, ShiftedModel
@@ -149,7 +149,7 @@ _READABLE = 10_000  # numbers; a larger array is written as bytes, which is ten 
 
 
 def _loss_record(cls: type | None) -> _Record | None:
-    for tag, known in LOSSES.items():
+    for tag, known in registered_losses().items():
         if known is cls:
             return _record(tag, known, " ".join(parameters_of(known)))
     return None
@@ -220,7 +220,9 @@ def decode(value: Any) -> Any:
                 flat = np.array(record["values"], record["dtype"])
             return flat.reshape(record["shape"], order=record["order"])
         case tag:
-            _, cls, attributes = _BY_TAG.get(tag) or _loss_record(LOSSES.get(tag)) or _unknown(tag)
+            _, cls, attributes = (
+                _BY_TAG.get(tag) or _loss_record(registered_losses().get(tag)) or _unknown(tag)
+            )
             return cls(**{attributes[key]: each for key, each in record.items()})
 
 

@@ -1,19 +1,22 @@
 """The user's choices, as the command line or an experiment's config gives them.
 
-`jaxreg --help` loads this module, so it imports no more of the library than the losses and the
-penalties. It takes those from their own modules, because their public names would load JAX.
+`jaxreg --help` loads this module, so it imports the library only inside functions. It takes
+penalties from their own modules, because their public names would load JAX.
 """
+
+from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jaxreg
 from jaxreg.errors import InputError
-from jaxreg.model.group_lasso import GroupLasso
-from jaxreg.model.losses import Loss
-from jaxreg.model.penalties import L1, L2, ElasticNet, Penalty
 from jaxreg.model.registry import find_loss, option_names, parameters_of
+
+if TYPE_CHECKING:
+    from jaxreg.model.losses import Loss
+    from jaxreg.model.penalties import Penalty
 
 PenaltyName = Literal["none", "l1", "lasso", "l2", "ridge", "elasticnet", "group-lasso"]
 ScaleName = Literal["none", "zscore", "mean", "max"]
@@ -113,7 +116,7 @@ class ModelOptions:
         return None if name == "none" else name
 
     def make_loss(self) -> Loss:
-        cls: Any = find_loss(self.loss)
+        cls = find_loss(self.loss)
         given = {name: getattr(self, option) for name, option in _LOSS_OPTIONS.items()}
         given = {name: value for name, value in given.items() if value is not None}
         for name in given.keys() - parameters_of(cls):
@@ -125,6 +128,9 @@ class ModelOptions:
         return cls(**given)
 
     def make_penalty(self, lam: Any) -> Penalty | None:
+        from jaxreg.model.group_lasso import GroupLasso
+        from jaxreg.model.penalties import L1, L2, ElasticNet
+
         if self.penalty == "elasticnet":
             return ElasticNet(lam, 0.5 if self.l1_ratio is None else self.l1_ratio)
         if self.penalty == "group-lasso":
@@ -149,7 +155,7 @@ class SolverOptions:
         if self.name == "adam" and self.learning_rate is None:
             raise InputError("the solver adam needs a learning rate")
 
-    def make(self) -> "jaxreg.GradientDescent | None":
+    def make(self) -> jaxreg.GradientDescent | None:
         if self.name == "exact":
             return None
         import optax

@@ -62,6 +62,7 @@ SINCE_VERSION_3 = {
     "counts": (X, _ROW**2 % 17, {"loss": jaxreg.NegativeBinomial()}),
     "gamma": (X, np.exp(Y), {"loss": jaxreg.Gamma()}),
     "tweedie": (X, np.exp(Y), {"loss": jaxreg.Tweedie(3)}),
+    "groups": (MIXED, Y, {"missing": "drop", "penalty": jaxreg.GroupLasso(0.1)}),
     "separated": (X.assign(c=_ROW % 8 == 0), _ROW % 4, {"loss": jaxreg.Poisson()}),
 }
 ALL_KINDS = KINDS | SINCE_VERSION_2 | SINCE_VERSION_3
@@ -118,7 +119,9 @@ def test_the_files_of_every_version_open_whole(path):
         *(figures(f, inputs, options) for f in (jaxreg.load(path), fresh)), strict=True
     ):
         if right.dtype.kind == "f":
-            assert_allclose(found, right, rtol=1e-8, atol=1e-10)
+            # Release 0.3.0 took the information one short Newton step before its answer.
+            is_rough = (path.parent, path.stem) == (FIXTURES, "logistic")
+            assert_allclose(found, right, rtol=1e-7 if is_rough else 1e-8, atol=1e-10)
         else:
             assert_array_equal(found, right)
 
@@ -215,7 +218,7 @@ def test_any_damage_is_noticed_or_harmless(tmp_path_factory, data):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "version 3, from a newer jaxreg"),
+        ({"version": 4}, "version 4, from a newer jaxreg"),
         ({"intercept": 0.0}, "damaged or has been edited"),
         ({"format": "other"}, "not a saved jaxreg model"),
     ],

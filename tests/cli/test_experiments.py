@@ -65,7 +65,7 @@ def test_a_table_beside_the_config_is_scored_on_held_out_rows(run, homes):
         (SIMULATED + "[model]\nlamda = 1", "no key 'model.lamda'; did you mean 'lambda'?"),
         ("sede = 1\n" + SIMULATED, "no key 'sede'"),
         (SIMULATED.replace("rows", "size"), "no key 'data.simulate.size'"),
-        (SIMULATED + '[model]\nloss = "cubic"', "model.loss must be 'squared' or"),
+        (SIMULATED + '[model]\nloss = "cubic"', "no loss 'cubic'; the losses are 'squared', "),
         (SIMULATED + "[model]\ndegree = true", "model.degree must be a whole number"),
         (SIMULATED + "[solver]\nsteps = 5", "[solver]: a learning rate"),
         (SIMULATED + 'weights = "w"', "weights goes with path"),

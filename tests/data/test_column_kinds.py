@@ -44,7 +44,7 @@ def test_the_order_of_ys_categories_counts(y):
 def test_softmax_keeps_the_order_and_the_estimator_sorts():
     y = pd.Categorical(list("smlsmlsl"), list("sml"))
     own, plain = (jaxreg.fit(X, each, loss=Softmax()) for each in (y, np.asarray(y)))
-    assert_allclose(own.coef, plain.coef[:, ::-1])
+    assert_allclose(own.coef, plain.coef[:, ::-1], atol=1e-15)  # one of them is zero
     assert "Class 's'" in own.summary(target=0).title
     model = estimators.LogisticRegression(C=np.inf).fit(X[:, None], ORDERED[1])
     assert_allclose(model.coef_, -np.log(9))

@@ -36,7 +36,9 @@ def problem(name, rng, n):
 
 
 def test_the_shared_suite_has_every_registered_loss():
-    built_in = {cls for cls in registry.LOSSES.values() if cls.__module__.startswith("jaxreg.")}
+    built_in = {
+        cls for cls in registry.registered_losses().values() if cls.__module__.startswith("jaxreg.")
+    }
     assert built_in <= {type(row[0]) for row in LOSSES.values()}
     assert all(getattr(jaxreg, cls.__name__) is cls for cls in built_in)
 
@@ -253,7 +255,7 @@ def test_a_custom_loss_with_an_inverse_link(rng):
 
 
 def test_a_family_of_ones_own_must_be_registered_to_load(rng, tmp_path, monkeypatch):
-    monkeypatch.setitem(registry.LOSSES, "Renamed", None)
+    monkeypatch.setattr(registry, "_classes", {})
 
     @jaxreg.register_family("Renamed")
     @dataclass(frozen=True)
@@ -264,10 +266,9 @@ def test_a_family_of_ones_own_must_be_registered_to_load(rng, tmp_path, monkeypa
     jaxreg.fit(X, y, loss=Own(2.0)).save(tmp_path / "model.json")
     assert jaxreg.load(tmp_path / "model.json").loss == Own(2.0)
     assert registry.find_loss("renamed") is Own
-    del registry.LOSSES["Renamed"]
+    del registry.registered_losses()["Renamed"]
     with pytest.raises(InputError, match=r"'Renamed'.*register_family"):
         jaxreg.load(tmp_path / "model.json")
-    registry.LOSSES["Renamed"] = Own
 
 
 def test_a_family_that_would_lose_digits_to_jax_is_refused(rng):
