@@ -4,17 +4,20 @@ OLDEST_PYTHON ?= PYENV_VERSION=3.11 python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint bench gpu clean
+.PHONY: demo test test-slow test-oldest lint bench gpu clean
 
 demo: $(VENV)/.sklearn
 	$(BIN)/python examples/diabetes.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest --numprocesses 2 -m slow
 
 # The tests again, with every dependency at the least version that pyproject.toml allows.
 test-oldest: .venv-oldest/.test
-	JAXREG_EXAMPLES=20 .venv-oldest/bin/python -m pytest --numprocesses 2 --ignore tests/test_bench.py
+	JAXREG_EXAMPLES=20 .venv-oldest/bin/python -m pytest --numprocesses 2 -m "not slow" --ignore tests/test_bench.py
 
 .venv-oldest/.test: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)

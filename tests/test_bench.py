@@ -11,6 +11,7 @@ from harness import BenchError, Case, Contender, run_case
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.slow
 def test_the_quick_config_runs_every_job(tmp_path):
     command = [sys.executable, "bench/run.py", "configs/bench/quick.toml", "--out", tmp_path]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout

@@ -27,6 +27,7 @@ TARGETS = {
     "column": Y[:, None],
     "two": np.column_stack([Y, X[:, 2] + 3 * RNG.standard_normal(80)]),
     "counts": RNG.poisson(np.exp(LINEAR)),
+    "amounts": np.exp(Y / 2),
     "binary": np.where(Y > 0.5, "yes", "no"),
     "three": np.digitize(Y, [0, 1]),
 }
@@ -61,6 +62,11 @@ def test_scikit_learns_own_checks(estimator, check):
         ("ElasticNetCV", "one", {"l1_ratio": [0.2, 0.9], "alphas": 7, "eps": 0.01, **TIGHT}),
         ("QuantileRegressor", "one", {"quantile": 0.33, "alpha": 0.03}),
         ("PoissonRegressor", "counts", {"alpha": 0.3, "solver": "newton-cholesky", **TIGHT}),
+        ("GammaRegressor", "amounts", {"alpha": 0.3, "solver": "newton-cholesky", **TIGHT}),
+        *(
+            ("TweedieRegressor", "amounts", {"solver": "newton-cholesky", **TIGHT, **settings})
+            for settings in ({}, {"link": "log"}, {"power": 1}, {"power": 1.5}, {"power": 2.2})
+        ),
         *(
             ("LogisticRegression", target, {"solver": "newton-cholesky", **TIGHT, **settings})
             for target in ("binary", "three")

@@ -48,6 +48,7 @@ class Evaluation(NamedTuple):
     prediction_size: float  # the root mean square of the predictions
     hessian: ndarray | HessianOperator | None = None  # in the form that was requested
     flat_entries: ndarray = np.empty(0, int)  # those in which that has next to no curvature
+    pearson: float = math.nan  # the mean squared Pearson residual, beside a canonical Hessian
 
     @property
     def is_finite(self) -> bool:
@@ -58,7 +59,7 @@ class Evaluation(NamedTuple):
 class LossSums(NamedTuple):
     """What a pass finds in each chunk."""
 
-    scalars: ndarray  # weighted sums of loss, loss², score², curvature and prediction²
+    scalars: ndarray  # weighted sums of loss, loss², score², curvature, prediction² and χ²
     gradient: ndarray
     hessian: Any  # if requested: the matrix, rows whose Gram matrix it is, or a list of pieces
 
@@ -219,6 +220,7 @@ class TargetDesign:
             and not request.as_matrix
             and (request.by_qr or self.dataset.n_obs * self.n_classes <= len(request.entries))
         )
+        has_pearson = request is not None and getattr(loss, "is_canonical", False)
         spectrum = None
         products = self._products()
         if request is not None and request.as_operator is not None:
@@ -245,6 +247,7 @@ class TargetDesign:
                 np.vdot(weighted_scores, scores),
                 weigh(chunk, curvatures).sum(),
                 np.vdot(weigh(chunk, sizes), sizes),
+                np.vdot(weighted_scores, scores / (curvatures + 1e-200)) if has_pearson else np.nan,
             ]
             hessian: Any = None
             if request is not None:
@@ -309,7 +312,7 @@ class TargetDesign:
         as_rows: bool,
     ) -> Evaluation:
         total = self.dataset.total_weight
-        value, value_square, score_square, curvature, prediction_square = (
+        value, value_square, score_square, curvature, prediction_square, pearson = (
             sums.scalars / total
         ).tolist()
         score_size = math.sqrt(score_square)
@@ -317,7 +320,14 @@ class TargetDesign:
         size = math.sqrt(max(prediction_square, 0.1 * loss.is_likelihood))
         rounding = 64 * EPS * (math.sqrt(value_square) + score_size * size)
         found = Evaluation(
-            theta, value, rounding, sums.gradient / total, score_size, curvature, size
+            theta,
+            value,
+            rounding,
+            sums.gradient / total,
+            score_size,
+            curvature,
+            size,
+            pearson=pearson,
         )
         if request is None or sums.hessian is None or not found.is_finite:
             return found

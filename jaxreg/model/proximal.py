@@ -7,7 +7,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy import ndarray
@@ -20,6 +20,28 @@ from jaxreg.model.penalties import Penalty
 _BATCH = 32  # columns of a user's penalty's Hessian that one compiled call makes
 _FEW_ENTRIES = 1000  # up to here a user's penalty, which may couple them, is solved for all at once
 _VANISHING_RATE = 1e-100
+
+
+class GroupHessian(NamedTuple):
+    """The Hessian of λ‖v‖ in each group: λ/‖v‖ times I − uuᵀ, for the unit vector u along v.
+
+    Each field has an entry for each of the flattened coefficients.
+    """
+
+    groups: ndarray
+    curvatures: ndarray
+    along: ndarray
+
+    def times(self, v: ndarray) -> ndarray:
+        return self.curvatures * (v - self._radial_part(v))
+
+    def solve(self, shifts: ndarray, v: ndarray) -> ndarray:
+        """Invert the Hessian plus a diagonal of `shifts`, which are equal within a group."""
+        radial = self._radial_part(v)
+        return radial / shifts + (v - radial) / (shifts + self.curvatures)
+
+    def _radial_part(self, v: ndarray) -> ndarray:
+        return self.along * np.bincount(self.groups, self.along * v)[self.groups]
 
 
 class ProximalPenalty(ABC):
@@ -41,6 +63,10 @@ class ProximalPenalty(ABC):
     @abstractmethod
     def add_hessian(self, V: ndarray, entries: ndarray, matrix: ndarray) -> None:
         """Add to the matrix the Hessian in these entries of the flattened V."""
+
+    def hessian_operator(self, V: ndarray) -> "GroupHessian | None":
+        """Return the Hessian in a form for products, if it has one."""
+        return None
 
     @abstractmethod
     def blocks(self, n_targets: int) -> ndarray:
@@ -96,16 +122,17 @@ class ProximalGroups(ProximalPenalty):
         return V * (self._strengths / np.where(norms > 0, norms, 1))[self._codes, None]
 
     def add_hessian(self, V: ndarray, entries: ndarray, matrix: ndarray) -> None:
-        # That of ‖v‖ is (I − uuᵀ)/‖v‖, for the unit vector u along v.
-        groups = self._codes[entries // V.shape[1]]
+        groups, curvatures, along = (each[entries] for each in self.hessian_operator(V))
+        across = np.outer(curvatures * along, along)
+        across *= groups[:, None] == groups
+        matrix -= across
+        matrix.flat[:: len(matrix) + 1] += curvatures
+
+    def hessian_operator(self, V: ndarray) -> GroupHessian:
+        groups = self.blocks(V.shape[1])
         norms = self._norms(V)[groups]
-        norms[norms == 0] = 1  # in a group with no penalty
-        curvatures = self._strengths[groups] / norms
-        along = V.ravel()[entries] / norms
-        rows, columns = np.nonzero(groups[:, None] == groups)
-        matrix[rows, columns] += curvatures[rows] * (
-            (rows == columns) - along[rows] * along[columns]
-        )
+        norms[norms == 0] = 1  # in a group that has no penalty, or is not solved for
+        return GroupHessian(groups, self._strengths[groups] / norms, V.ravel() / norms)
 
     def blocks(self, n_targets: int) -> ndarray:
         return self._codes.repeat(n_targets)

@@ -4,6 +4,7 @@ import numpy as np
 from numpy import ndarray
 
 from jaxreg.linalg.factors import norms
+from jaxreg.model.family import Family
 from jaxreg.solvers.iterative import IterativeSolver
 from jaxreg.solvers.least_squares import solve_least_squares
 from jaxreg.solvers.limit import describe_separation
@@ -24,7 +25,8 @@ def solve_problem(problem: Problem) -> Estimate:
         return _estimate(problem, squares_solver(problem).solve(1.0))
 
     has_errors = loss.is_likelihood and design.n_targets == 1 and penalty.is_zero
-    solver = IterativeSolver(problem, stays_sparse)
+    wants_hessian = has_errors and isinstance(loss, Family) and loss.is_canonical
+    solver = IterativeSolver(problem, stays_sparse, wants_hessian)
     estimate = _estimate(problem, solver.solve(1.0))
     estimate = estimate._replace(rank=solver.basis.rank, loss=solver.loss)
     if not loss.is_likelihood:

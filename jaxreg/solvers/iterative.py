@@ -20,7 +20,9 @@ _QUICK_FACTOR = 1000  # coefficients
 class IterativeSolver:
     """Solves with λ times the problem's penalty, each time from the last answer."""
 
-    def __init__(self, problem: Problem, stays_sparse: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, stays_sparse: bool = False, wants_hessian: bool = False
+    ) -> None:
         self._problem = problem
         design, loss, penalty = problem
         if not stays_sparse:
@@ -43,7 +45,7 @@ class IterativeSolver:
         is_small = stays_sparse or design.n_params * k <= _QUICK_FACTOR
         self._keeps_cores = bool(design.dataset.stored_per_row) and is_small
         self.targets = [
-            LimitSolver(problem, self.basis, slice(at, at + k))
+            LimitSolver(problem, self.basis, slice(at, at + k), wants_hessian)
             for at in range(0, design.n_targets, k)
         ]
 

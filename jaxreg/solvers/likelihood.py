@@ -29,21 +29,31 @@ def family_statistics(
     design: TargetDesign, family: Family, state: NewtonState, has_errors: bool
 ) -> FamilyStatistics:
     """Return the statistics at Newton's answer. Only a fit that `has_errors` gets the last two."""
-    dataset, theta, hessian = design.dataset, state.theta, state.hessian
-    if not has_errors and (found := _without_a_pass(dataset, family, theta, state.point)):
-        return FamilyStatistics(*found)
+    dataset = design.dataset
+    theta, point, hessian, *_ = state
     request = None
     if has_errors and hessian is not None:
         request = HessianRequest(hessian.request.entries, hessian.is_ill_conditioned)
+    # Under a canonical link, Newton's last Hessian is Fisher's information already.
+    has_information = (
+        family.is_canonical
+        and point is not None
+        and isinstance(point.hessian, ndarray)
+        and not (hessian is None or hessian.is_damped or hessian.is_ill_conditioned)
+    )
+    if (has_information or not has_errors) and (
+        known := _without_a_pass(dataset, family, theta, point)
+    ):
+        assert point is not None
+        if not has_errors:
+            return FamilyStatistics(*known)
+        factor = _inverse_factor(design, point, request)
+        return FamilyStatistics(*known, dataset.total_weight * point.pearson, factor)
+
     at = design.evaluate(_Statistics(family), theta, request)
     deviance = dataset.total_weight * (at.value or 0.0)
     pearson = dataset.total_weight * at.score_size**2
-
-    factor = np.zeros((len(theta), len(request.entries) if request else 0))
-    if request is not None:
-        assert isinstance(at.hessian, ndarray)
-        R = qr_factor(at.hessian.T)
-        factor[request.entries] = invert_upper(R) / math.sqrt(dataset.total_weight)
+    factor = _inverse_factor(design, at, request)
     dispersion = 1.0
     if family.has_dispersion:
         dispersion = max(pearson / max(dataset.n_obs - factor.shape[1], 1), 1e-200)
@@ -52,6 +62,18 @@ def family_statistics(
     if not has_errors:
         return FamilyStatistics(log_likelihood, deviance)
     return FamilyStatistics(log_likelihood, deviance, pearson, factor)
+
+
+def _inverse_factor(
+    design: TargetDesign, at: Evaluation, request: HessianRequest | None
+) -> ndarray:
+    """Return B with BBᵀ the inverse of the requested Hessian, summed over the rows."""
+    factor = np.zeros((len(at.theta), len(request.entries) if request else 0))
+    if request is not None:
+        assert isinstance(at.hessian, ndarray)
+        R = qr_factor(at.hessian.T)
+        factor[request.entries] = invert_upper(R) / math.sqrt(design.dataset.total_weight)
+    return factor
 
 
 def _saturated_log_likelihood(design: TargetDesign, family: Family, dispersion: float) -> float:

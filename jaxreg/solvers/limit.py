@@ -77,14 +77,15 @@ class LimitSolver:
     `basis` and `solver` are those of the rows that remain.
     """
 
-    def __init__(self, problem: Problem, basis: Basis, targets: slice) -> None:
+    def __init__(self, problem: Problem, basis: Basis, targets: slice, wants_hessian: bool) -> None:
         loss = problem.loss
+        self._wants_hessian = wants_hessian
         self._in_design = problem.penalty  # and not in the basis
         self._whole = self.basis = basis
         self._loss = loss
         self._targets = targets
         self._rays: list[_Ray] = []
-        self.solver = TargetSolver(TargetDesign.of(basis, loss, targets), loss)
+        self.solver = TargetSolver(TargetDesign.of(basis, loss, targets), loss, wants_hessian)
         self._penalty = basis.penalty.repeated(targets.stop - targets.start)
 
     def solve(self, lam: float) -> ndarray:
@@ -190,7 +191,7 @@ class LimitSolver:
             self.basis = newton_basis(remaining, self._in_design, may_pin=True)
             self._penalty = self.basis.penalty
             after = TargetDesign.of(self.basis, self._loss, self._targets)
-        self.solver = TargetSolver(after, self._loss)
+        self.solver = TargetSolver(after, self._loss, self._wants_hessian)
 
     def _complete_separation(self) -> NoMinimum:
         """Return the error that names the columns: only a few, if those few are enough."""

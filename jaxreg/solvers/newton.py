@@ -53,12 +53,16 @@ class NewtonProblem:
     loss: Loss
     penalty: PenaltyWeights
     tolerance: float = TOLERANCE
-    wants_hessian: bool = False  # at the answer, for a larger problem to start with
+    wants_hessian: bool = (
+        False  # at the answer: for standard errors, or for more rows to start with
+    )
 
     @property
     def trusted_step(self) -> float:
         """The longest last step that needs no further pass, since Newton squares the error."""
-        return self.tolerance**0.5 / 1.5
+        trusted = self.tolerance**0.5 / 1.5
+        # The last Hessian is made where that step starts, and is off by about its length.
+        return min(trusted, 1e4 * self.tolerance) if self.wants_hessian else trusted
 
     def has_room_for_hessian(self, hessian: Hessian) -> bool:
         """Whether a factored Hessian could take the place of this one."""

@@ -36,7 +36,7 @@ class _Model(NamedTuple):
     """A Hessian on some terms, with the intercept eliminated, in the units of the penalty."""
 
     terms: ndarray
-    hessian: ndarray
+    quadratic: ProximalQuadratic | None  # None if there are no terms
     intercept_inverse: ndarray  # of the intercept's own block
     coupling: ndarray  # how the best intercept moves against the terms
 
@@ -173,13 +173,17 @@ class _Coefficients:
         inverse = np.linalg.pinv(H[:ones, :ones], 1e-13, hermitian=True)  # softmax's is singular
         units = self._penalty.units[terms].repeat(self._k)
         coupling = inverse @ H[:ones, ones:]
-        reduced = H[ones:, ones:] - H[ones:, :ones] @ coupling
+        reduced = H[ones:, :ones] @ -coupling
+        reduced += H[ones:, ones:]
         # Nothing but rounding is left of a column that is constant.
         is_constant = reduced.diagonal() <= 64 * EPS * H.diagonal()[ones:]
         reduced[is_constant] = reduced[:, is_constant] = 0
         if (units != 1).any():
             reduced /= units * units[:, None]
-        return _Model(terms, reduced, inverse, coupling)
+        quadratic = (
+            ProximalQuadratic(reduced, self._penalty.on_terms(terms)) if len(terms) else None
+        )
+        return _Model(terms, quadratic, inverse, coupling)
 
     def minimise(self, model: _Model, at: Evaluation, slack: float) -> tuple[ndarray, bool]:
         """Return the model's minimiser, which is `at.theta` itself if that is optimal."""
@@ -187,14 +191,13 @@ class _Coefficients:
         noise = slack * self.design.gradient_noise(at)
         theta = at.theta.copy()
         is_solved = True
-        if len(entries):
+        if model.quadratic is not None:
             units = self._units[model.terms]
             gradient = at.gradient[entries] - at.gradient[:ones] @ model.coupling
             tolerance = noise[entries] + noise[:ones] @ abs(model.coupling)
             start = theta[entries].reshape(-1, self._k) * units
-            quadratic = ProximalQuadratic(model.hessian, self._penalty.on_terms(model.terms))
             scaled = (each.reshape(start.shape) / units for each in (gradient, tolerance))
-            end, is_solved = quadratic.minimise(start, *scaled)
+            end, is_solved = model.quadratic.minimise(start, *scaled)
             if end is not start:
                 theta[entries] = (end / units).ravel()
         move = theta[entries] - at.theta[entries]
@@ -229,8 +232,15 @@ class ProximalSquares(LassoSolver):
         return self._theta
 
     def solve_path(self, lambdas: ndarray, penalty: PenaltyWeights | None = None) -> ndarray:
-        thetas = [self.solve(lam) for lam in lambdas.tolist()]
-        return np.reshape(thetas, (len(lambdas), *self._theta.shape))
+        thetas = np.empty((len(lambdas), *self._theta.shape))
+        for at, lam in enumerate(lambdas.tolist()):
+            if at >= 2 and lambdas[at - 2] > lambdas[at - 1]:  # start where the path is heading
+                share = min((lambdas[at - 1] - lam) / (lambdas[at - 2] - lambdas[at - 1]), 1)
+                self._theta = self._theta + share * (self._theta - thetas[at - 2]) * (
+                    self._theta != 0
+                )
+            thetas[at] = self.solve(lam)
+        return thetas
 
 
 def squares_solver(problem: Problem) -> LassoSolver:
@@ -271,7 +281,7 @@ class _StatisticsDesign(TargetDesign):
         if self.columns is None:
             assert self.gram is not None
             gradient = self.gram @ theta.reshape(-1, k) - self.cross
-            hessian = self.gram[np.ix_(used, used)]
+            hessian = self.gram.take(used, 0).take(used, 1)
         else:
             gradient = self.columns @ (self.columns.T @ theta.reshape(-1, k) - self.cross)
             hessian = self.columns[used] @ self.columns[used].T

@@ -8,13 +8,14 @@ kinks that it cannot see is left to the first method.
 
 import math
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.arrays import EPS
 from jaxreg.errors import InputError
-from jaxreg.model.proximal import ProximalPenalty
+from jaxreg.model.proximal import GroupHessian, ProximalPenalty
 
 _MAX_ROUNDS = 100
 _MOST_STEPS = 20_000  # of FISTA in one round, when Newton's method has been of no help
@@ -22,6 +23,8 @@ _MOST_WORK = 1e11  # multiplications, in all the steps of FISTA
 _MAX_NEWTON_STEPS = 100
 _MOST_HALVINGS = 6  # of a Newton step, once no entry crosses zero
 _MOST_RATE_CUTS = 8
+_FEW_ENTRIES = 200  # up to here, a factorisation is quicker than conjugate gradients
+_REDUCTION = 1e-4  # of the residual, that is asked of those in one step of Newton's method
 _JITTER = 1e-13  # of the Hessian's diagonal, so that dependent columns give a finite step
 
 
@@ -41,9 +44,11 @@ class ProximalQuadratic:
         # Gershgorin's bound on the scaled Hessian makes these rates safe.
         sizes = penalty.shared(H.diagonal().reshape(-1, k).max(axis=1).clip(0))
         sizes[sizes == 0] = sizes.max() or 1.0
-        inverse_roots = sizes.repeat(k) ** -0.5
+        self._sizes = sizes.repeat(k)
+        inverse_roots = self._sizes**-0.5
         self._rates = 1 / (sizes * ((inverse_roots * (abs(H) @ inverse_roots)).max() or 1.0))
         self._rate_cuts = 0
+        self._tries_products = True
 
     def minimise(
         self, start: ndarray, gradient: ndarray, tolerance: ndarray
@@ -137,7 +142,7 @@ class ProximalQuadratic:
             if size <= 1:
                 break
             step = np.zeros(V.size)
-            step[entries] = self._solve(V, entries, -residual)
+            step[entries] = self._solve(V, entries, -residual, max(0.1 / size, _REDUCTION))
             found = self._search(V, gradient, step)
             if found is None:
                 break
@@ -148,7 +153,13 @@ class ProximalQuadratic:
             last_size = size if is_plain else math.inf
         return V
 
-    def _solve(self, V: ndarray, entries: ndarray, right: ndarray) -> ndarray:
+    def _solve(self, V: ndarray, entries: ndarray, right: ndarray, reduction: float) -> ndarray:
+        """Solve Newton's equations in these entries, or reduce their residual by `reduction`."""
+        hessian = self._penalty.hessian_operator(V)
+        if hessian is not None and self._tries_products and len(entries) > _FEW_ENTRIES:
+            if (step := self._solve_by_products(hessian, entries, right, reduction)) is not None:
+                return step
+            self._tries_products = False
         matrix = self._H[np.ix_(entries, entries)]
         diagonal = matrix.diagonal()
         matrix.flat[:: len(matrix) + 1] += _JITTER * diagonal + (diagonal <= 0) * 1e-150
@@ -159,6 +170,22 @@ class ProximalQuadratic:
         with suppress(np.linalg.LinAlgError):
             return scale * np.linalg.solve(matrix, scale * right)
         return 0 * right
+
+    def _solve_by_products(
+        self, hessian: GroupHessian, entries: ndarray, right: ndarray, reduction: float
+    ) -> ndarray | None:
+        """Use conjugate gradients, unless they take longer than a factorisation would."""
+        from scipy.sparse.linalg import LinearOperator, cg  # slow to import
+
+        is_used, whole = np.zeros((2, len(self._H)))
+        is_used[entries], whole[entries] = 1, right
+        shape = self._H.shape
+        matrix = LinearOperator(
+            shape, lambda v: (self._H @ v + hessian.times(v)) * is_used, dtype=float
+        )
+        inverse = LinearOperator(shape, partial(hessian.solve, self._sizes), dtype=float)
+        step, has_failed = cg(matrix, whole, rtol=reduction, maxiter=len(entries) // 8, M=inverse)
+        return None if has_failed else step[entries]
 
     def _search(self, V: ndarray, gradient: ndarray, step: ndarray) -> tuple[ndarray, bool] | None:
         """Return a lower point along the step, and whether no block has reached zero on the way.

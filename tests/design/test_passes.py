@@ -20,7 +20,7 @@ PASSES = {
     "two targets": (2, 1),
     "lasso": (2, 1),
     "net": (2, 1),
-    "logistic": (6, 7),
+    "logistic": (7, 8),
     "softmax": (9, 10),
     "poisson": (8, 10),
     "huber": (21, 22),

@@ -175,6 +175,7 @@ def words(rng, n, d, each=12):
 
 @pytest.mark.parametrize("penalty", [L2(1e-3), L1(3e-3)])
 @pytest.mark.parametrize("loss", ["squared", "logistic", "poisson", "huber"])
+@pytest.mark.slow
 def test_a_million_columns(rng, monkeypatch, loss, penalty):
     monkeypatch.setattr("jaxreg.data.dataset._SPARSE_WORK", 2**18)
     X, ys = words(rng, 3000, 10**6)

@@ -161,6 +161,7 @@ def test_the_unit_of_an_amount_moves_only_the_intercept(rng, loss, unit):
 
 
 @pytest.mark.parametrize("name", ["probit", "binomial", "negative binomial", "gamma", "tweedie"])
+@pytest.mark.slow
 def test_intervals_cover_95_percent(name):
     rng = np.random.default_rng(1)
     X = rng.standard_normal((300, 2))

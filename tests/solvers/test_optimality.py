@@ -14,6 +14,7 @@ from optimality import LAMBDA, LOSSES, PENALTIES, SMOOTH, draw, penalties, viola
 import jaxreg
 from jaxreg import L1, L2, ElasticNet, GradientDescent, Params, Status
 
+SLOW = pytest.mark.slow
 TOLERANCE = 1e-8 * LAMBDA
 SINGLE = 1e-3 * LAMBDA  # a few dozen roundings of float32
 
@@ -85,9 +86,19 @@ def test_gradient_descent(rng, name, penalty):
     assert_allclose(fit.history[-1], cost, rtol=1e-10)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
-@pytest.mark.parametrize("double", [True, False])
-@pytest.mark.parametrize("kind", ["none", "net", "positive net, wide"])
+# Each case compiles for seconds. These losses between them take every route through `solve`, so
+# they get every case, and the other families two.
+ALL_ROUTES = ["squared", "huber", "logistic", "softmax", "poisson", "custom"]
+SOLVES = [
+    pytest.param(name, double, kind, marks=[] if (double, kind) == (True, "net") else SLOW)
+    for name in SMOOTH
+    for double in (True, False)
+    for kind in ("none", "net", "positive net, wide")
+    if name in ALL_ROUTES or (double, kind) in [(True, "net"), (False, "none")]
+]
+
+
+@pytest.mark.parametrize(("name", "double", "kind"), SOLVES)
 def test_solve(rng, name, double, kind):
     """The penalty's numbers are traced, so one program covers L1, L2 and their mixes."""
     n, d = (15, 30) if "wide" in kind else (120, 6)
@@ -109,8 +120,13 @@ def test_solve(rng, name, double, kind):
         assert errors.max() < (TOLERANCE if double else SINGLE)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
-@pytest.mark.parametrize("kind", ["none", "net"])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *(pytest.param(name, "none", marks=[] if name == "logistic" else SLOW) for name in SMOOTH),
+        *(pytest.param(name, "net", marks=[] if name == "huber" else SLOW) for name in ALL_ROUTES),
+    ],
+)
 def test_derivatives_of_solve(rng, x64, name, kind):
     X, y = draw(name, rng, 60, 4)
     y = np.eye(3)[y] if name == "softmax" else y

@@ -224,6 +224,7 @@ def test_complete_separation_names_the_columns(rng, name, n):
         ("poisson", "zeros"),
     ],
 )
+@pytest.mark.slow
 def test_the_compiled_solvers_have_no_limit_to_give(rng, name, kind):
     X, y = separated(rng, kind, 40)
     with pytest.raises(ConvergenceError, match="separation"):

@@ -51,6 +51,7 @@ def test_the_kernel_gives_the_answer_of_qr(rng, monkeypatch, name, lam, intercep
 @pytest.mark.parametrize("penalty", [L1(), L1(positive=True), ElasticNet()])
 @pytest.mark.parametrize("is_sparse", [False, True])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.slow
 def test_working_sets_reach_the_optimum(rng, monkeypatch, name, is_sparse, penalty):
     monkeypatch.setattr(problem, "_SMALL_CELLS", 0)
     monkeypatch.setattr(conjugate_gradients, "_QUICK_HESSIAN", 0)

@@ -71,6 +71,7 @@ def test_float32_rows_keep_float32_accuracy(rng):
 @pytest.mark.parametrize(
     ("n", "d", "lam", "order"), [(30, 3, 0.2, 2), (30, 3, None, 2), (4, 7, 0.2, 2), (4, 7, None, 1)]
 )
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(rng, x64, n, d, lam, order):
     X, y = problem(rng, n, d)
 
