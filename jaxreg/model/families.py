@@ -15,6 +15,7 @@ from jaxreg.errors import InputError
 from jaxreg.model.family import TINY, Family, safe_log
 from jaxreg.model.gamma_function import log_rising_factorial, stirling_remainder, tabulated
 
+_LARGE_COUNT = 50  # up to here, the terms of the Poisson loss cancel little
 _POISSON_THETA = 1e18  # stands in for an infinite θ, in either precision
 
 
@@ -168,9 +169,11 @@ class Poisson(Family):
 def _half_poisson_deviance(prediction: AnyArray, y: AnyArray) -> AnyArray:
     """Return μ − y − y·log(μ/y), with no cancellation for a large count."""
     xp = namespace(prediction)
-    is_large = y > 1
-    excess = prediction - xp.log(xp.where(is_large, y, 1))
+    is_large = y > _LARGE_COUNT
     plain = xp.exp(prediction) - y * (1 + prediction) + _y_log_y(y)
+    if isinstance(y, ndarray) and not is_large.any():
+        return plain
+    excess = prediction - xp.log(xp.where(is_large, y, 1))
     return xp.where(is_large, y * (xp.expm1(excess) - excess), plain)
 
 
@@ -185,6 +188,7 @@ def _poisson_floor(y: AnyArray) -> AnyArray:
     return xp.where(is_large, xp.log(2 * math.pi * large) / 2 + stirling_remainder(large), plain)
 
 
+@tabulated
 def _y_log_y(y: AnyArray) -> AnyArray:
     return y * safe_log(y)
 
@@ -238,8 +242,8 @@ class NegativeBinomial(Family):
         return mean / (1 + mean / self._theta(prediction))
 
     def deviance(self, prediction: ndarray, y: ndarray) -> ndarray:
-        fitted, saturated = (self.evaluate(each, y)[0] for each in (prediction, self.link(y)))
-        return 2 * np.maximum(fitted - saturated, 0)
+        saturated = tabulated(lambda counts: self.evaluate(self.link(counts), counts)[0])(y)
+        return 2 * np.maximum(self.evaluate(prediction, y)[0] - saturated, 0)
 
     def saturated_log_likelihood(self, y: ndarray, weights: ndarray, dispersion: float) -> ndarray:
         return -weights * tabulated(lambda counts: self.value(self.link(counts), counts))(y)
@@ -313,30 +317,37 @@ class Tweedie(Family):
     def value(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         xp = namespace(prediction)
         power = like(prediction, self.power)
-        log_y = xp.log(xp.where(y > 0, y, 1))
-        excess = xp.where(y > 0, prediction - log_y, 0)
+        is_zero = (y <= 0).astype(prediction.dtype)
+        log_y = xp.log(y + is_zero)
         # Taken about z = log y, the terms neither cancel nor divide by zero at a power of 2.
-        about_y = _box_cox(excess, 2 - power) - _box_cox(excess, 1 - power)
-        at_zero = self.evaluate(xp.where(y > 0, 0, prediction), y)[0]
-        return xp.where(y > 0, xp.exp((2 - power) * log_y) * about_y, at_zero)
+        excess = prediction - log_y
+        shortfall = _box_cox(excess, 2 - power) - _box_cox(excess * (1 - is_zero), 1 - power)
+        shortfall += is_zero / xp.where(power == 2, 1, 2 - power)
+        return xp.exp((2 - power) * log_y) * shortfall
 
     def derivative(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
-        return self.evaluate(prediction, y)[1]
+        fitted, observed = self._terms(prediction, y)
+        return fitted - observed
 
     def curvature(self, prediction: AnyArray, y: AnyArray) -> AnyArray:
         return self.evaluate(prediction, y)[2]
 
     def evaluate(self, prediction: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+        power = like(prediction, self.power)
+        fitted, observed = self._terms(prediction, y)
+        value = (
+            _box_cox(prediction, 2 - power) if is_jax(power) or power == 2 else fitted / (2 - power)
+        )
+        value = value + observed / (power - 1)
+        return value, fitted - observed, (2 - power) * fitted + (power - 1) * observed
+
+    def _terms(self, prediction: AnyArray, y: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Return μ and y, each times μ to the power 1 − `power`."""
         xp = namespace(prediction)
         power = like(prediction, self.power)
-        fitted = xp.exp((2 - power) * prediction)
         limit = math.log(xp.finfo(prediction.dtype).max) - 1  # so that a y of zero gives zero
         observed = y * xp.exp(xp.minimum((1 - power) * prediction, limit))
-        # At a power of 2, the integral of `fitted` is the prediction itself.
-        is_gamma = power == 2
-        integral = xp.where(is_gamma, prediction, fitted / xp.where(is_gamma, 1, 2 - power))
-        curvature = (2 - power) * fitted + (power - 1) * observed
-        return integral + observed / (power - 1), fitted - observed, curvature
+        return xp.exp((2 - power) * prediction), observed
 
     def is_valid(self) -> bool | AnyArray:
         return (self.power > 1) & (self.power < math.inf)
@@ -350,6 +361,8 @@ class Tweedie(Family):
 
 def _box_cox(log_x: AnyArray, exponent: AnyArray) -> AnyArray:
     """Return (xᵃ − 1)/a for the exponent a, which at a = 0 is log x."""
+    if not is_jax(exponent):
+        return np.expm1(exponent * log_x) / exponent if exponent else log_x
     xp = namespace(log_x)
     safe = xp.where(exponent == 0, 1, exponent)
     # The second term of the limit is zero, but gives it the right derivative in the exponent.

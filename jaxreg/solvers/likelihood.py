@@ -3,13 +3,14 @@
 import math
 import operator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from jaxreg.data.dataset import Chunk, Dataset, Products
-from jaxreg.design.chunk_hessians import HessianRequest
+from jaxreg.design.chunk_hessians import HessianRequest, weigh
 from jaxreg.design.evaluation import Evaluation, TargetDesign
 from jaxreg.linalg.factors import invert_upper, qr_factor
 from jaxreg.model.families import NegativeBinomial, Poisson
@@ -50,10 +51,14 @@ def family_statistics(
         factor = _inverse_factor(design, point, request)
         return FamilyStatistics(*known, dataset.total_weight * point.pearson, factor)
 
-    at = design.evaluate(_Statistics(family), theta, request)
-    deviance = dataset.total_weight * (at.value or 0.0)
-    pearson = dataset.total_weight * at.score_size**2
-    factor = _inverse_factor(design, at, request)
+    if has_errors:
+        at = design.evaluate(_Statistics(family), theta, request)
+        deviance = dataset.total_weight * (at.value or 0.0)
+        pearson = dataset.total_weight * at.score_size**2
+        factor = _inverse_factor(design, at, request)
+    else:
+        deviance, pearson = design.reduce(partial(_sum_deviance, design, family, theta), np.add)
+        factor = np.empty((0, 0))
     dispersion = 1.0
     if family.has_dispersion:
         dispersion = max(pearson / max(dataset.n_obs - factor.shape[1], 1), 1e-200)
@@ -62,6 +67,25 @@ def family_statistics(
     if not has_errors:
         return FamilyStatistics(log_likelihood, deviance)
     return FamilyStatistics(log_likelihood, deviance, pearson, factor)
+
+
+def _sum_deviance(design: TargetDesign, family: Family, theta: ndarray, chunk: Chunk) -> ndarray:
+    """Return a chunk's deviance, and its χ² if the log-likelihood needs a dispersion."""
+    predictions = design.predict(chunk, theta)
+    squares = 0.0
+    if family.has_dispersion and _has_likelihood(family):
+        squares = weigh(chunk, family.pearson_residual(predictions, chunk.y) ** 2).sum()
+    return np.array([weigh(chunk, _deviances(family, predictions, chunk.y)).sum(), squares])
+
+
+def _has_likelihood(family: Family) -> bool:
+    return type(family).saturated_log_likelihood is not Family.saturated_log_likelihood
+
+
+def _deviances(family: Family, prediction: ndarray, y: ndarray) -> ndarray:
+    if family.is_classifier:  # whose saturated model has no loss
+        return 2 * family.evaluate(prediction, y)[0]
+    return family.deviance(prediction, y)
 
 
 def _inverse_factor(
@@ -77,6 +101,9 @@ def _inverse_factor(
 
 
 def _saturated_log_likelihood(design: TargetDesign, family: Family, dispersion: float) -> float:
+    if not _has_likelihood(family):
+        return math.nan
+
     def visit(chunk: Chunk) -> float:
         y = chunk.y[:, design.targets or slice(None)].astype(np.float64, copy=False)
         weights = np.ones((1, 1)) if chunk.weights is None else chunk.weights[:, None]
@@ -130,13 +157,6 @@ class _Statistics(Loss):
 
     def evaluate(self, prediction: ndarray, y: ndarray) -> tuple[ndarray, ndarray, ndarray]:
         family = self.family
-        if family.is_joint:  # which has only a deviance
-            zero = np.zeros(prediction.shape)
-            return 2 * family.value(prediction, y), zero, zero
-        values, scores, information = family.evaluate(prediction, y)
-        if not family.is_canonical:
-            information = family.information(prediction)
-        information = np.maximum(information, 1e-200)
-        # A classifier's saturated model has no loss.
-        deviances = 2 * values if family.is_classifier else family.deviance(prediction, y)
-        return deviances, scores / np.sqrt(information), information
+        information = np.maximum(family.information(prediction), 1e-200)
+        residuals = family.derivative(prediction, y) / np.sqrt(information)
+        return _deviances(family, prediction, y), residuals, information
