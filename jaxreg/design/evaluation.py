@@ -50,6 +50,12 @@ class Evaluation(NamedTuple):
     flat_entries: ndarray = np.empty(0, int)  # those in which that has next to no curvature
     pearson: float = math.nan  # the mean squared Pearson residual, beside a canonical Hessian
 
+    def moved(self, theta: ndarray, gradient: ndarray) -> "Evaluation":
+        """Return the evaluation at a θ close by, where only the gradient has been found."""
+        return self._replace(
+            theta=theta, gradient=gradient, value=None, hessian=None, pearson=math.nan
+        )
+
     @property
     def is_finite(self) -> bool:
         sizes = (self.value or 0) + self.score_size + self.mean_curvature + self.prediction_size

@@ -186,7 +186,9 @@ class ProximalCustom(ProximalPenalty):
         def hessian_times(lam: Array, V: Array, directions: Array) -> Array:
             return jax.vmap(jax.linearize(lambda at: jax.grad(value, 1)(lam, at), V)[1])(directions)
 
-        self._value, self._prox, self._hessian_times = map(jax.jit, (value, prox, hessian_times))
+        self._value = jax.jit(value)
+        self._prox = jax.jit(prox)
+        self._hessian_times = jax.jit(hessian_times)
         self._gradient = jax.jit(jax.grad(value, 1))
 
     def value(self, V: ndarray) -> float:

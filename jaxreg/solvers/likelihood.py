@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.data.dataset import Chunk, Dataset, Products
+from jaxreg.data.dataset import Chunk, Dataset
 from jaxreg.design.chunk_hessians import HessianRequest, weigh
 from jaxreg.design.evaluation import Evaluation, TargetDesign
 from jaxreg.linalg.factors import invert_upper, qr_factor
@@ -30,86 +30,47 @@ def family_statistics(
     design: TargetDesign, family: Family, state: NewtonState, has_errors: bool
 ) -> FamilyStatistics:
     """Return the statistics at Newton's answer. Only a fit that `has_errors` gets the last two."""
-    dataset = design.dataset
-    theta, point, hessian, *_ = state
-    request = None
-    if has_errors and hessian is not None:
-        request = HessianRequest(hessian.request.entries, hessian.is_ill_conditioned)
-    # Under a canonical link, Newton's last Hessian is Fisher's information already.
-    has_information = (
-        family.is_canonical
-        and point is not None
-        and isinstance(point.hessian, ndarray)
-        and not (hessian is None or hessian.is_damped or hessian.is_ill_conditioned)
-    )
-    if (has_information or not has_errors) and (
-        known := _without_a_pass(dataset, family, theta, point)
-    ):
-        assert point is not None
-        if not has_errors:
-            return FamilyStatistics(*known)
-        factor = _inverse_factor(design, point, request)
-        return FamilyStatistics(*known, dataset.total_weight * point.pearson, factor)
-
-    if has_errors:
-        at = design.evaluate(_Statistics(family), theta, request)
-        deviance = dataset.total_weight * (at.value or 0.0)
-        pearson = dataset.total_weight * at.score_size**2
-        factor = _inverse_factor(design, at, request)
+    dataset, theta, point = design.dataset, state.theta, state.point
+    factor = _inverse_information_factor(design, family, state) if has_errors else None
+    pearson = dataset.total_weight * point.pearson if point else math.nan
+    known = _without_a_pass(dataset, family, theta, point)
+    if known is None or (has_errors and math.isnan(pearson)):
+        rank = 0 if factor is None else factor.shape[1]
+        log_likelihood, deviance, pearson = _from_a_pass(design, family, theta, has_errors, rank)
     else:
-        deviance, pearson = design.reduce(partial(_sum_deviance, design, family, theta), np.add)
-        factor = np.empty((0, 0))
-    dispersion = 1.0
-    if family.has_dispersion:
-        dispersion = max(pearson / max(dataset.n_obs - factor.shape[1], 1), 1e-200)
-    best = 0.0 if family.is_classifier else _saturated_log_likelihood(design, family, dispersion)
-    log_likelihood = best - deviance / (2 * dispersion)
-    if not has_errors:
-        return FamilyStatistics(log_likelihood, deviance)
-    return FamilyStatistics(log_likelihood, deviance, pearson, factor)
+        log_likelihood, deviance = known
+    return FamilyStatistics(log_likelihood, deviance, pearson if has_errors else math.nan, factor)
 
 
-def _sum_deviance(design: TargetDesign, family: Family, theta: ndarray, chunk: Chunk) -> ndarray:
-    """Return a chunk's deviance, and its χ² if the log-likelihood needs a dispersion."""
-    predictions = design.predict(chunk, theta)
-    squares = 0.0
-    if family.has_dispersion and _has_likelihood(family):
-        squares = weigh(chunk, family.pearson_residual(predictions, chunk.y) ** 2).sum()
-    return np.array([weigh(chunk, _deviances(family, predictions, chunk.y)).sum(), squares])
+def _from_a_pass(
+    design: TargetDesign, family: Family, theta: ndarray, wants_pearson: bool, rank: int
+) -> tuple[float, float, float]:
+    """Return the log-likelihood, the deviance and, if it is wanted or needed, Pearson's χ²."""
+    # The saturated model's likelihood may depend on the dispersion, and then waits for a pass.
+    has_likelihood = type(family).saturated_log_likelihood is not Family.saturated_log_likelihood
+    needs_dispersion = family.has_dispersion and has_likelihood
 
-
-def _has_likelihood(family: Family) -> bool:
-    return type(family).saturated_log_likelihood is not Family.saturated_log_likelihood
-
-
-def _deviances(family: Family, prediction: ndarray, y: ndarray) -> ndarray:
-    if family.is_classifier:  # whose saturated model has no loss
-        return 2 * family.evaluate(prediction, y)[0]
-    return family.deviance(prediction, y)
-
-
-def _inverse_factor(
-    design: TargetDesign, at: Evaluation, request: HessianRequest | None
-) -> ndarray:
-    """Return B with BBᵀ the inverse of the requested Hessian, summed over the rows."""
-    factor = np.zeros((len(at.theta), len(request.entries) if request else 0))
-    if request is not None:
-        assert isinstance(at.hessian, ndarray)
-        R = qr_factor(at.hessian.T)
-        factor[request.entries] = invert_upper(R) / math.sqrt(design.dataset.total_weight)
-    return factor
-
-
-def _saturated_log_likelihood(design: TargetDesign, family: Family, dispersion: float) -> float:
-    if not _has_likelihood(family):
-        return math.nan
-
-    def visit(chunk: Chunk) -> float:
-        y = chunk.y[:, design.targets or slice(None)].astype(np.float64, copy=False)
+    def saturated(chunk: Chunk, dispersion: float) -> float:
         weights = np.ones((1, 1)) if chunk.weights is None else chunk.weights[:, None]
-        return float(family.saturated_log_likelihood(y, weights, dispersion).sum())
+        return float(family.saturated_log_likelihood(chunk.y, weights, dispersion).sum())
 
-    return design.dataset.reduce(visit, operator.add, Products(1, 1))
+    def visit(chunk: Chunk) -> ndarray:
+        predictions = design.predict(chunk, theta)
+        squares = math.nan
+        if wants_pearson or needs_dispersion:
+            squares = weigh(chunk, family.pearson_residual(predictions, chunk.y) ** 2).sum()
+        if family.is_classifier:  # whose saturated model has no loss
+            losses = family.evaluate(predictions, chunk.y)[0]
+            return np.array([0, 2 * weigh(chunk, losses).sum(), squares])
+        best = math.nan if family.has_dispersion else saturated(chunk, 1.0)
+        return np.array([best, weigh(chunk, family.deviance(predictions, chunk.y)).sum(), squares])
+
+    best, deviance, pearson = design.reduce(visit, np.add).tolist()
+    dispersion = 1.0
+    if needs_dispersion:
+        dispersion = max(pearson / max(design.dataset.n_obs - rank, 1), 1e-200)
+        best = design.reduce(partial(saturated, dispersion=dispersion), operator.add)
+    return best - deviance / (2 * dispersion), deviance, pearson
 
 
 def _without_a_pass(
@@ -145,18 +106,29 @@ def _weight_of_each_count(dataset: Dataset) -> ndarray | None:
     return np.bincount(whole, arrays.weights) if (y == whole).all() else None
 
 
-@dataclass(frozen=True)
-class _Statistics(Loss):
-    """Stands in for a family in a pass, which then finds the family's statistics.
+def _inverse_information_factor(
+    design: TargetDesign, family: Family, state: NewtonState
+) -> ndarray:
+    theta, point, hessian, *_ = state
+    if point is None or hessian is None:  # there was nothing to solve for
+        return np.zeros((len(theta), 0))
+    entries, by_qr = hessian.request.entries, hessian.is_ill_conditioned
+    root = point.hessian
+    # Under a canonical link, Newton's last Hessian is Fisher's information already.
+    if not (family.is_canonical and isinstance(root, ndarray)) or hessian.is_damped or by_qr:
+        root = design.evaluate(_Information(family), theta, HessianRequest(entries, by_qr)).hessian
+    assert isinstance(root, ndarray)
+    factor = np.zeros((len(theta), len(entries)))
+    factor[entries] = invert_upper(qr_factor(root.T)) / math.sqrt(design.dataset.total_weight)
+    return factor
 
-    The value is the deviance, the score is Pearson's residual, and the curvature is Fisher's
-    information.
-    """
+
+@dataclass(frozen=True)
+class _Information(Loss):
+    """Stands in for a family in a pass whose Hessian is to be Fisher's information."""
 
     family: Family
 
     def evaluate(self, prediction: ndarray, y: ndarray) -> tuple[ndarray, ndarray, ndarray]:
-        family = self.family
-        information = np.maximum(family.information(prediction), 1e-200)
-        residuals = family.derivative(prediction, y) / np.sqrt(information)
-        return _deviances(family, prediction, y), residuals, information
+        zero = np.zeros(prediction.shape)
+        return zero, zero, np.maximum(self.family.information(prediction), 1e-200)

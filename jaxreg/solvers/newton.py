@@ -341,7 +341,7 @@ def _line_search(
         end = theta + share * move
         if is_short and share == 1 and request is None:
             gradient = design.gradient(loss, end)
-            trial = start._replace(theta=end, value=None, gradient=gradient, hessian=None)
+            trial = start.moved(end, gradient)
         else:
             trial = design.evaluate(loss, end, request if share == 1 else None)
         change = _cost_change(penalty, start, trial, value_error) if trial.is_finite else math.inf

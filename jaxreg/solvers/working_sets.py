@@ -61,9 +61,7 @@ def solve_on_working_sets(
         theta[working.columns] = working.state.theta
         gradient = design.gradient(loss, working.state.theta, working.design)
         assert working.state.point is not None
-        point = working.state.point._replace(
-            theta=theta, value=None, gradient=gradient, hessian=None
-        )
+        point = working.state.point.moved(theta, gradient)
         needs_more = _lacks_columns(problem, point, working.columns)
         if not (needs_more or is_rough):
             return NewtonState(theta, point), working

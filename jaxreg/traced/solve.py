@@ -1,4 +1,4 @@
-"""`solve`: the minimiser for any smooth loss and any elastic net, under jit, vmap and grad."""
+"""`solve`: the minimiser for any smooth loss and any penalty, under jit, vmap and grad."""
 
 from enum import IntEnum
 from functools import partial
@@ -17,9 +17,10 @@ from jaxreg.model.compiled import compiled, on_any_mesh
 from jaxreg.model.linear import Params, as_floats, full_precision
 from jaxreg.model.losses import SQUARED, Loss, require_solvable
 from jaxreg.model.objective import Examples, prepare
-from jaxreg.model.penalties import BaseElasticNet, PenaltyWeights
+from jaxreg.model.penalties import BaseElasticNet, Penalty, PenaltyWeights
 from jaxreg.model.softmax import Softmax
 from jaxreg.traced import newton
+from jaxreg.traced.proximal import ProximalProblem, minimise_by_prox
 from jaxreg.traced.ridge import solve_ridge, subtract_mean
 
 
@@ -51,10 +52,6 @@ class _Minimiser(NamedTuple):
 def _before_tracing(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     """Check the loss, and count the classes of untraced labels, since they set the shapes."""
     require_solvable(keywords.get("loss"))
-    if (penalty := keywords.get("penalty")) is not None and not penalty.is_elastic_net:
-        raise InputError(
-            f"solve takes L1, L2 and ElasticNet; for {type(penalty).__name__}, use fit or train"
-        )
     y = arguments[1] if len(arguments) > 1 else keywords.get("y", 0)
     if keywords.get("loss") == Softmax() and not isinstance(y, jax.core.Tracer) and np.ndim(y) == 1:
         keywords["loss"] = Softmax(_count_classes(y, keywords.get("weights")))
@@ -82,15 +79,16 @@ def solve(
     intercept: bool = True,
     *,
     loss: Loss = SQUARED,
-    penalty: BaseElasticNet | None = None,
+    penalty: Penalty | None = None,
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
 ) -> Solution:
     """Find the parameters that minimise `cost`. A 1-D X is one feature, and gives a scalar w.
 
-    Least squares and ridge go by QR, and the rest by Newton's method. Derivatives with respect to
-    X, y, the weights, the offset and the numbers of the loss and the penalty come from the
-    optimality conditions. Without an intercept, b is zero.
+    Least squares and ridge go by QR, and the rest by Newton's method, or under a penalty that is
+    no elastic net by proximal gradient steps. Derivatives with respect to X, y, the weights, the
+    offset and the numbers of the loss and the penalty come from the optimality conditions.
+    Without an intercept, b is zero.
     """
     X, y = jnp.asarray(X), jnp.asarray(y)
     if X.ndim not in (1, 2) or y.ndim not in (1, 2) or 0 in X.shape[1:]:
@@ -109,17 +107,21 @@ def solve(
     input_dtype = X.dtype if jnp.issubdtype(X.dtype, jnp.floating) else batch.X.dtype
     eps = float(jnp.finfo(input_dtype).eps)
 
+    net = penalty if isinstance(penalty, BaseElasticNet) and penalty.is_elastic_net else None
     is_ridge = penalty is None or (
-        penalty.is_smooth and penalty.factors is None and not jnp.ndim(penalty.lam)
+        net is not None and net.is_smooth and net.factors is None and not jnp.ndim(net.lam)
     )
     if loss.is_quadratic and is_ridge:
-        found = _by_qr(batch, penalty, intercept, eps)
+        found = _by_qr(batch, net, intercept, eps)
         is_valid = jnp.isfinite(found.w).all() & jnp.isfinite(found.b).all()
     else:
-        found = _by_newton(batch, loss, penalty, intercept, eps)
+        if penalty is None or net is not None:
+            found = _by_newton(batch, loss, net, intercept, eps)
+        else:
+            found = _by_prox(batch, loss, penalty, intercept)
         is_valid = jnp.stack([jnp.isfinite(each).all() for each in jax.tree.leaves(batch)]).all()
     if penalty is not None:
-        strengths = penalty.strengths(found.w)
+        strengths = [jnp.asarray(penalty.lam)] if net is None else net.strengths(found.w)
         is_valid &= jnp.stack([(each >= 0) & (each < jnp.inf) for each in strengths]).all()
     if weights is not None:
         is_valid &= (as_floats(weights)[0] >= 0).all()
@@ -156,12 +158,7 @@ def _by_newton(
 ) -> _Minimiser:
     """Run Newton's method on orthonormal columns, or under a penalty on standardised ones."""
     n_ones = int(intercept)
-    weights = batch.weights
-    if weights is None:
-        weights = jnp.full_like(batch.y[:, :1], 1 / len(batch.y))
-    X, x_mean = subtract_mean(batch.X, weights, intercept)
-    X, remainder = subtract_mean(X, weights, intercept)  # what a large offset hid from the first
-    x_mean += remainder
+    X, x_mean, weights = _centred(batch, intercept)
     with full_precision(X):
         if penalty is None:
             # Least squares with no targets finds just the row space.
@@ -201,6 +198,38 @@ def _by_newton(
         return _Minimiser(w, b - b.mean() if loss.is_joint else b, is_unique, has_converged, steps)
 
 
+def _by_prox(batch: Examples, loss: Loss, penalty: Penalty, intercept: bool) -> _Minimiser:
+    """Take proximal gradient steps on centred columns, which must keep their units for the prox."""
+    n_ones = int(intercept)
+    X, x_mean, weights = _centred(batch, intercept)
+    # One rate serves all the columns, so the intercept's gets the size of the others.
+    size = stop_gradient(jnp.sqrt((weights * X**2).sum(axis=0).mean()))
+    size = jnp.where(size > 0, size, 1)
+    Z = jnp.hstack([jnp.broadcast_to(size, (len(X), n_ones)), X])
+    offset = jnp.zeros_like(batch.y) if batch.offset is None else batch.offset
+    y, offset, y_shift, start = _starting_point(Z, weights, loss, n_ones, batch.y, offset)
+    zero = jnp.zeros(start.size, Z.dtype)
+    no_penalty = PenaltyWeights(zero, zero, zero > 0)
+    is_intercept = jnp.arange(len(start)) < n_ones
+    smooth = newton.TracedProblem(Z, y, offset, weights, loss, no_penalty, is_intercept)
+    problem = ProximalProblem(smooth, penalty)
+    theta, has_converged, steps = minimise_by_prox(problem, n_ones, start.ravel() / size)
+    intercepts, w = jnp.split(theta.reshape(start.shape), [n_ones])
+    with full_precision(X):
+        b = size * intercepts.sum(axis=0) + y_shift - x_mean @ w
+    return _Minimiser(w, b - b.mean() if loss.is_joint else b, jnp.bool(True), has_converged, steps)
+
+
+def _centred(batch: Examples, intercept: bool) -> tuple[Array, Array, Array]:
+    """Return X less its means if there is an intercept, those means, and the rows' weights."""
+    weights = batch.weights
+    if weights is None:
+        weights = jnp.full_like(batch.y[:, :1], 1 / len(batch.y))
+    X, x_mean = subtract_mean(batch.X, weights, intercept)
+    X, remainder = subtract_mean(X, weights, intercept)  # what a large offset hid from the first
+    return X, x_mean + remainder, weights
+
+
 def _standardise(
     X: Array, x_mean: Array, weights: Array, penalty: BaseElasticNet, eps: float
 ) -> tuple[Array, PenaltyWeights]:
@@ -214,6 +243,23 @@ def _standardise(
     inverse_scale = jnp.where(varies, 1 / spread, ((l1 > 0) | (l2 > 0)).astype(X.dtype))
     positive = jnp.full(len(spread), penalty.positive)
     return inverse_scale, PenaltyWeights(l1 * inverse_scale, l2 * inverse_scale**2, positive)
+
+
+def _starting_point(
+    Z: Array, weights: Array, loss: Loss, n_ones: int, y: Array, offset: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Return y and the offset to fit, what the intercept must get back, and a first θ (p, k)."""
+    start = jnp.zeros((Z.shape[1], y.shape[1]), Z.dtype)
+    y_shift = jnp.zeros_like(y[0])
+    if loss.follows_residual:
+        y = y - offset
+        offset = 0 * offset
+        if n_ones:  # a median, which no outlier drags away
+            y_shift = jnp.nanmedian(jnp.where(weights > 0, stop_gradient(y), jnp.nan), axis=0)
+    elif n_ones and loss.is_likelihood:
+        intercept = loss.link((weights * y).sum(axis=0)) - (weights * offset).sum(axis=0)
+        start = start.at[0].set(intercept)
+    return y - y_shift[None], offset, y_shift, start
 
 
 def _solve_target(
@@ -230,17 +276,8 @@ def _solve_target(
 
     Z starts with `n_ones` columns of ones: one for an intercept, or none.
     """
-    p, k = Z.shape[1], y.shape[1]
-    start = jnp.zeros((p, k), Z.dtype)
-    y_shift = jnp.zeros_like(y[0])
-    if loss.follows_residual:
-        y = y - offset
-        offset = 0 * offset
-        if n_ones:  # a median, which no outlier drags away
-            y_shift = jnp.nanmedian(jnp.where(weights > 0, stop_gradient(y), jnp.nan), axis=0)
-    elif n_ones and loss.is_likelihood:
-        intercept = loss.link((weights * y).sum(axis=0)) - (weights * offset).sum(axis=0)
-        start = start.at[0].set(intercept)
+    y, offset, y_shift, start = _starting_point(Z, weights, loss, n_ones, y, offset)
+    p, k = start.shape
 
     # An unpenalised row of θ can be shifted in every class at no cost, which makes it positive
     # afterwards. So it is solved for without that constraint.
@@ -248,7 +285,7 @@ def _solve_target(
     relaxed = penalty._replace(positive=penalty.positive & ~is_shiftable)
     problem = newton.TracedProblem(
         Z=Z,
-        y=y - y_shift[None],
+        y=y,
         offset=offset,
         weights=weights,
         loss=loss,

@@ -10,6 +10,7 @@ import pytest
 import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 from optimality import LOSSES, SMOOTH, draw
 from scipy.optimize import lsq_linear
@@ -275,6 +276,38 @@ def test_the_pure_functions_and_gradient_descent(rng, x64, penalty):
         assert_array_equal(w == 0, right.coef == 0)
     assert_allclose(costs[-1], jaxreg.cost(right.params, X, y, penalty=penalty), rtol=1e-12)
     assert jaxreg.check_gradient(Params(params.w + 1, 0.0), X, y, penalty=penalty).max_error < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "double"), [("squared", True), ("huber", False), ("softmax", True), ("gamma", False)]
+)
+def test_solve(rng, name, double):
+    X, y = draw(name, rng)
+    weights, loss = rng.uniform(0.5, 2, len(y)), LOSSES[name][0]
+    for penalty in GroupLasso(0.05, GROUPS), OwnLasso(0.05):
+        right = jaxreg.fit(X, y, loss=loss, penalty=penalty, weights=weights)
+        with jax.enable_x64(double):
+            found = jaxreg.solve(X, y, loss=loss, penalty=penalty, weights=weights)
+        assert found.status == jaxreg.Status.SOLVED
+        assert_array_equal(np.asarray(found.params.w) == 0, right.coef == 0)
+        for own, exact in zip(found.params, right.params, strict=True):
+            assert_allclose(own, exact, atol=1e-12 if double else 1e-4)
+
+
+def test_solve_does_not_pass_off_columns_that_its_one_rate_cannot_serve(rng):
+    X, y = draw("squared", rng)
+    found = jaxreg.solve(X * [1e4, 1, 1, 1, 1, 1], y, penalty=GroupLasso(0.01, GROUPS))
+    assert found.status == jaxreg.Status.NOT_CONVERGED
+
+
+def test_the_derivatives_of_solve(rng, x64):
+    X, y = draw("poisson", rng)
+
+    def solution(X, lam):
+        return jaxreg.solve(X, y, loss=jaxreg.Poisson(), penalty=GroupLasso(lam, GROUPS)).params
+
+    assert not solution(X, 0.4).w.all()
+    check_grads(jax.jit(solution), (X, 0.4), order=1, modes=["rev"], eps=1e-6)
 
 
 def test_the_gradient_of_a_group_at_zero(rng):

@@ -129,7 +129,7 @@ def test_the_other_terms_are_those_of_a_fit_without_the_rows(rng, name, n, cov):
     found, right = fit.summary(), rest.summary()
     assert_array_equal(found.separated, np.array(found.names) == "clinic[rare]")
     assert (found.n_separated, found.n_obs, found.df_resid) == (3, n, right.df_resid)
-    for field in "estimate", "std_error", "p_value":
+    for field in "estimate", "std_error", "t_value", "ci_lower":
         assert_allclose(getattr(found, field)[:-1], getattr(right, field), rtol=1e-8)
     assert (found.estimate[-1], np.isnan(found.std_error[-1])) == (-np.inf, True)
     for field in "log_likelihood", "deviance", "dispersion":
