@@ -242,10 +242,15 @@ def _check_options(loss: Any, intercept: bool, scale: Method | None, missing: Mi
 
 
 def _require_numpy_results(family: Family) -> None:
-    """Refuse a user's family that turns NumPy's arrays into JAX's, which may be float32."""
+    """Refuse a user's family that lacks a method, or gives JAX's arrays, which may be float32."""
     half = np.full((1, 1), 0.5)
-    results = family.value(half, half), family.inverse_link(half), family.link(half)
-    if any(map(is_jax, (*results, *family.evaluate(half, half)))):
+    try:
+        with np.errstate(all="ignore"):
+            results = family.value(half, half), *family.evaluate(half, half)
+            results += family.inverse_link(half), family.link(half)
+    except NotImplementedError:
+        raise InputError(f"{type(family).__name__} needs value, derivative and curvature") from None
+    if any(map(is_jax, results)):
         raise InputError(
             f"{type(family).__name__} must compute with the library of its arguments: "
             "use xp = prediction.__array_namespace__() in place of jax.numpy"

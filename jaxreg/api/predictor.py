@@ -184,9 +184,13 @@ class Predictor:
         if isinstance(loss, Family):
             rows.refuse_targets_outside(loss)
             with np.errstate(invalid="ignore"):
-                pearson = loss.pearson_residual(linear, y)
-                deviance = np.sign(pearson) * np.sqrt(loss.deviance(linear, y))
-            residuals = pearson if kind == "pearson" else deviance
+                is_pearson = kind == "pearson"
+                sizes = (
+                    loss.pearson_residual(linear, y)
+                    if is_pearson
+                    else loss.deviance(linear, y) ** 0.5
+                )
+            residuals = np.copysign(sizes, residuals)
         return self._shaped(residuals * np.sqrt(weight_column(rows.weights, len(y))))
 
     def _class_numbers(self, y: Any, weights: Any) -> ndarray:

@@ -15,6 +15,7 @@ from jaxreg.errors import InputError, require_aligned
 from jaxreg.inference.covariance import critical_t
 from jaxreg.inference.summary import FitSummary, summarise_fit
 from jaxreg.linalg.factors import sum_squares
+from jaxreg.model.families import Probit
 from jaxreg.model.linear import Params
 from jaxreg.traced.diagnosis import EXACT, Diagnosis, Run, diagnose
 
@@ -81,6 +82,10 @@ class Fit(Predictor):
         `exponentiate` gives exp of the estimates and their bounds: odds ratios, or rate ratios.
         """
         self._inference.require_converged("summary")
+        if exponentiate and isinstance(self.loss, Probit):
+            raise InputError(
+                "a probit's coefficients are no logarithms; for odds ratios, use Logistic"
+            )
         labels: list[Any] = [] if self.classes is None else self.classes.tolist()
         if self.loss.is_joint and isinstance(target, str) and target in labels:
             target = labels.index(target)
@@ -137,9 +142,8 @@ class Fit(Predictor):
                 variance += inference.variance / weight_column(weights, len(variance))
         centre = self.linear_predictor(X, offset)
         margin = critical * self._shaped(np.sqrt(variance))
-        return Interval(
-            self.loss.inverse_link(centre - margin), self.loss.inverse_link(centre + margin)
-        )
+        ends = self.loss.inverse_link(centre - margin), self.loss.inverse_link(centre + margin)
+        return Interval(np.minimum(*ends), np.maximum(*ends))  # a user's link may fall
 
     def leverage(self, X: Any, weights: Any = None) -> ndarray:
         """weight·xᵀ(XᵀWX + penalty)⁻¹x: for the training rows, the hat matrix's diagonal."""

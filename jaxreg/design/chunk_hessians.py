@@ -65,6 +65,15 @@ def chunk_softmax_hessian(
     return softmax_hessian(A, curvatures, probabilities)[np.ix_(wanted, wanted)]
 
 
+def difference_if_definite(positive: ndarray, negative: ndarray) -> ndarray:
+    """Return the Hessian of these two parts if it is positive definite, and else the first."""
+    try:
+        np.linalg.cholesky(positive - negative)
+    except np.linalg.LinAlgError:
+        return positive
+    return positive - negative
+
+
 def compressed(rows: ndarray) -> ndarray:
     """Return no more rows than columns, with the same Gram matrix."""
     return qr_factor(rows) if len(rows) > rows.shape[1] else rows

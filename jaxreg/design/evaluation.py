@@ -20,6 +20,7 @@ from jaxreg.design.chunk_hessians import (
     chunk_softmax_hessian,
     compressed,
     damp,
+    difference_if_definite,
     weigh,
 )
 from jaxreg.design.hessian_operator import GramSpectrum, HessianOperator, HessianPiece
@@ -67,7 +68,7 @@ class LossSums(NamedTuple):
 
     scalars: ndarray  # weighted sums of loss, loss², score², curvature, prediction² and χ²
     gradient: ndarray
-    hessian: Any  # if requested: the matrix, rows whose Gram matrix it is, or a list of pieces
+    hessian: Any  # if requested: the matrix or its two parts, rows with that Gram matrix, or pieces
 
 
 @dataclass(eq=False)
@@ -227,6 +228,8 @@ class TargetDesign:
             and (request.by_qr or self.dataset.n_obs * self.n_classes <= len(request.entries))
         )
         has_pearson = request is not None and getattr(loss, "is_canonical", False)
+        # A family's Hessian leaves out the rows of negative curvature only where it must.
+        has_two_parts = loss.is_likelihood and not (loss.is_convex or as_rows or request is None)
         spectrum = None
         products = self._products()
         if request is not None and request.as_operator is not None:
@@ -240,6 +243,7 @@ class TargetDesign:
             chunk = self.prepare(chunk)
             predictions = self.predict(chunk, theta)
             values, scores, curvatures = loss.evaluate(predictions, chunk.y)
+            concavities = np.maximum(-curvatures, 0) if has_two_parts else None
             if not loss.is_convex:
                 curvatures = np.maximum(curvatures, 0)
             sizes = predictions
@@ -264,6 +268,9 @@ class TargetDesign:
                     hessian = [self._piece(chunk, curvatures, shares, is_float32)]
                 elif shares is None:
                     hessian = chunk_hessian(chunk, curvatures, request.entries, as_rows)
+                    if concavities is not None:
+                        negative = chunk_hessian(chunk, concavities, request.entries, False)
+                        hessian = np.stack([hessian, negative])
                 else:
                     hessian = chunk_softmax_hessian(
                         chunk, curvatures, shares, request.entries, as_rows
@@ -348,6 +355,8 @@ class TargetDesign:
                 spectrum,
             )
             return found._replace(hessian=operator)
+        if sums.hessian.ndim == 3:
+            sums = sums._replace(hessian=difference_if_definite(*sums.hessian))
         if request.as_matrix:
             return found._replace(hessian=sums.hessian / total)
         if as_rows:

@@ -311,6 +311,10 @@ class Tweedie(Family):
         return self.power < 2
 
     @property
+    def certain_prediction(self) -> float:
+        return super().certain_prediction / (2 - self.power)  # the loss of a zero falls so slowly
+
+    @property
     def is_convex(self) -> bool:
         return not is_jax(self.power) and self.power <= 2
 

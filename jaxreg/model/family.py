@@ -6,10 +6,11 @@ from typing import ClassVar
 import numpy as np
 from numpy import ndarray
 
-from jaxreg.backend import AnyArray, namespace
+from jaxreg.backend import AnyArray, like, namespace
 from jaxreg.model.losses import Loss
 
 TINY = 1e-30  # stands in for a probability or a mean of zero, in either precision
+_FAR = 80.0  # a prediction whose mean is within `TINY` of its limit, under the usual links
 
 
 class Family(Loss):
@@ -20,6 +21,7 @@ class Family(Loss):
     defaults, which suit an exponential family with a log link and y ≥ 0.
     """
 
+    title = "Generalised linear model"
     is_likelihood = True
     domain: ClassVar[tuple[float, float]] = (0, math.inf)  # the range of y's mean
     has_dispersion: ClassVar[bool] = False  # one that scales the variance, and is estimated
@@ -50,10 +52,22 @@ class Family(Loss):
         return safe_log(mean)
 
     def growth_rate(self, direction: AnyArray, y: AnyArray) -> AnyArray:
-        # Only a y at an end of the range is fitted ever better as the prediction runs off.
+        # Only a y at an end of the range, which the mean tends to, is fitted ever better.
         xp = namespace(direction)
-        low, high = self.domain
-        return xp.where(y <= low, direction, xp.where(y >= high, -direction, abs(direction)))
+        with np.errstate(all="ignore"):
+            below, above = self.inverse_link(like(direction, [-_FAR, _FAR]))
+        rate = abs(direction)
+        for end in self.domain:
+            if math.isfinite(end):
+                sign = (abs(below - end) < TINY) * 1 - (abs(above - end) < TINY) * 1
+                is_at_end = (y <= end) if end == self.domain[0] else (y >= end)
+                rate = xp.where(is_at_end & (sign != 0), like(direction, sign) * direction, rate)
+        return rate
+
+    @property
+    def certain_prediction(self) -> float:
+        """How far from zero a prediction fits a y at the end of the range, to rounding."""
+        return 40.0
 
     # The statistics of a finished fit, on NumPy arrays.
 
@@ -63,12 +77,16 @@ class Family(Loss):
 
     def deviance(self, prediction: ndarray, y: ndarray) -> ndarray:
         """Return twice the loss beyond that of the saturated model, whose mean is y itself."""
-        return 2 * np.maximum(self.value(prediction, y) - self.value(self.link(y), y), 0)
+        low, high = self.domain
+        inside = np.clip(y, max(low + TINY, np.nextafter(low, high)), np.nextafter(high, low))
+        return 2 * np.maximum(self.value(prediction, y) - self.value(self.link(inside), y), 0)
 
     def pearson_residual(self, prediction: ndarray, y: ndarray) -> ndarray:
-        """Return (y − mean)/√variance, at a dispersion of 1."""
-        scores = self.derivative(prediction, y)
-        return -scores / np.sqrt(np.maximum(self.information(prediction), 1e-300))
+        """Return (y − mean)/√variance at a dispersion of 1, or its negative if the link falls."""
+        _, scores, information = self.evaluate(prediction, y)
+        if not self.is_canonical:
+            information = self.information(prediction)
+        return -scores / np.sqrt(np.maximum(information, 1e-300))
 
     def saturated_log_likelihood(self, y: ndarray, weights: ndarray, dispersion: float) -> ndarray:
         """Return each row's log-likelihood where the mean is y, or NaN if it is not known.

@@ -30,6 +30,10 @@ class Penalty:
 
     lam: Any = 1.0
 
+    def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):  # a constructor of the user's own must be free to set `lam`
+            cls.__setattr__ = object.__setattr__  # type: ignore[method-assign]
+
     def value(self, w: AnyArray) -> AnyArray:
         """Return the penalty at w, as one number."""
         raise NotImplementedError

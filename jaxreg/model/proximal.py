@@ -242,6 +242,12 @@ class ProximalCustom(ProximalPenalty):
             return not self.times(lam).prox(-rates * gradient, rates).any()
 
         low, high = 1e-12 * size, 1e12 * size
+        probe = gradient + np.arange(1, 1 + len(gradient))[:, None]
+        if np.array_equal(*(self.times(lam).prox(probe, rates) for lam in (low, high))):
+            name = type(self.penalty).__name__
+            raise InputError(
+                f"a path varies the penalty's lam, but {name}.prox does not use self.lam"
+            )
         if not holds(high):
             return math.inf
         for _ in range(64):
@@ -276,8 +282,9 @@ def _checked(method: Callable[..., Any], shape: tuple[int, ...], *arguments: Arr
         result = jnp.asarray(method(*arguments))
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"{method.__qualname__} must be written with jax.numpy, with jnp.where in place of if, "
-            f"for a w of shape {arguments[0].shape}. It raised: {str(error)[:200]}"
+            f"{method.__qualname__} must take a w of shape {arguments[0].shape}, and use only "
+            "jax.numpy, numbers and arrays, with jnp.where in place of if. "
+            f"It raised: {str(error)[:200]}"
         ) from error
     if result.shape != shape:
         wanted = f"an array in the shape of w, {shape}" if shape else "one number"

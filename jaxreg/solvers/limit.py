@@ -24,7 +24,6 @@ from jaxreg.solvers.problem import CovarianceFactor, Problem, Separation
 from jaxreg.solvers.separation import REMEDY, HeldRows, Separated, growth_rates, is_possible
 from jaxreg.solvers.target import TargetSolver
 
-_CERTAIN = 40.0  # in a prediction; exp(−40) is lost in the rounding of 1
 # A row that falls more slowly along a direction waits for the next, which may suit it better.
 _CLEAR = 1e-3
 _NEGLIGIBLE = 1e-9  # of a direction's largest entry, with each in units of its column
@@ -36,7 +35,7 @@ class _Ray(NamedTuple):
     """A separating direction, as a θ of the design whose rows it was found on."""
 
     design: Design
-    loss: Loss
+    loss: Family
     targets: slice
     direction: ndarray  # (parameters, classes)
 
@@ -56,7 +55,8 @@ class _Ray(NamedTuple):
             predictions = self.design.block(chunk).matvec(theta)
             if chunk.offset is not None:
                 predictions += chunk.offset[:, self.targets]
-            to_go = _CERTAIN + self.loss.growth_rate(predictions, chunk.y[:, self.targets])
+            margins = -self.loss.growth_rate(predictions, chunk.y[:, self.targets])
+            to_go = self.loss.certain_prediction - margins
             rates = self.rates(chunk)
             return float((to_go[rates < 0] / -rates[rates < 0]).max(initial=0))
 
@@ -172,6 +172,7 @@ class LimitSolver:
             direction = direction - direction.mean(axis=1, keepdims=True)
         sizes = abs(direction) * np.sqrt(design.moments().squares[: design.n_params, None])
         direction = np.where(sizes > _NEGLIGIBLE * sizes.max(), direction, 0)
+        assert isinstance(self._loss, Family)
         ray = _Ray(design, self._loss, self._targets, direction)
         self._rays.append(ray)
         if found.is_complete:
@@ -204,11 +205,13 @@ class LimitSolver:
         if design.dataset.is_in_memory:
             short_lists = (order[:count] for count in _SHORT_LISTS if count < len(order))
             order = next(filter(self._separates_alone, short_lists), order)
+        if not len(order):
+            return NoMinimum("y is at the end of its range in every row, so the fit has no minimum")
         names = design.dataset.schema.names
-        cause = "the intercept alone"
-        if len(order):
-            cause = f"the column{'s' * (len(order) > 1)} {listed([names[at] for at in order])}"
-        return NoMinimum(f"complete separation: y is predicted perfectly by {cause}, {REMEDY}")
+        columns = f"column{'s' * (len(order) > 1)} {listed([names[at] for at in order])}"
+        return NoMinimum(
+            f"complete separation: y is predicted perfectly by the {columns}, {REMEDY}"
+        )
 
     def _separates_alone(self, terms: ndarray) -> bool:
         design = self._whole.design

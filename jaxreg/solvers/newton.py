@@ -147,7 +147,7 @@ def run_newton(
         if (answer := _stopping_point(problem, state, step)) is not None:
             return state._replace(theta=answer)
 
-        if step.is_slow and state.slow_steps >= 10 and not loss.is_convex:
+        if step.is_slow and state.slow_steps >= 10 and not (loss.is_convex or loss.is_likelihood):
             refuse_endless_fall(design, loss, penalty, state.theta, step.move)
         if step.is_slow and state.slow_steps >= 3 and loss.is_likelihood:
             refuse_separation(design, loss, penalty, state.theta, step.move)

@@ -18,6 +18,7 @@ from jaxreg.errors import ConvergenceError, NoMinimum
 from jaxreg.linalg.factors import norms
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.model.subclasses import is_user_class
 
 REMEDY = "so the coefficients grow without end; add a penalty, such as penalty=jaxreg.L2(0.01)"
 
@@ -261,6 +262,13 @@ def not_converged(loss: Loss, penalty: PenaltyWeights) -> ConvergenceError:
             "Newton's method has not converged. It needs a loss with a minimum and no jump in its "
             "slope: smooth any kink, or use Quantile, or GradientDescent with steps="
         )
+    if is_user_class(type(loss)):
+        return ConvergenceError(
+            f"Newton's method has not converged. See that {type(loss).__name__}'s formulas pass "
+            "check_gradient, and stay finite for large predictions"
+        )
+    if not getattr(loss, "allows_zero", True):  # so that no row can be separated
+        return ConvergenceError("Newton's method has not converged; add a penalty, or raise it")
     remedy = REMEDY
     if penalty.penalised.any():
         remedy = "and the penalty on those columns is too faint to matter; raise it"

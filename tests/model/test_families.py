@@ -279,3 +279,67 @@ def test_a_family_that_would_lose_digits_to_jax_is_refused(rng):
 
     with pytest.raises(InputError, match="__array_namespace__"):
         jaxreg.fit(*draw("gamma", rng), loss=Single())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_power_above_two_converges_where_many_rows_curve_downwards(seed):
+    rng = np.random.default_rng(seed)
+    X, y = rng.standard_normal((120, 25)), rng.lognormal(0, 1.5, 120)
+    mean = jaxreg.fit(X, y, loss=Tweedie(3)).predict(X)
+    scores = (mean - y) / mean**2
+    assert abs(scores @ X).max() < 1e-12 * abs(scores).sum()
+
+
+@pytest.mark.parametrize("loss", [jaxreg.Logistic(), Probit(), Binomial(), Tweedie(1.95)])
+def test_the_residuals_of_rows_far_out_add_up_too(rng, loss):
+    x = np.r_[999.0, rng.standard_normal(200)]
+    y = (x + rng.logistic(size=201) > 0) * 1.0
+    if loss.has_dispersion:  # whose row is separated instead
+        x, y[0] = np.c_[x == 999, np.r_[0, x[1:]]], 0
+    fit = jaxreg.fit(x, y, loss=loss)
+    deviance, pearson = (fit.residuals(x, y, kind=each) for each in ("deviance", "pearson"))
+    summary = fit.summary()
+    assert_allclose(deviance @ deviance, summary.deviance, rtol=1e-12)
+    assert_allclose(pearson @ pearson, summary.dispersion * summary.df_resid, rtol=1e-8)
+
+
+class InverseLinkGamma(jaxreg.Family):
+    has_dispersion, allows_zero = True, False
+    link = inverse_link = staticmethod(lambda values: 1 / values)
+    value = staticmethod(lambda z, y: y * z - np.log(z))
+    derivative = staticmethod(lambda z, y: y - 1 / z)
+    curvature = staticmethod(lambda z, y: z**-2)
+
+
+class IdentityLinkPoisson(jaxreg.Family):
+    link = inverse_link = staticmethod(lambda values: values)
+    value = staticmethod(lambda z, y: z - y * np.log(z))
+    derivative = staticmethod(lambda z, y: 1 - y / z)
+    curvature = staticmethod(lambda z, y: y / z**2)
+
+
+@pytest.mark.filterwarnings("ignore:The .* link function does not respect")
+@pytest.mark.parametrize(
+    ("own", "theirs"),
+    [
+        (InverseLinkGamma(), sm.families.Gamma()),
+        (IdentityLinkPoisson(), sm.families.Poisson(sm.families.links.Identity())),
+    ],
+)
+def test_a_family_of_ones_own_may_have_any_link(rng, own, theirs):
+    x = rng.random(300)
+    y = rng.poisson(3 + 2 * x) + 0.5 * own.has_dispersion
+    fit = jaxreg.fit(x, y, loss=own)
+    summary = fit.summary()
+    right = sm.GLM(y, sm.add_constant(x), theirs).fit(tol=1e-13, tol_criterion="params")
+    assert_allclose([summary.estimate, summary.std_error], [right.params, right.bse], rtol=1e-8)
+    assert_allclose(fit.residuals(x, y, kind="pearson"), right.resid_pearson, atol=1e-9)
+    assert_allclose(fit.residuals(x, y, kind="deviance"), right.resid_deviance, atol=1e-8)
+    lower, upper = fit.interval(x, "confidence")
+    assert ((lower < right.mu) & (right.mu < upper)).all()
+    assert not own.growth_rate(-np.ones((1, 1)), np.zeros((1, 1))) < 0  # so nothing is separated
+
+
+def test_shares_that_are_all_one_get_no_false_advice(rng):
+    with pytest.raises(jaxreg.ConvergenceError, match="end of its range in every row"):
+        jaxreg.fit(rng.random(30), np.ones(30), loss=Binomial(), penalty=jaxreg.L2(0.01))

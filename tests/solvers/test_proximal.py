@@ -354,3 +354,22 @@ def test_what_the_proximal_solver_does_not_take(rng):
         jaxreg.fit(X, y, loss=jaxreg.Quantile(), penalty=GroupLasso(0.1))
     with pytest.raises(InputError, match="several targets only under squared loss"):
         jaxreg.fit(X, np.c_[y, y], loss=jaxreg.Poisson(), penalty=GroupLasso(0.1))
+
+
+def test_a_penalty_with_a_constructor_of_its_own(rng):
+    class Doubled(OwnLasso):
+        def __init__(self, half):
+            self.lam = 2 * half
+
+    X, y = draw("squared", rng)
+    right = jaxreg.fit(X, y, penalty=L1(0.2))
+    assert_allclose(jaxreg.fit(X, y, penalty=Doubled(0.1)).coef, right.coef, atol=1e-12)
+    costs = jax.vmap(lambda half: jaxreg.cost(right.params, X, y, penalty=Doubled(half)))
+    assert_allclose(
+        costs(jnp.array([0.1]))[0], jaxreg.cost(right.params, X, y, penalty=L1(0.2)), 1e-6
+    )
+
+
+def test_a_path_needs_a_penalty_that_uses_lam(rng):
+    with pytest.raises(InputError, match=r"does not use self\.lam"):
+        jaxreg.path(*draw("squared", rng), penalty=Box())

@@ -132,7 +132,8 @@ def test_the_other_terms_are_those_of_a_fit_without_the_rows(rng, name, n, cov):
     for field in "estimate", "std_error", "t_value", "ci_lower":
         assert_allclose(getattr(found, field)[:-1], getattr(right, field), rtol=1e-8)
     assert (found.estimate[-1], np.isnan(found.std_error[-1])) == (-np.inf, True)
-    for field in "log_likelihood", "deviance", "dispersion":
+    assert_allclose(found.dispersion, right.dispersion, rtol=1e-8)  # from the same pass as those
+    for field in "log_likelihood", "deviance":
         assert_allclose(getattr(found, field), getattr(right, field), rtol=1e-10)
     assert "clinic[rare] †" in str(found)
     assert abs(fit.residuals(X, y, extras["offset"])[rows]).max() < 1e-17
