@@ -69,7 +69,7 @@ def group_lasso_path(case: Case):
     return error, [
         peer_of("skglm", "skglm", [warm_starts]),
         outside.adelie("adelie, default", **given),
-        outside.adelie("adelie, tight", tolerance=1e-14, **given),
+        outside.adelie("adelie, tight", tolerance=1e-10, **given),
         Contender("jaxreg.path", [lambda: jaxreg.path(X, y, penalty=penalty).coef]),
     ]
 
