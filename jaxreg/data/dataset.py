@@ -1,5 +1,6 @@
 """The rows of a fit. A dataset maps a function over chunks of them, and merges the results."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -47,6 +48,7 @@ Result = TypeVar("Result")
 LARGEST_EXPANSION = 250_000_000  # cells that a fit may hold beyond what X itself does: 2 GB
 
 _SPARSE_WORK = 2**18  # stored values in a chunk, at least
+_HELD_VALUES = 2**23  # of a table with factors, each of which then takes 8 bytes at most
 _ROW_WORK = 8  # stored values that cost as much as a row does of itself
 
 
@@ -189,6 +191,7 @@ class ArrayDataset(Dataset):
         # With fewer than 2d rows, merging d×d results would cost as much as making them.
         self._ranges = block_ranges(len(self.y), width, least=2 * terms)
         self.n_chunks = len(self._ranges)
+        self._held: list[Chunk] | None = None
 
     def reduce(
         self,
@@ -207,6 +210,10 @@ class ArrayDataset(Dataset):
 
         if windows:
             return map_reduce(visit, merge, windows.ranges)
+        if products and self._held is not None and products.row_size <= 1 and among is None:
+            report(passes=1)
+            with np.errstate(invalid="ignore", over="ignore"):
+                return merge_pairwise(merge, map(function, self._held))
         is_sparse = bool(products and self.stored_per_row)
         ranges = self.sparse_ranges(products) if products and is_sparse else self._ranges
         size = len(ranges[0])
@@ -218,6 +225,16 @@ class ArrayDataset(Dataset):
             report(passes=1)
             return merge_pairwise(merge, map(visit, parts))
         return map_reduce(visit, merge, parts, is_sparse)
+
+    def for_many_passes(self) -> Self:
+        """Return the same rows. Factors' codes are read once for all, unless they are very many."""
+        has_codes = self.stored_per_row and not isinstance(self.X, SparseMatrix)
+        if not has_codes or len(self.y) * (self.stored_per_row or 0) > _HELD_VALUES:
+            return self
+        other = copy.copy(self)
+        ranges = self.sparse_ranges(Products(self.schema.n_terms**2))  # which suit a Hessian
+        other._held = list(map(self.take, ranges))
+        return other
 
     def sparse_ranges(self, products: Products) -> list[range]:
         """Divide the rows into an even number of chunks, each with more work than its result."""

@@ -117,6 +117,13 @@ class TargetDesign:
             noise = 0 * column_rms
             gram = None
         k = targets.stop - targets.start
+        if (
+            loss.is_likelihood
+            and dataset.is_in_memory
+            and dataset.n_targets == 1
+            and basis.matrix is None
+        ):
+            dataset = dataset.in_memory().for_many_passes()
         found = TargetDesign(
             dataset,
             design.has_intercept,
