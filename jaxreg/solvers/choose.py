@@ -9,7 +9,7 @@ from jaxreg.solvers.iterative import IterativeSolver
 from jaxreg.solvers.least_squares import solve_least_squares
 from jaxreg.solvers.limit import describe_separation
 from jaxreg.solvers.problem import Estimate, LikelihoodSums, Problem, ShiftedModel
-from jaxreg.solvers.proximal import squares_solver
+from jaxreg.solvers.proximal_squares import squares_solver
 
 
 def solve_problem(problem: Problem) -> Estimate:

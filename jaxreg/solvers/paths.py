@@ -13,7 +13,7 @@ from jaxreg.solvers.choose import solve_problem
 from jaxreg.solvers.iterative import IterativeSolver
 from jaxreg.solvers.lasso import LassoSolver
 from jaxreg.solvers.problem import Problem
-from jaxreg.solvers.proximal import squares_solver
+from jaxreg.solvers.proximal_squares import squares_solver
 
 LARGEST_PATH = 125_000_000  # numbers in a path, or in a table of its scores: 1 GB
 
