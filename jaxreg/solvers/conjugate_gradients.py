@@ -1,6 +1,8 @@
 """Newton's step without a Hessian, by preconditioned conjugate gradients, and when it pays."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -124,6 +126,35 @@ def _step_within_signs(
     return step, False
 
 
+def conjugate_gradients(
+    times: Callable[[ndarray], ndarray],
+    precondition: Callable[[ndarray], ndarray],
+    right: ndarray,
+    is_close: Callable[[ndarray, float], Any],
+    budget: int,
+) -> tuple[ndarray, bool]:
+    """Solve times(x) = right, and say whether that took at most `budget` products.
+
+    `is_close` is given the residual, and its product with its preconditioned self.
+    """
+    x, residual = np.zeros(len(right)), right.copy()
+    direction = precondition(residual)
+    size = residual @ direction
+    for _ in range(budget):
+        if is_close(residual, size):
+            return x, True
+        change = times(direction)
+        curvature = direction @ change
+        if not curvature > 0:
+            break
+        x += size / curvature * direction
+        residual -= size / curvature * change
+        preconditioned = precondition(residual)
+        last_size, size = size, residual @ preconditioned
+        direction = preconditioned + size / last_size * direction
+    return x, False
+
+
 class _System:
     """The Hessian plus the ridge on the `is_active` entries, and how closely to solve with it.
 
@@ -157,22 +188,13 @@ class _System:
 
     def solve(self, right: ndarray, among: ndarray) -> tuple[ndarray, bool]:
         """Solve for some or all of the active entries. Also say if that succeeded."""
-        x, residual = np.zeros(len(right)), right * among
-        direction = self._precondition(residual) * among
-        size = residual @ direction
-        for _ in range(self._budget):
-            if size <= self._goal or (abs(residual) <= self._rounding).all():
-                return x, True
-            change = self.times(direction) * among
-            curvature = direction @ change
-            if not curvature > 0:
-                break
-            x += size / curvature * direction
-            residual -= size / curvature * change
-            preconditioned = self._precondition(residual) * among
-            last_size, size = size, residual @ preconditioned
-            direction = preconditioned + size / last_size * direction
-        return x, False
+        return conjugate_gradients(
+            lambda v: self.times(v) * among,
+            lambda v: self._precondition(v) * among,
+            right * among,
+            lambda residual, size: size <= self._goal or (abs(residual) <= self._rounding).all(),
+            self._budget,
+        )
 
     def _precondition(self, v: ndarray) -> ndarray:
         return self._invert(v.reshape(self._shape)).ravel()

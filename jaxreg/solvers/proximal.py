@@ -23,6 +23,7 @@ from jaxreg.solvers.proximal_quadratic import ProximalQuadratic
 
 _SPARE_TERMS = 32  # that may enter the working set at once, besides as many as are in use
 _GOOD_CONTRACTION = 0.05  # a Hessian is kept for as long as the steps shrink so fast
+_INEXACT = 1e-3  # of its optimality error that a step may leave, since the model is inexact too
 _MOST_FAILURES = 3  # of the quadratic model's own solver, on one working set
 _MAX_TRIALS = 60  # in a line search
 
@@ -61,7 +62,7 @@ def run_proximal_newton(
         is_fresh = model is None or terms is not model.terms
         if model is None or is_fresh:
             model = view.model(loss, at.theta, terms, radius)
-        end, is_solved = view.minimise(model, at, slack)
+        end, is_solved = view.minimise(model, at, slack, 0.0 if loss.is_quadratic else _INEXACT)
         if end is at.theta and is_solved:
             return at
         failures = 0 if is_solved or not view.is_complete else failures + 1
@@ -180,7 +181,9 @@ class _Coefficients:
         )
         return _Model(terms, quadratic, inverse, coupling)
 
-    def minimise(self, model: _Model, at: Evaluation, slack: float) -> tuple[ndarray, bool]:
+    def minimise(
+        self, model: _Model, at: Evaluation, slack: float, reduction: float
+    ) -> tuple[ndarray, bool]:
         """Return the model's minimiser, which is `at.theta` itself if that is optimal."""
         ones, entries = self._ones, self._entries(model.terms)
         noise = slack * self.design.gradient_noise(at)
@@ -191,8 +194,10 @@ class _Coefficients:
             gradient = at.gradient[entries] - at.gradient[:ones] @ model.coupling
             tolerance = noise[entries] + noise[:ones] @ abs(model.coupling)
             start = theta[entries].reshape(-1, self._k) * units
-            scaled = (each.reshape(start.shape) / units for each in (gradient, tolerance))
-            end, is_solved = model.quadratic.minimise(start, *scaled)
+            gradient, tolerance = gradient.reshape(start.shape), tolerance.reshape(start.shape)
+            end, is_solved = model.quadratic.minimise(
+                start, gradient / units, tolerance / units, reduction
+            )
             if end is not start:
                 theta[entries] = (end / units).ravel()
         move = theta[entries] - at.theta[entries]

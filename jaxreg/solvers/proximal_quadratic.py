@@ -16,6 +16,7 @@ from numpy import ndarray
 from jaxreg.data.arrays import EPS
 from jaxreg.errors import InputError
 from jaxreg.model.proximal import GroupHessian, ProximalPenalty
+from jaxreg.solvers.conjugate_gradients import conjugate_gradients
 
 _MAX_ROUNDS = 100
 _MOST_STEPS = 20_000  # of FISTA in one round, when Newton's method has been of no help
@@ -24,7 +25,7 @@ _MAX_NEWTON_STEPS = 100
 _MOST_HALVINGS = 6  # of a Newton step, once no entry crosses zero
 _MOST_RATE_CUTS = 8
 _FEW_ENTRIES = 200  # up to here, a factorisation is quicker than conjugate gradients
-_REDUCTION = 1e-4  # of the residual, that is asked of those in one step of Newton's method
+_REDUCTION = 1e-3  # of the residual, that is asked of those in one step of Newton's method
 _JITTER = 1e-13  # of the Hessian's diagonal, so that dependent columns give a finite step
 
 
@@ -51,10 +52,17 @@ class ProximalQuadratic:
         self._tries_products = True
 
     def minimise(
-        self, start: ndarray, gradient: ndarray, tolerance: ndarray
+        self, start: ndarray, gradient: ndarray, tolerance: ndarray, reduction: float = 0.0
     ) -> tuple[ndarray, bool]:
-        """Return the minimiser, or `start` itself if that is one, and whether it was reached."""
+        """Return the minimiser, or `start` itself if that is one, and whether it was reached.
+
+        With a `reduction`, it is enough to leave that share of the optimality error at the start.
+        """
         self._start, self._start_gradient, self._tolerance = start, gradient, tolerance
+        if reduction:
+            self._tolerance = tolerance * max(
+                reduction * self._optimality_error(start, gradient), 1
+            )
         V = start
         steps, work = 1, 0.0
         least_error = math.inf
@@ -175,17 +183,18 @@ class ProximalQuadratic:
         self, hessian: GroupHessian, entries: ndarray, right: ndarray, reduction: float
     ) -> ndarray | None:
         """Use conjugate gradients, unless they take longer than a factorisation would."""
-        from scipy.sparse.linalg import LinearOperator, cg  # slow to import
-
         is_used, whole = np.zeros((2, len(self._H)))
         is_used[entries], whole[entries] = 1, right
-        shape = self._H.shape
-        matrix = LinearOperator(
-            shape, lambda v: (self._H @ v + hessian.times(v)) * is_used, dtype=float
+        precondition = partial(hessian.solve, self._sizes)
+        goal = reduction**2 * (whole @ precondition(whole))
+        step, is_solved = conjugate_gradients(
+            lambda v: (self._H @ v + hessian.times(v)) * is_used,
+            precondition,
+            whole,
+            lambda _, size: size <= goal,
+            budget=len(entries) // 8,
         )
-        inverse = LinearOperator(shape, partial(hessian.solve, self._sizes), dtype=float)
-        step, has_failed = cg(matrix, whole, rtol=reduction, maxiter=len(entries) // 8, M=inverse)
-        return None if has_failed else step[entries]
+        return step[entries] if is_solved else None
 
     def _search(self, V: ndarray, gradient: ndarray, step: ndarray) -> tuple[ndarray, bool] | None:
         """Return a lower point along the step, and whether no block has reached zero on the way.

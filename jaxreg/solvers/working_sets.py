@@ -13,7 +13,7 @@ from jaxreg.design.evaluation import Evaluation, TargetDesign
 from jaxreg.solvers.active_set import violators, working_set
 from jaxreg.solvers.hessian import ROUNDING
 from jaxreg.solvers.newton import NewtonProblem, NewtonState, run_newton
-from jaxreg.solvers.separation import not_converged
+from jaxreg.solvers.separation import Separated, not_converged
 
 _LEAST_COLUMNS = 1000  # with fewer, a pass over all of them costs little
 _ROUGH_TOLERANCE = 1e-3  # for a working set that is known to be too small
@@ -55,9 +55,13 @@ def solve_on_working_sets(
         tolerance = max(problem.tolerance, _ROUGH_TOLERANCE * is_rough)
         own_penalty = penalty.take(working.columns)
         smaller = replace(problem, design=working.design, penalty=own_penalty, tolerance=tolerance)
-        working = working._replace(state=run_newton(smaller, working.state, max_steps))
-
         theta = np.zeros(len(point.theta))
+        try:
+            working = working._replace(state=run_newton(smaller, working.state, max_steps))
+        except Separated as found:
+            theta[working.columns] = found.direction
+            raise Separated(theta, found.is_complete) from None
+
         theta[working.columns] = working.state.theta
         gradient = design.gradient(loss, working.state.theta, working.design)
         assert working.state.point is not None

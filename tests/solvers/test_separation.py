@@ -244,3 +244,15 @@ def test_a_finite_estimate_that_rounding_hides(rng, name):
     assert not fit.summary().separated.any()
     rest = jaxreg.fit(x[:200], y[:200], loss=FAMILIES[name])
     assert_allclose(fit.predict_proba(X[:200]), rest.predict_proba(x[:200]), atol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["poisson", "softmax"])
+@pytest.mark.parametrize("kind", [L1, L2])
+def test_a_column_that_separates_among_very_many(rng, name, kind):
+    words = scipy.sparse.csr_array(rng.random((600, 2000)) < 0.01, dtype=float)
+    X = scipy.sparse.hstack([np.arange(600)[:, None] < 3, words]).tocsr()
+    y = rng.integers(3, size=600) * (np.arange(600) >= 3)
+    penalty = kind(3e-3, factors=np.arange(2001) > 0)
+    fit = jaxreg.fit(X, y, loss=FAMILIES[name], penalty=penalty)
+    assert fit.summary(target=0).n_separated == 3
+    assert violations(name, X.toarray(), y, fit.params, penalty).max() < 1e-11
