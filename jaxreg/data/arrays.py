@@ -141,7 +141,8 @@ def check_weights(weights: Any, n: int) -> ndarray:
 def is_missing(cells: ndarray) -> ndarray:
     """Return a mask of the cells that hold None, NaN, NaT or pandas' NA."""
     if cells.dtype.kind == "O":
-        return np.frompyfunc(_is_missing, 1, 1)(cells).astype(bool)
+        with np.errstate(invalid="ignore"):  # which Python's own comparison of NaN may signal
+            return np.frompyfunc(_is_missing, 1, 1)(cells).astype(bool)
     return cells != cells
 
 

@@ -59,9 +59,9 @@ class Family(Loss):
         rate = abs(direction)
         for end in self.domain:
             if math.isfinite(end):
-                sign = (abs(below - end) < TINY) * 1 - (abs(above - end) < TINY) * 1
+                falls, rises = (like(direction, abs(each - end) < TINY) for each in (below, above))
                 is_at_end = (y <= end) if end == self.domain[0] else (y >= end)
-                rate = xp.where(is_at_end & (sign != 0), like(direction, sign) * direction, rate)
+                rate = xp.where(is_at_end & (falls != rises), (falls - rises) * direction, rate)
         return rate
 
     @property

@@ -244,7 +244,7 @@ def require_penalty(penalty: Any) -> None:
         )
     if not is_user_class(type(penalty)):
         return
-    own = [each for each in ("value", "prox", "gradient", "shrink") if is_overridden(penalty, each)]
+    own = [each for each in ("value", "prox", "shrink") if is_overridden(penalty, each)]
     is_new = bool(own) or type(penalty).value is Penalty.value
     if is_new and own[:2] != ["value", "prox"]:
         found = f"has its own {' and '.join(own)}, but " if own else ""
