@@ -199,7 +199,9 @@ def count_nans(values: Matrix, weights: ndarray | None) -> ndarray:
         return np.bincount(used, minlength=values.shape[1])
     counts = np.zeros(values.shape[1], int)
     for part, block in blocks_of(values):
-        counts += np.isnan(block if weights is None else block[weights[part] > 0]).sum(axis=0)
+        if weights is not None:
+            block = block[weights[part] > 0]
+        counts += np.isnan(block).sum(axis=0)
     return counts
 
 
