@@ -3,6 +3,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= PYENV_VERSION=3.11 python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
+IN_TWO := --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-slow test-oldest lint bench gpu clean
 
@@ -10,14 +11,14 @@ demo: $(VENV)/.sklearn
 	$(BIN)/python examples/diabetes.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 2 -m "not slow"
+	$(BIN)/python -m pytest $(IN_TWO) -m "not slow"
 
 test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses 2 -m slow
+	$(BIN)/python -m pytest $(IN_TWO) -m slow
 
 # The tests again, with every dependency at the least version that pyproject.toml allows.
 test-oldest: .venv-oldest/.test
-	JAXREG_EXAMPLES=20 .venv-oldest/bin/python -m pytest --numprocesses 2 -m "not slow" --ignore tests/test_bench.py
+	JAXREG_EXAMPLES=20 .venv-oldest/bin/python -m pytest $(IN_TWO) -m "not slow" --ignore tests/test_bench.py
 
 .venv-oldest/.test: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)

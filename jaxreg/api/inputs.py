@@ -246,8 +246,8 @@ def _require_numpy_results(family: Family) -> None:
     half = np.full((1, 1), 0.5)
     try:
         with np.errstate(all="ignore"):
-            results = family.value(half, half), *family.evaluate(half, half)
-            results += family.inverse_link(half), family.link(half)
+            results = [family.value(half, half), *family.evaluate(half, half)]
+            results += [family.inverse_link(half), family.link(half)]
     except NotImplementedError:
         raise InputError(f"{type(family).__name__} needs value, derivative and curvature") from None
     if any(map(is_jax, results)):

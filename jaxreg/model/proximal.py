@@ -243,7 +243,8 @@ class ProximalCustom(ProximalPenalty):
 
         low, high = 1e-12 * size, 1e12 * size
         probe = gradient + np.arange(1, 1 + len(gradient))[:, None]
-        if np.array_equal(*(self.times(lam).prox(probe, rates) for lam in (low, high))):
+        weak, strong = (self.times(lam).prox(probe, rates) for lam in (low, high))
+        if np.array_equal(weak, strong):
             name = type(self.penalty).__name__
             raise InputError(
                 f"a path varies the penalty's lam, but {name}.prox does not use self.lam"

@@ -113,7 +113,9 @@ def _rising_rows(
         rates = growth_rates(design, loss, chunk, direction)
         rates = np.where(is_possible(design, chunk) & ~is_held(chunk), rates, 0).ravel()
         (cells,) = np.nonzero(rates > least)
-        rows, classes = np.divmod(cells[np.argsort(-rates[cells])[:_NEW_CONSTRAINTS]], k)
+        order = np.argsort(-rates[cells])[:_NEW_CONSTRAINTS]
+        chosen = cells[order]
+        rows, classes = chosen // k, chosen % k
         if not len(rows):
             return np.empty((0, len(direction)))
         A = chunk.X.rmatvec((np.arange(len(chunk.y))[:, None] == rows).astype(np.float64)).T

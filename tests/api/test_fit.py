@@ -137,6 +137,7 @@ def test_threads_agree_and_leave_blas_as_it_was(rng):
 @pytest.mark.parametrize("solver", [None, GradientDescent(0.01, steps=5)])
 @pytest.mark.parametrize(("dtype", "order"), [("f8", "C"), ("f4", "F")])
 @pytest.mark.parametrize("dependent", [False, True])
+@pytest.mark.slow
 def test_x_is_not_copied(rng, solver, dtype, order, dependent):
     X = np.asarray(rng.standard_normal((1_000_000, 30), dtype=dtype), order=order)
     X[:, 1] = X[:, 0] if dependent else X[:, 1]

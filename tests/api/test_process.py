@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from streams import MODELS, table
 from threadpoolctl import threadpool_info
@@ -31,6 +32,7 @@ def test_a_thousand_shapes_leave_nothing_behind(rng, compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_only_recent_programs_of_gradient_descent_are_kept(rng):
     def programs():
         gc.collect()

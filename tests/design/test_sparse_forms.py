@@ -117,6 +117,7 @@ def test_every_form_agrees(rng, monkeypatch, loss, penalty, is_large):
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("penalty", [L1(), L2()])
 @pytest.mark.parametrize("loss", ["squared", "logistic", "softmax"])
+@pytest.mark.slow
 def test_paths_and_folds_agree(rng, monkeypatch, loss, penalty, is_large):
     X, others, ys = forms(rng, True, False)
     options = {"loss": LOSSES[loss], "penalty": penalty, "lambdas": 5, "scale": "zscore"}

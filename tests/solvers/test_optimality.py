@@ -17,6 +17,9 @@ from jaxreg import L1, L2, ElasticNet, GradientDescent, Params, Status
 SLOW = pytest.mark.slow
 TOLERANCE = 1e-8 * LAMBDA
 SINGLE = 1e-3 * LAMBDA  # a few dozen roundings of float32
+# A compiled case takes seconds. These losses between them take every route through the compiled
+# solvers, so they get every case, and the other families one or two.
+ALL_ROUTES = ["squared", "huber", "logistic", "softmax", "poisson", "custom"]
 
 
 def options(name, rng, y, is_full):
@@ -52,6 +55,7 @@ def test_fit_with_more_columns_than_rows(rng, name, penalty):
 
 @pytest.mark.parametrize("penalty", ["none", "l1 factors"])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.slow
 def test_fit_on_many_rows(rng, name, penalty):
     (X, y), penalty = draw(name, rng, 200_000), penalties(6)[penalty]
     for settings in ({}, options(name, rng, y, is_full=True)):
@@ -72,8 +76,13 @@ def test_path(rng, name, penalty, n, d):
         )
 
 
-@pytest.mark.parametrize("penalty", ["none", "l2 factors", "l1", "positive net"])
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize(
+    ("name", "penalty"),
+    [
+        *((name, "l2 factors") for name in SMOOTH),
+        *((name, penalty) for name in ALL_ROUTES for penalty in ("none", "l1", "positive net")),
+    ],
+)
 def test_gradient_descent(rng, name, penalty):
     (X, y), penalty = draw(name, rng), penalties(6)[penalty]
     settings = options(name, rng, y, is_full=penalty is not None and penalty.factors is not None)
@@ -86,9 +95,6 @@ def test_gradient_descent(rng, name, penalty):
     assert_allclose(fit.history[-1], cost, rtol=1e-10)
 
 
-# Each case compiles for seconds. These losses between them take every route through `solve`, so
-# they get every case, and the other families two.
-ALL_ROUTES = ["squared", "huber", "logistic", "softmax", "poisson", "custom"]
 SOLVES = [
     pytest.param(name, double, kind, marks=[] if (double, kind) == (True, "net") else SLOW)
     for name in SMOOTH

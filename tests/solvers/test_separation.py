@@ -154,6 +154,7 @@ def test_a_separated_reference_level_takes_the_intercept_along(rng, n):
 
 @pytest.mark.parametrize("name", ["logistic", "negative binomial", "softmax"])
 @pytest.mark.parametrize("form", ["stream", "sparse", "saved", "polynomial"])
+@pytest.mark.slow
 def test_every_form_of_a_fit_has_the_same_limit(rng, name, form, tmp_path):
     X, y, _ = clinics(name, rng, 900)
     y = np.minimum(y, 2) if name == "softmax" else y
