@@ -10,6 +10,7 @@ from jaxreg.design.design import LARGEST_FACTOR
 from jaxreg.errors import InputError
 from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import PenaltyWeights
+from jaxreg.model.proximal import ProximalGroups
 from jaxreg.parallel import many_passes
 from jaxreg.solvers.limit import LimitSolver
 from jaxreg.solvers.problem import Problem
@@ -84,4 +85,6 @@ class IterativeSolver:
 def centre_classes(penalty: PenaltyWeights, theta: ndarray) -> ndarray:
     """Return the smallest θ with the same probabilities, by adding to every class alike."""
     common = np.where(penalty.positive, theta.min(axis=1), theta.mean(axis=1))
-    return theta - (common * (~penalty.penalised | penalty.free))[:, None]
+    # A ridge and a group's norm are least with a mean of zero, so for them this removes rounding.
+    is_centred = ~penalty.penalised | penalty.free | isinstance(penalty.proximal, ProximalGroups)
+    return theta - (common * is_centred)[:, None]

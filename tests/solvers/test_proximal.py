@@ -223,7 +223,12 @@ def test_a_penalty_of_ones_own_gives_what_the_built_in_one_does(rng, name, own, 
     X = (X + 5) * [1e3, 1, 1e-2, 1, 30, 1]
     settings = {"loss": LOSSES[name][0], "weights": rng.uniform(0.5, 2, len(y))}
     fit, right = (jaxreg.fit(X, y, penalty=each(0.03), **settings) for each in (own, built_in))
-    assert_allclose(fit.coef.T * X.std(axis=0), right.coef.T * X.std(axis=0), atol=1e-9)
+    difference = (fit.coef - right.coef).T
+    if name == "softmax":
+        # Only the penalty sees what all the classes share, and it sees that in w's own units.
+        assert_allclose(difference.mean(axis=0), 0, atol=1e-9)
+        difference -= difference.mean(axis=0)
+    assert_allclose(difference * X.std(axis=0), 0, atol=1e-9)
     assert_array_equal(fit.coef == 0, right.coef == 0)
 
 
