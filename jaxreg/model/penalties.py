@@ -200,7 +200,7 @@ class PenaltyWeights(NamedTuple):
 
     def repeated(self, n_classes: int) -> "PenaltyWeights":
         """Return the penalty on a θ of (entries, classes), flattened by rows."""
-        return self.map(lambda values: values.repeat(n_classes))
+        return self if n_classes == 1 else self.map(lambda values: values.repeat(n_classes))
 
     def times(self, lam: float) -> "PenaltyWeights":
         """Return λ times the penalty. An infinite λ holds every penalised entry at zero."""
