@@ -135,7 +135,8 @@ def conjugate_gradients(
 ) -> tuple[ndarray, bool]:
     """Solve times(x) = right, and say whether that took at most `budget` products.
 
-    `right` is overwritten. `is_close` is given the residual, and its product with its preconditioned self.
+    `right` is overwritten. `is_close` is given the residual, and its product with its
+    preconditioned self.
     """
     x, residual = np.zeros(len(right)), right
     direction = precondition(residual)
