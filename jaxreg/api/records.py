@@ -33,6 +33,7 @@ from jaxreg.linalg.extended import TwoFloat
 from jaxreg.linalg.factors import Dependence
 from jaxreg.model.features import CentredPolynomial, Fourier, Polynomial, RadialBasis
 from jaxreg.model.group_lasso import GroupLasso
+from jaxreg.model.losses import Loss
 from jaxreg.model.penalties import L1, L2, ElasticNet
 from jaxreg.model.registry import parameters_of, registered_losses
 from jaxreg.model.scaling import Scaling
@@ -168,7 +169,8 @@ class _UnknownRecord(Exception):
 
 def encode(value: Any) -> Any:
     """Return the value as what JSON holds. Every kind of sequence comes back as a tuple."""
-    if record := _BY_CLASS.get(type(value)) or _loss_record(type(value)):
+    record = _loss_record(type(value)) if isinstance(value, Loss) else _BY_CLASS.get(type(value))
+    if record is not None:
         content = {key: encode(getattr(value, name)) for key, name in record.attributes.items()}
         return {"type": record.tag} | content
     if hasattr(value, "shape"):

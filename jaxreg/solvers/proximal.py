@@ -59,8 +59,7 @@ def run_proximal_newton(
         if not at.is_finite:
             break
         terms = view.working_set(at, slack, None if model is None else model.terms)
-        is_fresh = model is None or terms is not model.terms
-        if model is None or is_fresh:
+        if model is None or terms is not model.terms:
             model = view.model(loss, at.theta, terms, radius)
         end, is_solved = view.minimise(model, at, slack, 0.0 if loss.is_quadratic else _INEXACT)
         if end is at.theta and is_solved:
